@@ -1,5 +1,6 @@
 """Uploads through the proxy on a single-node cluster (see tests/e2e/README.md): one large disk, then many at once.
 
+The many are sent in two sizes, to show whether memory follows the bytes.
 The disks are random bytes, so that nothing is skipped. A time runs from curl's start to its answer, which comes after
 the worker has synced the volume. Workers have their default limit of 750m CPU. Memory is the proxy's high-water mark.
 """
@@ -22,9 +23,27 @@ MIB = 1 << 20
 SMALL_REQUESTS = {"cdi": {"spec": {"config": {"podResourceRequirements": {"requests": {"cpu": "25m"}}}}}}
 
 
+def send_small(release, volumes, disk, claim):
+    """Seconds from the creation of a claim until it is marked as holding a 24 MiB disk."""
+    uploads = Uploads(release, "default")
+    disk.write_bytes(os.urandom(24 * MIB))
+    release.cluster.wait("pv", volumes.add(mib=32), "default", ".status.phase", "Available")
+    began = time.monotonic()
+    uploads.create_claim(claim, mib=28)
+    uploads.send(claim, disk)
+    seconds = time.monotonic() - began
+    check(volumes, claim, disk.read_bytes())
+    return seconds
+
+
+def check(volumes, claim, content):
+    if not volumes.read("default", claim).startswith(content):
+        raise SystemExit(f"{claim} does not hold what was sent")
+
+
 def send_all(release, volumes, disk, count, mib):
     """Seconds for `count` uploads of `mib` each, all at once."""
-    uploads, claims = Uploads(release, "default"), [f"disk-{count}-{number}" for number in range(count)]
+    uploads, claims = Uploads(release, "default"), [f"disk-{mib}-{number}" for number in range(count)]
     with disk.open("wb") as file:
         file.writelines(os.urandom(MIB) for _ in range(mib))
     for claim in claims:
@@ -45,14 +64,13 @@ def send_all(release, volumes, disk, count, mib):
     content = disk.read_bytes()
     for claim in claims:
         uploads.wait_until_done(claim)
-        if not volumes.read("default", claim).startswith(content):
-            raise SystemExit(f"{claim} does not hold what was sent")
+        check(volumes, claim, content)
     return seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=1024, help="the large disk; each of the many is an eighth of it")
+    parser.add_argument("--mib", type=int, default=1024, help="the large disk; the many are 1/32 and 1/8 of it")
     parser.add_argument("--count", type=int, default=20)
     options = parser.parse_args()
     with running_node() as node, tempfile.TemporaryDirectory() as folder:
@@ -61,7 +79,10 @@ def main():
         (proxy,) = (pod for pod in release.pods() if pod["metadata"]["name"].startswith("cdi-uploadproxy"))
         print(f"idle: proxy {memory_mib(node, proxy, 'VmHWM')[1]:.0f} MiB", flush=True)
         try:
-            for count, mib in (1, options.mib), (options.count, options.mib // 8):
+            for run in range(3):
+                seconds = send_small(release, volumes, Path(folder, "disk.img"), f"small-{run}")
+                print(f"24 MiB, from the claim's creation: {seconds:.1f} s", flush=True)
+            for count, mib in (1, options.mib), (options.count, options.mib // 32), (options.count, options.mib // 8):
                 seconds = send_all(release, volumes, Path(folder, "disk.img"), count, mib)
                 rate, peak = count * mib * MIB / seconds / 1e6, memory_mib(node, proxy, "VmHWM")[1]
                 print(f"{count} x {mib} MiB: {seconds:.1f} s, {rate:.0f} MB/s, proxy {peak:.0f} MiB", flush=True)

@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 120.0  # For a request to begin, between the pieces of a streamed body, and for all of any other.
 
 _HEADER_BYTES = 16 * 1024
-_READ_BYTES = 512 * 1024
 _WHOLE_BODY_BYTES = 8 * 1024 * 1024  # An AdmissionReview holds two copies of an object.
 _LAST_ANSWER_SECONDS = 3
 _BROKEN = (OSError, HttpProcessingError, web.RequestPayloadError)
@@ -38,10 +37,13 @@ class BrokenBodyError(UserError):
 
 
 class Server:
-    """An application with `/healthz` and `/metrics`. Add routes to `app`, then enter `listening`."""
+    """An application with `/healthz` and `/metrics`. Add routes to `app`, then enter `listening`.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    A streamed body comes in pieces of about `read_bytes`, and a connection holds several of them.
+    """
+
+    def __init__(self, name: str, *, read_bytes: int = 512 * 1024) -> None:
+        self.name, self._read_bytes = name, read_bytes
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self._answered = Counter(f"{name}_requests", "Requests answered.", ["route", "code"], registry=self.registry)
@@ -72,7 +74,7 @@ class Server:
             auto_decompress=False,
             keepalive_timeout=IDLE_SECONDS,
             max_field_size=_HEADER_BYTES,
-            read_bufsize=_READ_BYTES,
+            read_bufsize=self._read_bytes,
             shutdown_timeout=_LAST_ANSWER_SECONDS,
         )
         await runner.setup()

@@ -37,6 +37,7 @@ CONNECT_SECONDS = 10.0  # A headless Service's name resolves a while after its p
 _POLL_SECONDS = 0.5
 _TIMEOUT = aiohttp.ClientTimeout(total=24 * 3600, connect=5)
 _ANSWER_BYTES = 16 * 1024
+_READ_BYTES = 64 * 1024  # Larger pieces save no CPU here, and cost memory with each upload.
 _NOT_PASSED_ON = frozenset(
     {"authorization", "x-cdi-content-type", "host", "expect"}
     | {"connection", "keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade"}
@@ -200,7 +201,7 @@ async def upload_proxy(
         skip_auto_headers=(hdrs.CONTENT_TYPE, hdrs.ACCEPT_ENCODING),
     )
     async with session, surroundings(kubeconfig) as cluster:
-        server = Server("cdi_uploadproxy")
+        server = Server("cdi_uploadproxy", read_bytes=_READ_BYTES)
         server.app.on_response_prepare.append(_open_to_browsers)
         proxy = _Proxy(server, cluster.client, session, key)
         for version in VERSIONS:
