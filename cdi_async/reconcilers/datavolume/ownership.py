@@ -87,8 +87,9 @@ def claim_upkeep(volume: DataVolume, claim: Claim) -> Json:
 
 def volume_upkeep(volume: DataVolume, claim: Claim | None) -> Json:
     """The labels and annotations that a DataVolume is given. `claim` is its own."""
-    notes = {} if volume.status.phase == "Succeeded" else {names.USE_POPULATOR: "false"}
-    labels = {}
+    notes, labels = {}, {}
+    if volume.status.phase != "Succeeded" and names.USE_POPULATOR in volume.annotations:
+        notes[names.USE_POPULATOR] = "false"  # With "true", virtctl looks for a second claim.
     if claim and claim.bound and is_restored(volume, claim) and names.PRE_POPULATED not in volume.annotations:
         notes[names.PRE_POPULATED] = claim.name
     if claim and not any(key in volume.labels for key in names.INSTANCETYPE_LABELS):

@@ -92,7 +92,7 @@ def _phase(volume: DataVolume, seen: Seen) -> str:
     running = pod_phase(claim) == "Running" and (work is not Request.CLONE or _running(claim) == RUNNING)
     if work is Request.UPLOAD:
         return "UploadReady" if running and is_true(claim.annotations.get(names.POD_READY)) else "UploadScheduled"
-    if work and (pod_phase(claim) or work is Request.CLONE):
+    if work:  # Its worker is a moment away, so PVCBound would be a write that nobody sees.
         return f"{work}InProgress" if running else f"{work}Scheduled"
     return "PVCBound"
 

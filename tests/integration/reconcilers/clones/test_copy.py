@@ -81,7 +81,7 @@ async def test_a_source_is_waited_for_and_named_until_it_can_be_read(clones):
         await volumes.says("direct", "Bound", "CloneWithoutSource", "The source pvc golden doesn't exist")
         await volumes.data_volume("golden", {"blank": {}})
         await kube.bind("golden")
-        await volumes.says("direct", "Bound", "CloneSourceNotReady", "phase PVCBound")
+        await volumes.says("direct", "Bound", "CloneSourceNotReady", "phase ImportScheduled")
         await kube.delete(DataVolume, "direct")
 
         await volumes.foreign_pod("guest", "golden")

@@ -122,7 +122,7 @@ async def test_neither_our_own_empty_claim_nor_one_being_filled_counts_as_adopte
         await volumes.data_volume("ours", annotations=ADOPT)
         await volumes.kube.bind("ours")
         await volumes.phase("theirs", "UploadScheduled")
-        await volumes.phase("ours", "PVCBound")
+        await volumes.phase("ours", "ImportScheduled")
 
 
 async def test_a_restored_claim_is_waited_for_and_never_filled(volumes):
