@@ -32,6 +32,7 @@ class Storage:
     profiles: Sequence[StorageProfile]
     volumes: Iterable[PersistentVolume]
     config: Config
+    can_wait: bool = False  # For a new class's profile, even if all that it could add is a minimum size.
 
     def storage_class(self, name: str | None) -> StorageClass | None:
         return next((each for each in self.classes if each.name == name), None)
@@ -63,11 +64,16 @@ def with_modes(spec: ClaimSpec, storage: Storage, *, archive: bool = False) -> C
         spec = replace(spec, volume_mode="Filesystem")
     if spec.storage_class_name is None and (default := default_class(storage.classes, archive=archive)):
         spec = replace(spec, storage_class_name=default.name)
+    known, profile = storage.storage_class(spec.storage_class_name), storage.profile(spec.storage_class_name)
+    if known and not profile and storage.can_wait:
+        raise ProfilePendingError(
+            f"StorageProfile {known.name} does not exist yet. If this lasts, see that the storageprofile controller "
+            "runs, or use spec.pvc in place of spec.storage."
+        )
     if spec.access_modes and spec.volume_mode:
         return spec
-    if not storage.storage_class(spec.storage_class_name):
+    if not known:
         return _modes_from_volumes(spec, storage.volumes)
-    profile = storage.profile(spec.storage_class_name)
     offered = profile and (complete_sets(profile.spec.claim_property_sets) or profile.status.claim_property_sets)
     if not offered:
         raise ProfilePendingError(

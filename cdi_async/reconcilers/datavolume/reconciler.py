@@ -36,7 +36,7 @@ class _LazyVolumes:
 
 def _storage(cache: Cache) -> Storage:
     profiles = cache.list(StorageProfile, skip_unreadable=True)  # Without its profile, a claim waits.
-    return Storage(cache.list(StorageClass), profiles, _LazyVolumes(cache), Config.cached(cache))
+    return Storage(cache.list(StorageClass), profiles, _LazyVolumes(cache), Config.cached(cache), can_wait=True)
 
 
 class Reconciler:

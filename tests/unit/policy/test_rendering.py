@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import msgspec
 import pytest
 
@@ -90,6 +92,11 @@ def test_a_claim_is_completed(asked, result):
         ({"storage_class": "typo"}, RenderingError, "missing accessMode.*StorageClass typo does not exist"),
         ({"storage": Storage([], [], [], Config.of(None))}, RenderingError, "There is no default StorageClass"),
         ({"storage_class": "new"}, ProfilePendingError, "StorageProfile new"),
+        (
+            {"storage_class": "new", "access": RWO, "mode": "Block", "storage": replace(STORAGE, can_wait=True)},
+            ProfilePendingError,
+            "StorageProfile new does not exist yet",
+        ),
         ({"storage_class": "unfilled"}, ProfilePendingError, "StorageProfile unfilled"),
     ],
 )
