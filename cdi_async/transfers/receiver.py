@@ -34,7 +34,8 @@ def tls_mount(secret: str) -> Mount:
 
 
 def pod_plan(claim: Claim, job: protocol.UploadJob, secret: str, *more: Mount) -> PodPlan:
-    probe = {"path": "/healthz", "port": protocol.UPLOAD_PORT, "scheme": "HTTPS"}
+    # A worker that is busy converting is held to its CPU limit, and may be slow to answer.
+    probe = {"httpGet": {"path": "/healthz", "port": protocol.UPLOAD_PORT, "scheme": "HTTPS"}, "timeoutSeconds": 5}
     server = Program(
         name=_ROLE,
         command=("cdi-async", "worker", "upload"),
@@ -42,8 +43,9 @@ def pod_plan(claim: Claim, job: protocol.UploadJob, secret: str, *more: Mount) -
         mounts=(claim_mount(claim), *more, tls_mount(secret)),
         extra={
             "ports": [{"name": "upload", "containerPort": protocol.UPLOAD_PORT}],
-            # A worker that is busy converting is held to its CPU limit, and may be slow to answer.
-            "readinessProbe": {"httpGet": probe, "initialDelaySeconds": 2, "periodSeconds": 5, "timeoutSeconds": 5},
+            # Without this, a server that is up in half a second would wait for the next readiness period.
+            "startupProbe": {**probe, "initialDelaySeconds": 1, "periodSeconds": 1, "failureThreshold": 300},
+            "readinessProbe": {**probe, "periodSeconds": 5},
         },
     )
     labels = {"service": derived.upload_service(claim.name), names.UPLOAD_TARGET_LABEL: claim.metadata.uid}
