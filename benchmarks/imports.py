@@ -3,8 +3,7 @@
 It runs on a single-node cluster (see tests/e2e/README.md) that already has the image, with nginx on the same machine,
 `local` ext4 volumes that exist beforehand, and the default limit of 750m CPU. Every other MiB of a disk is empty, and
 the rest is random. "First request" runs from the creation of the container's log, just before its process starts,
-until nginx receives the request. Each volume's bytes are checked. Kubernetes now and then takes
-up to 15 s to bind a `local` volume, which shows as a late container.
+until nginx receives the request. Each volume's bytes are checked.
 """
 
 import argparse
@@ -50,7 +49,8 @@ def measure(release, web, image, raw):
     node.kubectl("create", "namespace", namespace)
     try:
         volume = imports.data_volume("disk", http(web.put(namespace, image)), mib=size // MIB, annotations=RETAIN_POD)
-        backing = volume["spec"]["storage"]["volumeName"]
+        # With the volume named, two of the binder's workers race, and the loser waits up to 15 s for its next round.
+        backing = volume["spec"]["storage"].pop("volumeName")
         node.wait("pv", backing, namespace, ".status.phase", "Available")
         began = time.time()
         node.apply(volume)
