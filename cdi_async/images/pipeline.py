@@ -31,7 +31,7 @@ from cdi_async.images.formats.qcow2 import stream as qcow2
 from cdi_async.images.sources.base import Source, Stream
 from cdi_async.images.spool import Spool
 from cdi_async.images.targets.directory import open_tree
-from cdi_async.images.targets.disk import open_disk
+from cdi_async.images.targets.opening import open_disk
 from cdi_async.images.targets.spec import DirectoryTarget, DiskTarget, FileTarget, Target
 from cdi_async.images.threads import Crew, Pipe, in_thread
 from cdi_async.tasks import background

@@ -149,17 +149,37 @@ def _cache_mode(fd: int) -> str:
     return "none"
 
 
+def _part(options: str, **bounds: int) -> str:
+    """The options for a range, by `offset` or `size`, of the image that `options` opens."""
+    inner = (f"file.{option}" for option in options.split(","))
+    return ",".join(("driver=raw", *(f"{bound}={value}" for bound, value in bounds.items()), *inner))
+
+
+def _target(fd: int) -> str:
+    return f"driver={'host_device' if os.fstat(fd).st_rdev else 'file'},locking=off,filename={_path(fd)}"
+
+
+def _read_start(name: str, fd: int, size: int, crew: Crew) -> bytes:
+    with open(os.memfd_create("start"), "rb") as start:
+        os.ftruncate(start.fileno(), size)
+        arguments = ["convert", "-n", "--image-opts", _part(_source(name, fd), size=size)]
+        arguments += ["--target-image-opts", _part(_target(start.fileno()))]
+        limits = [_CONVERT_MEMORY, f"--cpu={_INSPECT_SECONDS}"]
+        list(_run(name, arguments, limits, [fd, start.fileno()], crew))
+        return start.read()
+
+
 def _write(name: str, fd: int, size: int, job: Job) -> None:
-    disk = job.disk
-    disk.lend(size)
-    driver = "host_device" if os.fstat(disk.fd).st_rdev else "file"
-    target = f"driver=raw,file.driver={driver},file.locking=off,file.filename={_path(disk.fd)}"
+    disk, source = job.disk, _source(name, fd)
+    if start := disk.lend(size):
+        disk.write(0, _read_start(name, fd, start, job.crew))
+        source = _part(source, offset=start)
     arguments = ["convert", "-p", "-n", "-W", "-t", _cache_mode(disk.fd)]
     if not disk.is_device:
         arguments.append("--target-is-zero")
     elif disk.preallocate:
         arguments += ["-S", "0"]
-    arguments += ["--image-opts", _source(name, fd), "--target-image-opts", target]
+    arguments += ["--image-opts", source, "--target-image-opts", _part(_target(disk.fd), offset=start)]
     limits = [_CONVERT_MEMORY, f"--fsize={size + MIB}", f"--cpu={60 + size // _SLOWEST_BYTES_PER_CPU_SECOND}"]
     for line in _run(name, arguments, limits, [fd, disk.fd], job.crew):
         if percent := re.search(rb"\(([\d.]+)/100%\)", line):

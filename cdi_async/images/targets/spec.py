@@ -31,7 +31,7 @@ class DeviceTarget(msgspec.Struct, frozen=True):
     """A block device. Zeros are really zeroed, up to the disk's end or `grow_to`; what lies beyond is left alone.
 
     The room is the lesser of `max_size` and the device's size. After a failure, what was written is wiped: all of it
-    where the device can do that cheaply, else its first and last MiB.
+    where the device can do that cheaply, else its first and last MiB, and the rest by the next disk.
     """
 
     path: Path

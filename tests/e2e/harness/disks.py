@@ -1,6 +1,8 @@
 """Disks with known contents."""
 
 import random
+from contextlib import contextmanager
+from pathlib import Path
 
 from tests.e2e.harness.cluster import run
 from tests.e2e.harness.volumes import MIB
@@ -25,3 +27,12 @@ def assert_holds(volume, content):
         block = content[offset : offset + 4096]
         if volume[offset : offset + len(block)] != block:
             raise AssertionError(f"the volume differs from the disk in the block at {offset}")
+
+
+@contextmanager
+def loop_device(backing, *options):
+    name = run("losetup", "--find", "--show", *options, backing).stdout.strip()
+    try:
+        yield Path(name)
+    finally:
+        run("losetup", "--detach", name)

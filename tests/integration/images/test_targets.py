@@ -5,6 +5,8 @@ import hashlib
 import itertools
 import os
 import random
+import signal
+import sys
 import threading
 
 import pytest
@@ -25,12 +27,21 @@ from cdi_async.images import (
     import_image,
     open_disk,
 )
+from cdi_async.images.targets import device as device_module
 from cdi_async.images.targets import direct, writer
-from cdi_async.images.targets import disk as disk_module
+from cdi_async.images.targets import file as file_module
 from tests.support.disks import KIB, MIB, allocated, converted, disk, imported, stream
+from tests.support.program import run
 from tests.support.waiting import eventually
 
 DATA = disk(MIB) + bytes(6 * MIB) + disk(MIB, seed=1)
+KILLED_BEFORE_THE_END = """
+import asyncio, os, pathlib, signal, sys
+from cdi_async.images import DeviceTarget, Disk, FileSource, import_image
+Disk.finish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+image, device = map(pathlib.Path, sys.argv[1:])
+asyncio.run(import_image(FileSource(image), DeviceTarget(device)))
+"""
 
 
 async def test_a_file_is_sparse_grown_and_given_its_mode(out):
@@ -86,7 +97,7 @@ def test_two_imports_cannot_share_a_target(out):
 
 async def test_leftovers_are_reclaimed_before_the_room_is_measured(out, monkeypatch):
     (out / ".disk.img.cdi-async-partial").write_bytes(b"x" * len(DATA))
-    monkeypatch.setattr(disk_module, "free_bytes", lambda _: len(DATA) - sum(p.stat().st_size for p in out.iterdir()))
+    monkeypatch.setattr(file_module, "free_bytes", lambda _: len(DATA) - sum(p.stat().st_size for p in out.iterdir()))
     assert await imported(DATA, out) == DATA
 
 
@@ -163,7 +174,7 @@ def test_writes_may_come_in_any_order_and_alignment(out, device, seed):
         assert target.path.read_bytes()[: len(data)] == data
 
 
-@pytest.mark.parametrize("driver", ["raw", "qcow2", "vdi"])
+@pytest.mark.parametrize("driver", ["raw", "qcow2", "vdi", "vmdk", "vhdx"])
 async def test_a_device_is_zeroed_up_to_the_disks_end_and_no_further(tmp_path, device, driver):
     await import_image(stream(converted(tmp_path, DATA, driver).read_bytes()), DeviceTarget(device, grow_to=9 * MIB))
     assert device.read_bytes() == DATA.ljust(9 * MIB, b"\0") + b"\xff" * MIB
@@ -173,6 +184,51 @@ async def test_a_mismatch_leaves_nothing_to_boot_from(device):
     with pytest.raises(ChecksumError, match=f"expected md5:{'0' * 32}, calculated md5:{hashlib.md5(DATA).hexdigest()}"):
         await import_image(stream(DATA), DeviceTarget(device), checksum="md5:" + "0" * 32)
     assert device.read_bytes()[:MIB] == bytes(MIB)
+
+
+@pytest.fixture
+def no_discard(monkeypatch):
+    monkeypatch.setattr(device_module, "punch_hole", lambda *_: False)
+
+
+@pytest.mark.parametrize("then", ["raw", "qcow2", "vdi", "blank"])
+async def test_the_next_disk_zeroes_what_failed_ones_left_past_its_end(tmp_path, device, no_discard, then):
+    for mib in (8, 4):
+        with pytest.raises(TransferError):
+            await import_image(stream(b"x" * mib * MIB, length=9 * MIB), DeviceTarget(device))
+    assert b"x" * MIB in device.read_bytes()
+    small = b"" if then == "blank" else disk(MIB)
+    if small:
+        await import_image(stream(converted(tmp_path, small, then).read_bytes()), DeviceTarget(device))
+    else:
+        await create_blank(DeviceTarget(device))
+    assert device.read_bytes()[: 7 * MIB] == small.ljust(7 * MIB, b"\0")
+    assert b"x" not in device.read_bytes()[7 * MIB :]  # How much of the last MiB was ever written varies.
+    assert device.read_bytes()[8 * MIB :] == b"\xff" * 2 * MIB
+
+
+@pytest.mark.parametrize("driver", ["raw", "vmdk"])
+async def test_a_killed_import_leaves_nothing_to_boot_from_and_the_next_zeroes_the_rest(tmp_path, device, driver):
+    image = converted(tmp_path, b"boot" * 5 * MIB, driver)  # More than the writer's buffers hold.
+    device.write_bytes(b"\xff" * 24 * MIB)
+    assert (await run(sys.executable, "-c", KILLED_BEFORE_THE_END, image, device))[0] == -signal.SIGKILL
+    assert b"boot" in device.read_bytes()[2 * MIB :]
+    assert b"boot" not in device.read_bytes()[: 4 * KIB]
+    await import_image(stream(b"short"), DeviceTarget(device))
+    assert device.read_bytes()[: 20 * MIB] == b"short".ljust(20 * MIB, b"\0")
+
+
+async def test_what_a_failure_left_is_zeroed_only_within_the_room(device, no_discard):
+    with pytest.raises(TransferError):
+        await import_image(stream(b"x" * 8 * MIB, length=9 * MIB), DeviceTarget(device))
+    await import_image(stream(b"short"), DeviceTarget(device, max_size=2 * MIB))
+    assert device.read_bytes()[: 3 * MIB] == b"short".ljust(2 * MIB, b"\0") + b"x" * MIB
+
+
+@pytest.mark.parametrize("size", [512, 4 * KIB, 4 * KIB + 512])
+async def test_a_tiny_disk_reaches_a_device_through_qemu_img(tmp_path, device, size):
+    await import_image(stream(converted(tmp_path, b"x" * size, "vdi").read_bytes()), DeviceTarget(device))
+    assert device.read_bytes() == (b"x" * size).ljust(10 * MIB, b"\xff")
 
 
 async def test_a_refusal_before_any_write_leaves_a_device_alone(device):
