@@ -14,6 +14,7 @@ from cdi_async.images import (
     FileTarget,
     HttpStatusError,
     InvalidImageError,
+    SettingError,
     Spool,
     TlsError,
     import_image,
@@ -130,6 +131,34 @@ async def test_a_token_is_fetched_once_and_kept_from_the_blob_store(out, server,
     seen = [(request.path, "Authorization" in request.headers) for request in other_server.requests]
     assert seen == [("/token", True), ("/blob", False), ("/blob", False)]
     assert stored.sent == len(LAYER)
+
+
+async def test_an_identity_token_is_traded_for_an_access_token(out, server, other_server):
+    async def issue(request):
+        form = dict(await request.post())
+        valid = form.pop("refresh_token") == "fresh+secret"
+        assert (request.method, "Authorization" in request.headers) == ("POST", False)
+        assert form == {
+            "grant_type": "refresh_token",
+            "client_id": "cdi-async",
+            "service": "images",
+            "scope": "repository:os:pull",
+        }
+        return web.json_response({"access_token": "t"}) if valid else web.Response(status=400)
+
+    def holding(token):
+        entry = {"auth": "dTo=", "identitytoken": token}  # A user with no password, as `docker login` leaves it.
+        return source(server, docker_config=json.dumps({"auths": {server.host: entry}}))
+
+    push(server, LAYER)
+    guard(server, "Bearer t", f'Bearer realm="{other_server.add("/token", issue)}",service="images"')
+    assert await imported(holding("fresh+secret"), out) == DATA
+    with pytest.raises(HttpStatusError, match=r"identitytoken \(HTTP 400\). Log in again") as refusal:
+        await imported(holding("stale+secret"), out)
+    assert "secret" not in str(refusal.value)
+    guard(server, "Basic dTpw", 'Basic realm="registry"')
+    with pytest.raises(SettingError, match="takes no identitytoken"):
+        await imported(holding("fresh+secret"), out)
 
 
 async def test_only_a_matching_entry_of_a_docker_config_is_sent(out, server):

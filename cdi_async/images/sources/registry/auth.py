@@ -5,9 +5,10 @@ import re
 import msgspec
 from yarl import URL
 
-from cdi_async.images.errors import SettingError, SourceError
+from cdi_async.images.errors import HttpStatusError, SettingError, SourceError
 from cdi_async.images.sources.client import Access, Client, Response
-from cdi_async.images.sources.network import Login, parse_url, shown, split_login
+from cdi_async.images.sources.network import parse_url, shown, split_login
+from cdi_async.images.sources.registry.reference import IdentityToken, RegistryLogin
 
 
 class _Token(msgspec.Struct, frozen=True):
@@ -16,9 +17,25 @@ class _Token(msgspec.Struct, frozen=True):
 
 
 class RegistryAccess(Access):
-    def __init__(self, home: URL, repository: str, login: Login | None) -> None:
+    def __init__(self, home: URL, repository: str, login: RegistryLogin) -> None:
         super().__init__(home)
         self._repository, self._login = repository, login
+
+    async def _ask(self, client: Client, realm: URL, query: dict[str, str]) -> bytes:
+        if not isinstance(self._login, IdentityToken):
+            access = Access(realm, [("Authorization", self._login.basic())] if self._login else [])
+            return await client.fetch(realm.update_query(query), access)
+        grant = {"grant_type": "refresh_token", "refresh_token": self._login.value, "client_id": "cdi-async"}
+        try:
+            return await client.fetch(realm, form=query | grant)
+        except HttpStatusError as error:
+            if error.status not in (400, 401, 403, 404, 405):
+                raise
+            raise HttpStatusError(
+                f"{shown(realm)} did not take the credentials' identitytoken (HTTP {error.status}). "
+                "Log in again for a new one, or use a password.",
+                error.status,
+            ) from error
 
     async def _token(self, client: Client, challenge: str) -> str:
         found = re.findall(r'(\w+)=(?:"([^"]*)"|([^\s,]*))', challenge)
@@ -32,9 +49,8 @@ class RegistryAccess(Access):
         query = {"scope": f"repository:{self._repository}:pull"}
         if "service" in fields:
             query["service"] = fields["service"]
-        access = Access(realm, [("Authorization", self._login.basic())] if self._login else [])
         try:
-            answer = msgspec.json.decode(await client.fetch(realm.update_query(query), access), type=_Token)
+            answer = msgspec.json.decode(await self._ask(client, realm, query), type=_Token)
         except msgspec.DecodeError:
             answer = _Token()
         if not (token := answer.token or answer.access_token):
@@ -48,6 +64,8 @@ class RegistryAccess(Access):
         if bearer := re.search(r"(?:^|, *)bearer +(.*)", challenges, re.IGNORECASE):
             own = re.split(r", *basic +", bearer[1], flags=re.IGNORECASE)[0]
             self._headers = [("Authorization", f"Bearer {await self._token(client, own)}")]
+        elif isinstance(self._login, IdentityToken):
+            raise SettingError(f"{self.home.origin()} takes no identitytoken. Give it a user and password instead.")
         elif self._login and not self._headers:
             self._headers = [("Authorization", self._login.basic())]
         else:

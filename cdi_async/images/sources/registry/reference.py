@@ -49,10 +49,23 @@ def parse_reference(url: str) -> Reference:
     return Reference(registry, repository, match[2] or "latest", match[3])
 
 
+class IdentityToken(msgspec.Struct, frozen=True):
+    """The OAuth2 refresh token that `docker login` keeps in place of a password, if the registry gives it one."""
+
+    value: str
+
+    def __repr__(self) -> str:
+        return "IdentityToken(...)"
+
+
+RegistryLogin = Login | IdentityToken | None
+
+
 class _Entry(msgspec.Struct, frozen=True):
     auth: str = ""
     username: str = ""
     password: str = ""
+    identitytoken: str = ""
 
 
 def _closeness(key: str, reference: Reference) -> tuple[int, bool] | None:
@@ -67,7 +80,7 @@ def _closeness(key: str, reference: Reference) -> tuple[int, bool] | None:
     return (len(path), "*" not in host) if not path or f"{reference.repository}/".startswith(f"{path}/") else None
 
 
-def login_for(reference: Reference, docker_config: str) -> Login | None:
+def login_for(reference: Reference, docker_config: str) -> RegistryLogin:
     """The closest entry in a `.dockerconfigjson`, or in an old `.dockercfg`. Credential helpers are never run."""
     try:
         document = msgspec.json.decode(docker_config.lstrip("\ufeff"), type=dict[str, object])
@@ -77,6 +90,8 @@ def login_for(reference: Reference, docker_config: str) -> Login | None:
         if not fitting:
             return None
         entry = msgspec.convert(entries[max(fitting)[1]], _Entry)
+        if entry.identitytoken:
+            return IdentityToken(entry.identitytoken.strip())
         if not entry.auth:
             return Login(entry.username, entry.password) if entry.username else None
         user, password = base64.b64decode(entry.auth + "==").decode().split(":", 1)

@@ -18,7 +18,7 @@ from cdi_async.images.sources.download import Download
 from cdi_async.images.sources.network import Login, Network, parse_url
 from cdi_async.images.sources.registry.auth import RegistryAccess
 from cdi_async.images.sources.registry.layers import DiskFinder
-from cdi_async.images.sources.registry.reference import DIGEST, Reference, login_for, parse_reference
+from cdi_async.images.sources.registry.reference import DIGEST, Reference, RegistryLogin, login_for, parse_reference
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ def _choose(index: list[_Descriptor], architecture: str) -> _Descriptor:
 
 
 class _Repository:
-    def __init__(self, client: Client, reference: Reference, login: Login | None, scheme: str) -> None:
+    def __init__(self, client: Client, reference: Reference, login: RegistryLogin, scheme: str) -> None:
         self.client = client
         self._base = f"{scheme}://{reference.api_host}/v2/{reference.repository}"
         self.access = RegistryAccess(parse_url(self._base), reference.repository, login)
