@@ -8,8 +8,7 @@ from pathlib import Path
 import anyio
 
 from cdi_async import images
-from cdi_async.policy import sizes
-from cdi_async.policy.protocol import NODE_PULL_ADDRESS, SHARED_DIRECTORY, ImportJob, Outcome, Result, Volume
+from cdi_async.policy.protocol import NODE_PULL_ADDRESS, SHARED_DIRECTORY, ImportJob, Outcome, Result
 from cdi_async.workers import job as common
 
 _ROOTS = "SSL_CERT_FILE"
@@ -23,11 +22,9 @@ async def fetch(job: ImportJob) -> Outcome:
     except images.ChecksumError as error:
         return Outcome(result=Result.FATAL, reason="ChecksumError", message=str(error))
     except (images.TooLargeError, images.OutOfSpaceError) as error:
-        return Outcome(result=Result.RETRY, message=too_small(error, job.volume))
+        return common.too_small(error, job.volume)
     except images.SpoolFullError as error:
-        return common.scratch_request(error, job.scratch) or Outcome(
-            result=Result.RETRY, message=common.spool_full(error)
-        )
+        return common.spool_full(error, job.scratch)
     return Outcome(
         result=Result.COMPLETE,
         message="Import Complete",
@@ -101,11 +98,3 @@ def labels_from(environment: Mapping[str, str]) -> dict[str, str]:
         if found:
             labels[f"{domain.replace('_', '.')}kubevirt.io/{rest.replace('_', '-')}".lower()] = value
     return labels
-
-
-def too_small(error: images.ImageError, volume: Volume) -> str:
-    if not isinstance(error, images.TooLargeError):
-        return f"{common.TOO_SMALL}. {error}"
-    disk, claim = sizes.readable(error.size), sizes.readable(sizes.required(error.size, volume.overhead))
-    size = disk if disk == claim else f"{disk} under storage, or {claim} under pvc"
-    return f"{common.TOO_SMALL}: {error}: ask for {'at least' if error.exact else 'more than'} {size}."

@@ -62,16 +62,21 @@ def spool(scratch: Scratch) -> images.Spool:
     return images.Spool(Path(scratch.path), scratch.limit_bytes)
 
 
-def scratch_request(error: Exception, scratch: Scratch) -> Outcome | None:
-    """The outcome that asks for a scratch claim, if that would cure `error`."""
-    if isinstance(error, images.SpoolFullError) and scratch.limit_bytes is not None:
+def too_small(error: images.TooLargeError | images.OutOfSpaceError, volume: Volume) -> Outcome:
+    if isinstance(error, images.OutOfSpaceError):
+        return Outcome(result=Result.RETRY, message=f"{TOO_SMALL}. {error}")
+    disk, claim = sizes.readable(error.size), sizes.readable(sizes.required(error.size, volume.overhead))
+    size = disk if disk == claim else f"{disk} under storage, or {claim} under pvc"
+    remedy = f"ask for {'at least' if error.exact else 'more than'} {size}."
+    return Outcome(result=Result.RETRY, message=f"{TOO_SMALL}: {error}: {remedy}")
+
+
+def spool_full(error: images.SpoolFullError, scratch: Scratch) -> Outcome:
+    """Asks for a scratch claim, unless the spool is one already."""
+    if scratch.limit_bytes is not None:
         return Outcome(result=Result.NEEDS_SCRATCH, message=str(error), scratch_bytes=error.wanted_bytes)
-    return None
-
-
-def spool_full(error: images.SpoolFullError) -> str:
-    """For a scratch claim that has proved too small."""
-    return f"{error} Put a larger number of bytes in the PVC's annotation {names.SCRATCH_SIZE}."
+    remedy = f"Put a larger number of bytes in the PVC's annotation {names.SCRATCH_SIZE}."
+    return Outcome(result=Result.RETRY, message=f"{error} {remedy}")
 
 
 class ProgressLog:

@@ -22,7 +22,7 @@ from cdi_async.policy.protocol import CLONE_PATH, Outcome, Result, UploadJob, Vo
 from cdi_async.policy.upload_routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
 from cdi_async.tasks import background
 from cdi_async.workers import form
-from cdi_async.workers.job import TOO_SMALL, ProgressLog, scratch_request, spool, target
+from cdi_async.workers.job import TOO_SMALL, ProgressLog, spool, spool_full, target, too_small
 
 log = logging.getLogger(__name__)
 
@@ -125,12 +125,18 @@ class UploadServer:
             send()
         except UserError as error:
             log.warning("The upload failed: %s", error)
-            self._outcome = scratch_request(error, self._job.scratch)
-            if not self._outcome and answer.done():  # The sender heard 200, so only a restart can tell anyone.
-                self._outcome = Outcome(result=Result.RETRY, message=_failure(error)[1])
-            if self._outcome:
-                send(503, "This image needs scratch space, which is being added. Send it again.")
-            send(*_failure(error))
+            status, text = _failure(error)
+            # A lack of room is not the sender's to mend. Ending the pod puts it on the DataVolume.
+            if isinstance(error, images.OutOfSpaceError):
+                self._outcome = too_small(error, self._job.volume)
+            elif isinstance(error, images.SpoolFullError):
+                self._outcome = spool_full(error, self._job.scratch)
+                text = f"Saving stream failed: {self._outcome.message}"
+                if self._outcome.result is Result.NEEDS_SCRATCH:
+                    status, text = 503, "This image needs scratch space, which is being added. Send it again."
+            elif answer.done():  # The sender heard 200, so only a restart can tell anyone.
+                self._outcome = Outcome(result=Result.RETRY, message=text)
+            send(status, text)
         finally:
             send(500, "Saving stream failed: the upload pod is stopping. Send the image again.")
             self._turn.release()

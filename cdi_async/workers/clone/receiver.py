@@ -16,8 +16,7 @@ from cdi_async.images.threads import Pipe, in_thread
 from cdi_async.policy.protocol import Outcome, Result, Volume
 from cdi_async.tasks import background
 from cdi_async.workers.clone.wire import Data, Entry, Opening, StreamError, Type, decode
-from cdi_async.workers.importer import too_small
-from cdi_async.workers.job import ProgressLog, disk_target
+from cdi_async.workers.job import ProgressLog, disk_target, too_small
 
 
 class _Stream:
@@ -108,6 +107,6 @@ async def receive_copy(body: AsyncIterable[Chunk], volume: Volume) -> Outcome:
             had_disk = await in_thread(lambda: _write(pipe, volume, stopped), stop)
     except (images.TooLargeError, images.OutOfSpaceError) as error:
         # This ends the server, so that the controller replaces it when the size is raised.
-        return Outcome(result=Result.RETRY, message=too_small(error, volume))
+        return too_small(error, volume)
     preallocated = had_disk and volume.preallocate
     return Outcome(result=Result.COMPLETE, message="Clone Complete", preallocation_applied=preallocated)

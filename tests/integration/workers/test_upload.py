@@ -1,10 +1,10 @@
 import asyncio
+import errno
 import gzip
 import json
 import os
 import random
 import re
-import subprocess
 import threading
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
@@ -14,11 +14,15 @@ import msgspec
 import pytest
 
 from cdi_async import https, images
+from cdi_async.api import names
+from cdi_async.images import spool
 from cdi_async.images.formats import qemu
 from cdi_async.policy.protocol import Result, Volume
 from cdi_async.workers import upload
+from tests.support.disks import converted
 from tests.support.program import CDI_ASYNC, run, started
 from tests.support.uploads import MIB, Pods, Signer, begin, receiving, status_of
+from tests.support.waiting import PATIENCE
 
 DISK = random.Random(1).randbytes(3 * MIB)
 GROWN = DISK.ljust(8 * MIB, b"\0")
@@ -31,10 +35,7 @@ def pods(tmp_path):
 
 @pytest.fixture(scope="module")
 def vmdk(tmp_path_factory):
-    raw = tmp_path_factory.mktemp("images") / "raw"
-    raw.write_bytes(DISK)
-    subprocess.run(["qemu-img", "convert", "-f", "raw", "-O", "vmdk", raw, raw.with_name("vmdk")], check=True)
-    return raw.with_name("vmdk").read_bytes()
+    return converted(tmp_path_factory.mktemp("images"), DISK, "vmdk").read_bytes()
 
 
 async def send(pods, port, data, route="/v1beta1/upload", method="POST", context=None):
@@ -174,6 +175,30 @@ async def test_a_full_spool_asks_for_scratch_and_for_the_image_again(pods, vmdk)
     assert (status, outcome.result) == (503, Result.NEEDS_SCRATCH)
     assert "Send it again" in text
     assert outcome.scratch_bytes >= len(vmdk)
+
+
+async def test_a_volume_that_fills_up_is_told_to_the_sender_and_in_the_outcome(pods, monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "pwrite", no_space)
+    async with upload.upload_server(pods.job()) as server:
+        status, text = await send(pods, server.port, DISK)
+        outcome = await asyncio.wait_for(server.outcome(), PATIENCE)
+    assert (status, "No space left" in text) == (400, True)
+    assert outcome.result is Result.RETRY
+    assert outcome.message.startswith("DataVolume too small to contain image. No space left")
+    assert not list(pods.disk().parent.iterdir())
+
+
+async def test_a_scratch_claim_that_fills_up_is_told_with_its_remedy(pods, vmdk, monkeypatch):
+    monkeypatch.setattr(spool, "free_bytes", lambda _: MIB)
+    async with upload.upload_server(pods.job(spool_limit=None)) as server:
+        status, text = await send(pods, server.port, vmdk)
+        outcome = await asyncio.wait_for(server.outcome(), PATIENCE)
+    assert (status, outcome.result) == (500, Result.RETRY)
+    assert all(names.SCRATCH_SIZE in said for said in (text, outcome.message))
+    assert not list(pods.disk().parent.iterdir())
 
 
 async def test_the_command_fills_the_volume_and_leaves_its_outcome(pods, tmp_path):
