@@ -1,4 +1,3 @@
-import asyncio
 import gzip
 import hashlib
 import os
@@ -14,7 +13,7 @@ import zstandard
 from cdi_async.images import SettingError
 from cdi_async.images.local import LocalImport, source_of
 from cdi_async.images.remote import Login
-from tests.support.disks import MIB, converted, disk, tar, tool
+from tests.support.disks import KIB, MIB, converted, disk, tar, tool
 from tests.support.image_server import File
 from tests.support.program import CDI_ASYNC, run, started
 from tests.support.waiting import eventually
@@ -79,21 +78,47 @@ import asyncio, pathlib, re, sys
 from cdi_async.images import FileSource, FileTarget, import_image
 for name in sys.argv[2:]:
     target = FileTarget(pathlib.Path(sys.argv[1]), "replace")
-    print(asyncio.run(import_image(FileSource(pathlib.Path(name)), target, threads=8)).size)
-print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+    size = asyncio.run(import_image(FileSource(pathlib.Path(name)), target, threads=8)).size
+    print(size, re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
 
 
-async def test_memory_does_not_follow_the_images_size_or_ratio(tmp_path, out):
+def sizes_and_peaks(target, *images):
+    """One process imports them in turn. For each: the disk's size, and the most memory that was used so far."""
+    numbers = [int(word) for word in tool(sys.executable, "-c", PEAK, target, *images).split()]
+    return numbers[::2], [kib * KIB for kib in numbers[1::2]]
+
+
+def test_memory_does_not_follow_the_images_size_or_ratio(tmp_path, out):
     part = b"x".ljust(16 * MIB, b"\0")
     blocks = tool("xz", "-0", "-T2", "--block-size=4MiB", stdin=part)
     images = {"gz": gzip.compress(part * 2) * 10, "zst": zstandard.compress(part * 20), "xz": blocks * 20}
     for name, image in images.items():
         (tmp_path / name).write_bytes(image)
-    output = await asyncio.to_thread(tool, sys.executable, "-c", PEAK, out / "disk", *(tmp_path / n for n in images))
-    *sizes, peak_kib = map(int, output.split())
+    sizes, peaks = sizes_and_peaks(out / "disk", *(tmp_path / name for name in images))
     assert sizes == [320 * MIB] * 3
-    assert peak_kib < 150 * 1024
+    assert peaks[-1] < 150 * MIB
+
+
+XZ = {
+    "one block": (["-T1"], 1, 24 * MIB),
+    "one block that states its size": (["-T2", "--block-size=256MiB"], 1, 24 * MIB),
+    "many blocks": (["-T2", "--block-size=4MiB"], 64, 100 * MIB),  # Up to 76 MiB of them wait their turn.
+}
+
+
+@pytest.mark.parametrize(("flags", "blocks", "allowance"), XZ.values(), ids=XZ)
+def test_memory_does_not_grow_with_an_xz_image(tmp_path, out, flags, blocks, allowance):
+    # No zeros, which would take no memory wherever they were kept.
+    data = b"".join(b"%07d " % index * (8 * KIB) for index in range(4096))
+    for name, content in (("small", data[: 16 * MIB]), ("large", data)):
+        (tmp_path / name).write_bytes(tool("xz", "-0", *flags, stdin=content))
+    assert tool("xz", "--robot", "--list", tmp_path / "large").split(b"totals")[1].split()[1] == b"%d" % blocks
+    sizes, (small, large) = sizes_and_peaks(out / "disk", tmp_path / "small", tmp_path / "large")
+    assert sizes == [16 * MIB, 256 * MIB]
+    assert hashlib.sha256((out / "disk").read_bytes()).digest() == hashlib.sha256(data).digest()
+    (out / "disk").unlink()
+    assert large - small < allowance
 
 
 def test_the_package_loads_nothing_heavy():

@@ -4,21 +4,23 @@ import io
 import random
 import re
 import ssl
-import subprocess
 import tarfile
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import aiohttp
 import anyio
 import pytest
+import yaml
 
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.pki import tokens
 from cdi_async.policy.protocol import Result
 from cdi_async.servers import upload_proxy
+from tests.support.disks import converted
 from tests.support.program import CDI_ASYNC, started
-from tests.support.uploads import MIB, Signer, Uploads, begin, receiving, signing_key, status_of
+from tests.support.uploads import MIB, Signer, Uploads, begin, receiving, request_token, signing_key, status_of
 from tests.support.waiting import eventually
 
 DISK = random.Random(2).randbytes(5 * MIB)
@@ -60,11 +62,10 @@ async def test_every_route_gets_the_bytes_onto_the_volume(uploads, route, body, 
 
 
 async def test_a_qcow2_needs_no_scratch(uploads, tmp_path):
-    (tmp_path / "raw").write_bytes(DISK)
-    subprocess.run(["qemu-img", "convert", "-f", "raw", "-O", "qcow2", "raw", "qcow2"], cwd=tmp_path, check=True)
+    image = converted(tmp_path, DISK, "qcow2").read_bytes()
     async with uploads.pod(spool_limit=0):
         assert await uploads.send(None, route="/v1beta1/upload-async", method="HEAD") == (200, "")
-        assert await uploads.send(io.BytesIO(gzip.compress((tmp_path / "qcow2").read_bytes(), 0))) == (200, "")
+        assert await uploads.send(io.BytesIO(gzip.compress(image, 0))) == (200, "")
     assert uploads.disk().read_bytes() == GROWN
 
 
@@ -104,15 +105,28 @@ async def test_only_a_good_upload_token_gets_through(uploads):
         assert (await uploads.send(b"x", headers={"Authorization": f"bEARER {uploads.token()}"}))[0] == 200
 
 
-async def test_a_token_is_checked_only_when_an_upload_starts(uploads, monkeypatch):
-    async with uploads.pod() as pod:
-        running = await begin(uploads.port, uploads.public.trust(), "/v1beta1/upload", len(DISK), uploads.token())
+async def test_an_upload_outlasts_its_token_and_a_later_one_is_told_that_it_expired(uploads, kube):
+    async def refusal():
+        answer = await uploads.send(b"x", token=token)
+        return answer[0] != 503 and answer  # Until then, the pod is busy with the first.
+
+    async with uploads.aggregated_api(token_lifetime=timedelta(seconds=1)), uploads.pod() as pod:
+        token = await request_token(kube.client, kube.namespace)
+        running = await begin(uploads.port, uploads.public.trust(), "/v1beta1/upload", len(DISK), token)
         running[1].write(DISK[:MIB])
         await receiving(pod)
-        monkeypatch.setattr(tokens, "_LEEWAY_SECONDS", -3600)
-        assert (await uploads.send(b"x"))[0] == 401
+        assert await eventually(refusal) == (401, "The token has expired. Request a new one.")
         running[1].write(DISK[MIB:])
         assert await status_of(*running) == 200
+    assert uploads.disk().read_bytes() == GROWN
+
+
+def test_the_manuals_ingress_neither_buffers_nor_limits_a_body():
+    page = (Path(__file__).parents[3] / "docs/upload.md").read_text()
+    manifests = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    (notes,) = (each["metadata"]["annotations"] for each in manifests if each["kind"] == "Ingress")
+    nginx = "nginx.ingress.kubernetes.io/proxy-"
+    assert (notes[f"{nginx}request-buffering"], notes[f"{nginx}body-size"]) == ("off", "0")
 
 
 async def test_a_claim_that_cannot_take_an_upload_says_why(uploads, kube, monkeypatch):
