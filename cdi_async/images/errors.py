@@ -53,11 +53,13 @@ class TooLargeError(ImageError):
 class SpoolFullError(ImageError):
     """The image must be spooled and does not fit. `wanted_bytes` is enough, or None if that cannot be told."""
 
-    def __init__(self, directory: object, room: int, wanted_bytes: int | None) -> None:
-        self.room, self.wanted_bytes = room, wanted_bytes
+    def __init__(self, directory: object, room: int | None, wanted_bytes: int | None) -> None:
+        """`room` is None if the storage ran out before the room that was measured had been used."""
+        self.wanted_bytes = wanted_bytes
+        state = "has filled up" if room is None else f"has room for {room} bytes"
         wanted = f"up to {wanted_bytes} bytes" if wanted_bytes else "more"
         super().__init__(
-            f"This image cannot be converted as it arrives, and the spool in {directory} has room for {room} bytes. "
+            f"This image cannot be converted as it arrives, and the spool in {directory} {state}. "
             f"It needs {wanted}: give it a larger spool."
         )
 

@@ -32,6 +32,7 @@ class SpoolFile:
         free = free_bytes(spool.directory)
         self.room = free if spool.limit_bytes is None else min(free, spool.limit_bytes)
         self.full = SpoolFullError(spool.directory, self.room, wanted_bytes)
+        self._filled_early = SpoolFullError(spool.directory, None, wanted_bytes)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -39,7 +40,7 @@ class SpoolFile:
             with writing(self._name):
                 yield
         except OutOfSpaceError as error:
-            raise self.full from error
+            raise self._filled_early from error
 
     def append(self, data: Chunk) -> None:
         if self._writer.written + len(data) > self.room:

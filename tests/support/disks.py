@@ -1,5 +1,6 @@
 """Small disks and images, and short ways to import them."""
 
+import errno
 import io
 import random
 import subprocess
@@ -75,3 +76,8 @@ async def imported(source, directory, **options):
 
 def allocated(path):
     return path.stat().st_blocks * 512
+
+
+def no_space(*_):
+    """Stands in for a system call on storage that is full."""
+    raise OSError(errno.ENOSPC, "No space left on device")

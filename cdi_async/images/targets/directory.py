@@ -14,7 +14,7 @@ from cdi_async.images.targets.system import free_bytes, sync_file_system
 from cdi_async.images.targets.writer import FLUSH_BYTES, PAGE, Writer
 
 _STAGING = ".cdi-async-partial"
-_NOT_OURS = frozenset({"lost+found", ".snapshot"})  # Made by the file system, or by the NFS server.
+NOT_CONTENT = frozenset({"lost+found", ".snapshot"})  # Made by the file system, or by the NFS server.
 _MODE_BITS = 0o1777  # Owners are not kept, so set-user-ID would lend out our own.
 _MAX_DEPTH = 256
 _MAX_LOCKED_NAME_BYTES = 16 << 20
@@ -134,11 +134,11 @@ class Tree:
         with writing(self._root):
             sync_file_system(self._fd)
             for entry in self._staging.iterdir():
-                if entry.name != _STAGING and not (entry.name in _NOT_OURS and (self._root / entry.name).exists()):
+                if entry.name != _STAGING and not (entry.name in NOT_CONTENT and (self._root / entry.name).exists()):
                     _remove(self._root / entry.name)
                     entry.rename(self._root / entry.name)
             for name in sorted(self._locked, reverse=True):
-                if name.partition("/")[0] not in {*_NOT_OURS, _STAGING}:
+                if name.partition("/")[0] not in {*NOT_CONTENT, _STAGING}:
                     (self._root / name).chmod(self._locked[name])
             _remove(self._staging)
             sync_file_system(self._fd)
@@ -160,7 +160,7 @@ def _open(target: DirectoryTarget, cleanup: ExitStack) -> Tree:
         raise TargetError(f"Another import is writing {target.path}. Wait for it to end.") from error
     except OSError:
         pass  # NFS cannot lock a directory.
-    old = [entry for entry in root.iterdir() if entry.name not in {*_NOT_OURS, _STAGING}]
+    old = [entry for entry in root.iterdir() if entry.name not in {*NOT_CONTENT, _STAGING}]
     if old and target.existing == "refuse":
         raise TargetExistsError(f"{target.path} is not empty.")
     for entry in [root / _STAGING, *(old if target.existing == "discard" else ())]:

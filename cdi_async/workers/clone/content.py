@@ -9,10 +9,10 @@ from pathlib import Path
 
 from cdi_async.errors import UserError
 from cdi_async.images.chunks import CHUNK, KIB, MIB, data_runs
+from cdi_async.images.targets.directory import NOT_CONTENT
 from cdi_async.policy.protocol import DISK_FILE, Outcome, Result, Volume
 from cdi_async.workers.clone.wire import Data, Entry, Opening, Record, Type
 
-_NOT_CONTENT = frozenset({"lost+found", ".snapshot"})  # Made by the file system, or by the NFS server.
 _SMALLEST_HOLE = 64 * KIB  # Shorter runs of zeros compress to nothing anyway.
 _LONGEST_SILENCE = 16 * MIB
 
@@ -73,7 +73,7 @@ def records(volume: Volume, *, disk_only: bool = False) -> Iterator[Record]:
 def _entries(root: Path, disk: Path | None) -> Iterator[tuple[Path, Entry]]:
     """Each directory comes before what it holds."""
     first_names: dict[int, bytes] = {}
-    waiting = [path for path in root.iterdir() if path.name not in _NOT_CONTENT and path != disk]
+    waiting = [path for path in root.iterdir() if path.name not in NOT_CONTENT and path != disk]
     while waiting:
         path = waiting.pop()
         status, name = path.lstat(), os.fsencode(path.relative_to(root))

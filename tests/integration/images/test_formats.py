@@ -1,4 +1,5 @@
 import gzip
+import os
 import random
 import struct
 
@@ -17,7 +18,7 @@ from cdi_async.images import (
     import_image,
     virtual_size,
 )
-from tests.support.disks import KIB, MIB, converted, disk, imported, stream, tool
+from tests.support.disks import KIB, MIB, converted, disk, imported, no_space, stream, tool
 
 DATA = disk(2 * MIB)
 FORMATS = {
@@ -161,6 +162,16 @@ async def test_a_full_spool_asks_for_enough_room(tmp_path, out):
         with pytest.raises(SpoolFullError) as refusal:
             await imported(source(), out, spool=Spool(tmp_path, 100 * KIB))
         assert await imported(source(), out, spool=Spool(tmp_path, refusal.value.wanted_bytes)) == DATA
+
+
+async def test_a_spool_that_fills_early_is_not_blamed_on_the_target(tmp_path, out, monkeypatch):
+    image = converted(tmp_path, DATA, "vmdk").read_bytes()
+    monkeypatch.setattr(os, "pwrite", no_space)
+    with pytest.raises(SpoolFullError) as refusal:
+        await imported(stream(image, length=len(image)), out, spool=Spool(tmp_path))
+    assert refusal.value.wanted_bytes == len(image)
+    assert "filled up" in str(refusal.value)
+    assert not list(out.iterdir())
 
 
 async def test_a_missing_qemu_img_is_named(tmp_path, out, monkeypatch):

@@ -18,6 +18,7 @@ from cdi_async.policy.protocol import CLONE_PATH, Result, SendJob, Volume
 from cdi_async.workers import job as common
 from cdi_async.workers.clone import content, receiver, sender, wire
 from cdi_async.workers.upload import upload_server
+from tests.support.disks import no_space
 from tests.support.program import CDI_ASYNC, run, started
 from tests.support.uploads import MIB, Pods
 
@@ -195,6 +196,16 @@ async def test_a_target_that_is_too_small_says_what_is_needed_and_writes_nothing
             await sender.send_copy(copies.sending(server.port))
         outcome = await server.outcome()
     assert (outcome.result, "at least 4Mi" in outcome.message) == (Result.RETRY, True)
+    assert not list(copies.disk().parent.iterdir())
+
+
+async def test_a_target_that_fills_during_the_copy_says_so_and_keeps_nothing(copies, monkeypatch):
+    monkeypatch.setattr(os, "pwrite", no_space)
+    async with upload_server(copies.target()) as server:
+        with pytest.raises(UserError, match="No space left"):
+            await sender.send_copy(copies.sending(server.port))
+        outcome = await server.outcome()
+    assert (outcome.result, "No space left" in outcome.message) == (Result.RETRY, True)
     assert not list(copies.disk().parent.iterdir())
 
 

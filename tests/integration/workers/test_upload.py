@@ -1,5 +1,4 @@
 import asyncio
-import errno
 import gzip
 import json
 import os
@@ -19,7 +18,7 @@ from cdi_async.images import spool
 from cdi_async.images.formats import qemu
 from cdi_async.policy.protocol import Result, Volume
 from cdi_async.workers import upload
-from tests.support.disks import converted
+from tests.support.disks import converted, no_space
 from tests.support.program import CDI_ASYNC, run, started
 from tests.support.uploads import MIB, Pods, Signer, begin, receiving, status_of
 from tests.support.waiting import PATIENCE
@@ -178,9 +177,6 @@ async def test_a_full_spool_asks_for_scratch_and_for_the_image_again(pods, vmdk)
 
 
 async def test_a_volume_that_fills_up_is_told_to_the_sender_and_in_the_outcome(pods, monkeypatch):
-    def no_space(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     monkeypatch.setattr(os, "pwrite", no_space)
     async with upload.upload_server(pods.job()) as server:
         status, text = await send(pods, server.port, DISK)
