@@ -8,7 +8,7 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.reconcilers.dataimportcron.imports import Import, owns
+from cdi_async.reconcilers.dataimportcron.imports import Import, is_import_name, owns
 from cdi_async.reconcilers.dataimportcron.usage import Parts, Usage, as_source
 from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource
 from cdi_async.transfers.pods import users_of
@@ -25,9 +25,14 @@ _imports_by_cron: list[Index[Any]] = [Index(kind, cron_of) for kind in (DataVolu
 _data_sources_by_cron = Index(DataSource, cron_of)
 
 
-def labelled_for(cache: Cache, cron: Key) -> list[Import]:
+def imports_of(cache: Cache, cron: Key) -> list[Import]:
+    """The label alone proves nothing: a copy or a restore under another name has it too."""
     keys = {key for index in _imports_by_cron for key in cache.lookup(index, cron)}
-    return [Import.cached(cache, key) for key in sorted(keys)]
+    return [Import.cached(cache, key) for key in sorted(keys) if is_import_name(key.name)]
+
+
+def labelled_data_sources(cache: Cache, cron: Key) -> list[DataSource]:
+    return [found for key in cache.lookup(_data_sources_by_cron, cron) if (found := cache.get(DataSource, key))]
 
 
 def cached_usage(cache: Cache) -> Usage:
@@ -72,9 +77,8 @@ async def sweep(context: Context, cron: Key) -> Requeue | None:
         return marked and owns(cron.name, parts) and not all(each.terminating for each in parts)
 
     cache = context.cache
-    imports = [parts for it in labelled_for(cache, cron) for parts in (it.disk, it.snapshots) if is_doomed(parts)]
-    found = (cache.get(DataSource, key) for key in cache.lookup(_data_sources_by_cron, cron))
-    data_sources = [each for each in found if each and is_doomed((each,))]
+    imports = [parts for it in imports_of(cache, cron) for parts in (it.disk, it.snapshots) if is_doomed(parts)]
+    data_sources = [each for each in labelled_data_sources(cache, cron) if is_doomed((each,))]
     if not (imports or data_sources) or await context.client.get(DataImportCron, cron):
         return None
     consulted = cached_usage(cache).consulted

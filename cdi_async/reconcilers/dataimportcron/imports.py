@@ -18,6 +18,7 @@ from cdi_async.reconcilers.dataimportcron.polls import moment
 from cdi_async.runtime import Cache, Key, Resource
 
 _DIGEST = re.compile(r"(?:sha256|uid):([0-9a-f-]{11}[0-9a-f])[0-9a-f-]{0,52}")
+_IMPORT_NAME = re.compile(r".+-[0-9a-f-]{12}")
 _FAILING = ("Error", "ImagePullFailed", "OOMKilled")
 
 
@@ -123,6 +124,10 @@ def desired(cron: DataImportCron) -> CurrentImport | None:
     return CurrentImport(data_volume_name=f"{cron.spec.managed_data_source}-{digest[1]}", digest=digest[0])
 
 
+def is_import_name(name: str) -> bool:
+    return bool(_IMPORT_NAME.fullmatch(name))
+
+
 def last_imported(cron: DataImportCron) -> str:
     return cron.status.last_imported_pvc.name if cron.status.last_imported_pvc else ""
 
@@ -181,7 +186,7 @@ def _misfits(
     """What of the current import is to be abandoned, and what redone."""
     disk, snapshots = (parts if owns(cron.name, parts) else () for parts in (held.disk, held.snapshots))
     recorded, claim = cron.annotations.get(names.CRON_STORAGE_CLASS), held.claim
-    moved = placement.storage_class not in (None, recorded) and not is_in_place(held, placement)
+    moved = placement.storage_class not in (None, recorded) and not _is_in_place(held, placement)
     if held.volume and not (held.filled or held.snapped):
         misplaced = moved and claim is not None and not claim.bound
         return (disk if misplaced or (polled and held.volume.status.phase == "Failed") else ()), ()
@@ -197,12 +202,12 @@ def _misfits(
     return (), (snapshots if unwanted and polled else ())
 
 
-def is_in_place(held: Import, placement: Placement) -> bool:
+def _is_in_place(held: Import, placement: Placement) -> bool:
     return held.claim is not None and held.claim.spec.storage_class_name == placement.storage_class
 
 
 def class_to_record(cron: DataImportCron, step: Step, placement: Placement) -> str | None:
     """The annotation keeps the old class for as long as the current import is on it."""
     recorded = cron.annotations.get(names.CRON_STORAGE_CLASS)
-    settled = not step.held or step.create or is_in_place(step.held, placement) or (step.finished and recorded is None)
+    settled = not step.held or step.create or _is_in_place(step.held, placement) or (step.finished and recorded is None)
     return placement.storage_class if settled and placement.storage_class is not None else recorded

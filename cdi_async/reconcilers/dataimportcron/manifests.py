@@ -38,7 +38,8 @@ def by_node(cron: DataImportCron) -> bool:
 
 
 def poll_seconds(cron: DataImportCron) -> int:
-    return 60 if by_node(cron) else 300
+    """A node learns the digest only by pulling the whole image."""
+    return 3600 if by_node(cron) else 300
 
 
 def poller_name(cron: DataImportCron) -> str:

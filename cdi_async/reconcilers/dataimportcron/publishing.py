@@ -37,6 +37,12 @@ def rivalry(cache: Cache, cron: DataImportCron) -> Why | None:
     return Why("ErrDataSourceAlreadyManaged", message)
 
 
+def is_pinned(cache: Cache, cron: DataImportCron) -> bool:
+    """Whether the DataSource exists without this cron's label, and so stays where it is."""
+    data_source = cache.get(DataSource, data_source_key(cron))
+    return data_source is not None and data_source.labels.get(names.CRON_LABEL) != cron.name
+
+
 async def adopt(context: Context, cron: DataImportCron, held: Import) -> None:
     """Take over a finished import of the wanted version, unless it is a living cron's or something else's."""
     for parts, whole in ((held.disk, held.filled), (held.snapshots, held.snapped)):
@@ -52,13 +58,16 @@ async def adopt(context: Context, cron: DataImportCron, held: Import) -> None:
 
 async def relabel(context: Context, cron: DataImportCron) -> None:
     """Its labels may have changed, and an earlier cron of its name may have had another retention policy."""
-    for held in collection.labelled_for(context.cache, cron.key):
+    for held in collection.imports_of(context.cache, cron.key):
         for each in held.parts:
             if owns(cron.name, (each,)) and not each.terminating:
                 await context.client.patch(each, metadata_patch(each, labels=manifests.marks(cron)))
+    for each in collection.labelled_data_sources(context.cache, cron.key):
+        if each.key != data_source_key(cron):  # CDI hands the labels on to users' own, which must outlive the cron.
+            await context.client.patch(each, metadata_patch(each, labels={names.CRON_CLEANUP_LABEL: None}))
 
 
-async def ensure_data_source(context: Context, cron: DataImportCron) -> DataSource:
+async def _ensure_data_source(context: Context, cron: DataImportCron) -> DataSource:
     found = context.cache.get(DataSource, data_source_key(cron))
     return found or await blocks.create(
         context.client, DataSource, manifests.data_source(cron), "ErrCreatingDataSource"
@@ -66,7 +75,7 @@ async def ensure_data_source(context: Context, cron: DataImportCron) -> DataSour
 
 
 async def _make_newest(context: Context, cron: DataImportCron, held: Import) -> None:
-    others = (each for each in collection.labelled_for(context.cache, cron.key) if each.key != held.key)
+    others = (each for each in collection.imports_of(context.cache, cron.key) if each.key != held.key)
     latest = max((last_used(each.parts) for each in others if each.parts), default=LONG_AGO)
     for each in held.parts:
         if owns(cron.name, (each,)) and moment(each.annotations.get(names.LAST_USE)) <= latest:
@@ -80,7 +89,7 @@ async def publish(context: Context, cron: DataImportCron, step: Step, placement:
         held = Import.cached(context.cache, Key(cron.namespace, last_imported(cron)))
     elif held.key.name != last_imported(cron):
         await _make_newest(context, cron, held)
-    data_source = await ensure_data_source(context, cron)
+    data_source = await _ensure_data_source(context, cron)
     if data_source.labels.get(names.CRON_LABEL) != cron.name or data_source.terminating:
         return
     labels, source = manifests.marks(cron), held.source(prefer_snapshot=placement.as_snapshot)

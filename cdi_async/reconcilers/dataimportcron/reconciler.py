@@ -119,7 +119,8 @@ async def _advance(context: Context, draft: _Draft, flaw: Why | None, *, polled:
     draft.annotate({names.CRON_STORAGE_CLASS: imports.class_to_record(cron, step, placement)})
 
     async def report(blocked: Why | None = None) -> None:
-        new = status.updated(draft.cron, step, context.now(), flaw=flaw, blocked=blocked)
+        pinned = publishing.is_pinned(context.cache, cron)
+        new = status.updated(draft.cron, step, context.now(), flaw=flaw, blocked=blocked, pinned=pinned)
         kept_as = "snapshot" if placement.as_snapshot else "pvc"
         failure = Why("ImportFailed", status.trouble(step.held)) if step.held and step.held.failing else None
         await draft.save(replace(new, source_format=kept_as), flaw, blocked, failure)
@@ -165,7 +166,7 @@ async def _collect(context: Context, cron: DataImportCron, step: Step, placement
             just_moved and publishing.data_source_key(cron) in usage.consulted
         )
 
-    doomed = surplus(cron, step.held, collection.labelled_for(context.cache, cron.key), placement)
+    doomed = surplus(cron, step.held, collection.imports_of(context.cache, cron.key), placement)
     free = await collection.unused(context, doomed, spared)
     for parts in free:
         await collection.delete(context, parts)

@@ -26,7 +26,13 @@ _NO_DIGEST = Why("NoDigest", "No source digest")
 
 
 def updated(
-    cron: DataImportCron, step: Step, now: datetime, *, flaw: Why | None = None, blocked: Why | None = None
+    cron: DataImportCron,
+    step: Step,
+    now: datetime,
+    *,
+    flaw: Why | None = None,
+    blocked: Why | None = None,
+    pinned: bool = False,
 ) -> DataImportCronStatus:
     """`flaw` keeps the cron from polling for good. `blocked` kept this step from being taken."""
     status = cron.status
@@ -38,9 +44,13 @@ def updated(
     if (polled := moment(cron.annotations.get(names.LAST_POLL))) != LONG_AGO:
         status = replace(status, last_execution_timestamp=timestamp(polled))
     progress, freshness = _progress(cron, step, blocked), flaw or _freshness(cron, step, blocked)
-    progressing = progress.reason == _PROGRESSING.reason
+    progressing, up_to_date = progress.reason == _PROGRESSING.reason, freshness == _UP_TO_DATE
+    if up_to_date and pinned:
+        label = f"{names.CRON_LABEL}={cron.name}"
+        remark = f"DataSource {cron.spec.managed_data_source} lacks the label {label}, so it is not moved."
+        freshness = _because(freshness, remark)
     conditions = set_condition(status.conditions, "Progressing", progressing, *progress, now=now)
-    conditions = set_condition(conditions, "UpToDate", freshness == _UP_TO_DATE, *freshness, now=now)
+    conditions = set_condition(conditions, "UpToDate", up_to_date, *freshness, now=now)
     return replace(status, conditions=conditions)
 
 

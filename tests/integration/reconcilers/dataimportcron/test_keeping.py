@@ -5,9 +5,10 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
+from cdi_async.reconcilers import storageprofile
 from cdi_async.reconcilers.dataimportcron import collection
 from tests.support.crons import OURS, digest, named
-from tests.support.kube import annotations, idle, unique
+from tests.support.kube import annotations, condition, idle, unique
 from tests.support.volumes import size, uid
 
 STORAGE = {"accessModes": ["ReadWriteOnce"], "volumeMode": "Block", **size("1Gi")}
@@ -73,6 +74,8 @@ async def test_a_data_source_without_the_label_is_pinned_and_a_second_cron_stand
         await crons.work(named(2), "Succeeded")
         await kube.until(DataImportCron, "cron", lambda it: it["status"]["lastImportedPVC"]["name"] == named(2))
         await crons.offers(1)
+        pinned = await crons.says("UpToDate", "UpToDate", f"lacks the label {names.CRON_LABEL}=cron")
+        assert condition(pinned, "UpToDate")["status"] == "True"
         await kube.label(DataSource, "os", OURS)
         await crons.offers(2)
 
@@ -109,6 +112,20 @@ async def test_retention(crons, monkeypatch):
     assert await crons.names(DataSource) == {"mine"}
 
 
+async def test_what_merely_carries_a_crons_labels_is_not_deleted(crons):
+    kube, copied = crons.kube, OURS | {names.CRON_CLEANUP_LABEL: "true"}
+    await kube.claim("os-backup", labels=copied, bound=True)
+    await kube.create(DataSource, "mine", labels=copied, spec={"source": pvc(kube, 1)})  # CDI hands the labels on.
+    await crons.create(schedule="", importsToKeep=1, retentionPolicy="None")
+    async with crons.running() as manager:
+        await crons.imported(1)
+        await kube.delete(DataImportCron, "cron")
+        await kube.gone(DataSource, "os")
+        await kube.gone(Claim, named(1))
+        await idle(manager)
+    assert (await crons.names(Claim), await crons.names(DataSource)) == ({"os-backup"}, {"mine"})
+
+
 async def test_an_unreadable_object_may_be_a_user_so_nothing_is_collected(crons, caplog):
     kube = crons.kube
     await crons.volumes.cluster_wide.install(VolumeSnapshot)
@@ -136,7 +153,7 @@ async def test_a_new_default_class_takes_effect_after_a_good_poll(crons):
     def on(name):
         return kube.until(Claim, named(1), lambda it: it["spec"]["storageClassName"] == name)
 
-    async with crons.running():
+    async with crons.running(storageprofile):
         await crons.create()
         await crons.poll(1)
         await on(old)

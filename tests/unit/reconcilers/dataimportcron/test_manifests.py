@@ -63,3 +63,10 @@ def test_a_poller_stands_where_the_importer_will():
     assert (pod["metadata"]["name"], pod["spec"]["serviceAccountName"]) == ("poller-cron-01234567", "images")
     assert all(pod["metadata"][part].items() >= metadata[part].items() for part in metadata)
     assert job_of(pod)["checksumUrl"] == "https://example.com/SUMS"
+
+
+@pytest.mark.parametrize(("method", "minutes"), [("pod", 5), ("node", 60)])
+def test_a_node_has_time_to_pull_a_whole_disk(method, minutes):
+    cron = cron_value(source={"registry": {"url": "docker://example.com/windows", "pullMethod": method}})
+    pod = plain(manifests.poller(cron, "", None, Config.of(None), Settings()))
+    assert pod["spec"]["activeDeadlineSeconds"] == minutes * 60
