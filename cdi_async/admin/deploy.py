@@ -1,47 +1,31 @@
 """The chart's install and upgrade hook: apply the CDI resource, and wait until it is deployed."""
 
+import json
 import logging
-from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import anyio
+import msgspec
 
+from cdi_async.admin.waiting import wait_for
 from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.conditions import find_condition
-from cdi_async.api.installation import CRD, CRD_VERSION, metadata_only
+from cdi_async.api.installation import CRD, CRD_VERSION, LAST_APPLIED, metadata_only
 from cdi_async.errors import UserError
-from cdi_async.policy.installation import as_label, is_newer, other_namespace
-from cdi_async.runtime import Client, Json, Key, NotFoundError, UnreachableError
+from cdi_async.policy.installation import as_label, installed_resource, is_newer
+from cdi_async.policy.locating import installed_elsewhere, read_marker
+from cdi_async.runtime import Client, ConflictError, Json, Key, NotFoundError
 from cdi_async.version import __version__
 
 log = logging.getLogger(__name__)
-
-_PAUSE_SECONDS = 0.2
-
-
-async def wait_for(obstacle: Callable[[], Awaitable[str]], deadline: float) -> None:
-    """Until `obstacle` returns nothing. Each new one is logged, and the last is the error at the deadline."""
-    last = ""
-    while True:
-        try:
-            current = await obstacle()
-        except UnreachableError as error:
-            current = str(error)
-        if not current:
-            return
-        if anyio.current_time() >= deadline:
-            raise UserError(f"Gave up waiting. {current}")
-        if current != last:
-            log.info("Waiting: %s", last := current)
-        await anyio.sleep(_PAUSE_SECONDS)
 
 
 async def deploy(
     client: Client, namespace: str, name: str, spec: Json, *, rollout: str, timeout: float, version: str = __version__
 ) -> None:
     deadline = anyio.current_time() + timeout
-    api_service = await client.get_json(installation.API_SERVICE, Key("", installation.UPLOAD_API))
-    if refusal := other_namespace(api_service, namespace):
+    if refusal := await installed_elsewhere(client, namespace):
         raise UserError(refusal)
 
     missing = f"The operator has not installed the CRDs of {version}. See the log of {installation.OPERATOR}."
@@ -52,43 +36,72 @@ async def deploy(
         written_by = crd.labels.get(CRD_VERSION) if crd else None
         if not written_by or is_newer(as_label(version), written_by):
             return missing
-        old = await client.get_json(CDI.kind, Key("", name))
-        if old and old["metadata"].get("deletionTimestamp"):
-            return f"An earlier CDI resource {name} is still being deleted."
-        # `spec` is required, so it is never left empty.
-        wanted = _applicable(spec, old["spec"] if old else {}) or {"priorityClass": ""}
-        body = {"metadata": {"name": name}, "spec": wanted}
         try:
-            await client.apply(CDI, body, manager="cdi-async-deploy", force=True)
+            return await _apply(client, namespace, name, spec)
         except NotFoundError:  # The CRD is not established yet.
             return missing
-        return ""
+        except ConflictError:
+            return f"Something else is writing the CDI resource {name}."
 
     async def deployed() -> str:
         resource = await client.get(CDI, Key("", name))
         if resource is None or resource.terminating:
             raise UserError(f"The CDI resource {name} was deleted while it was being deployed.")
-        return obstacle_to(resource, version, rollout)
+        return _obstacle_to(resource, version, rollout)
 
     await wait_for(apply, deadline)
     await wait_for(deployed, deadline)
     log.info("Deployed", extra={"object": name, "version": version})
 
 
-def _applicable(wanted: Json, live: Json) -> Json:
-    """Without nulls, and without the maps that this change empties: server-side apply would turn those into nulls."""
-    result = {}
-    for field, value in wanted.items():
-        before = live.get(field)
-        if isinstance(value, dict):
-            if (inner := _applicable(value, before if isinstance(before, dict) else {})) or not before:
-                result[field] = inner
-        elif value is not None:
+async def _apply(client: Client, namespace: str, name: str, spec: Json) -> str:
+    """Returns what must be waited for first, if anything.
+
+    Server-side apply would not do: it keeps a value that the chart drops if anyone else ever set it too, as they have
+    after a takeover. That value may be `uninstallStrategy: RemoveWorkloads`.
+    """
+    resources = await client.list(CDI)
+    installed = installed_resource(resources, await read_marker(client, namespace))
+    for each in resources:
+        if each.terminating and (each.name == name or each is installed):
+            return f"An earlier CDI resource {each.name} is still being deleted."
+    if installed and installed.name != name:
+        raise UserError(
+            f"The cluster's CDI resource is named {installed.name}, and there can be only one. "
+            f"Set cdi.name to {installed.name}."
+        )
+    live = await client.get_json(CDI.kind, Key("", name))
+    body = live or {"apiVersion": CDI.kind.api_version, "kind": CDI.kind.name, "metadata": {"name": name}}
+    notes = body["metadata"].setdefault("annotations", {})
+    body["spec"] = _laid_over(body.get("spec", {}), _recorded_spec(notes.get(LAST_APPLIED, "")), spec)
+    notes[LAST_APPLIED] = json.dumps({"spec": spec}, sort_keys=True, separators=(",", ":"))
+    method, path = ("PUT", CDI.kind.path("", name)) if live else ("POST", CDI.kind.path())
+    await client.request(method, path, body, query={"fieldManager": "cdi-async-deploy", "fieldValidation": "Strict"})
+    return ""
+
+
+def _recorded_spec(record: str) -> Json:
+    with suppress(msgspec.DecodeError, KeyError):
+        return msgspec.json.decode(record, type=dict[str, Json])["spec"]
+    return {}
+
+
+def _laid_over(live: Json, last: Json, wanted: Json) -> Json:
+    """`live` with what is `wanted`, and without what only `last` had. A null is not wanted. Lists count as a whole."""
+    result = dict(live)
+    for field in last.keys() | wanted.keys():
+        present, before, value = live.get(field), last.get(field), wanted.get(field)
+        if isinstance(value, dict) or (value is None and isinstance(before, dict)):
+            inner = _laid_over(*(each if isinstance(each, dict) else {} for each in (present, before, value)))
+            value = inner or (None if value is None else {})
+        if value is not None:
             result[field] = value
+        elif before is not None:
+            result.pop(field, None)
     return result
 
 
-def obstacle_to(resource: CDI, version: str, rollout: str) -> str:
+def _obstacle_to(resource: CDI, version: str, rollout: str) -> str:
     """Why this version, generation and rollout are not deployed. Raises if they never will be."""
     status = resource.status
     degraded = find_condition(status.conditions, "Degraded")

@@ -4,14 +4,17 @@ from collections.abc import Callable
 
 import anyio
 
-from cdi_async.admin.deploy import wait_for
+from cdi_async.admin.waiting import wait_for
 from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod
 from cdi_async.api.installation import OPERATOR, metadata_only
+from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
 from cdi_async.policy.disowning import disown
 from cdi_async.policy.installation import installed_resource, some_of
+from cdi_async.policy.locating import install_namespace, read_marker
+from cdi_async.policy.settings import DEFAULT_NAMESPACE
 from cdi_async.runtime import Client, Json, Key, Resource
 
 # The Deployment is first, so that a run that is cut short leaves no operator without its rights.
@@ -27,8 +30,8 @@ _UPSTREAM_OPERATOR = (
 
 async def take_over(client: Client, namespace: str | None, *, timeout: float, say: Callable[[str], None]) -> Json:
     """Return the chart's values for the existing CDI resource. With a dry-run client, only say what would be done."""
-    namespace = namespace or await _find_namespace(client)
-    marker = await client.get(metadata_only(installation.CONFIG_MAP), Key(namespace, names.CONFIG_MAP))
+    namespace = namespace or await install_namespace(client) or DEFAULT_NAMESPACE
+    marker = await read_marker(client, namespace)
     resources = await client.list(CDI) if await client.serves(CDI.kind) else []
     resource = installed_resource(resources, marker)
     if resource is None:
@@ -40,6 +43,11 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
     operator = await client.get(metadata_only(installation.DEPLOYMENT), Key(namespace, OPERATOR))
     already_ours = operator is not None and operator.labels.get("app.kubernetes.io/name") == installation.OURS
     await _check(client, resource, None if already_ours else operator, workers_matter=not already_ours)
+    if stranded := await _awaiting_a_populator(client):
+        say(
+            f"These claims wait for CDI's populators, and under cdi-async will never be filled: {some_of(stranded)}. "
+            "Let them finish before you install the chart, or create their DataVolumes anew afterwards."
+        )
 
     async def cut_loose() -> None:
         for each in await disown(client, namespace):
@@ -57,9 +65,11 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
     return {"cdi": {"name": resource.name, "defaults": None, "spec": whole.get("spec", {})}}
 
 
-async def _find_namespace(client: Client) -> str:
-    api_service = await client.get_json(installation.API_SERVICE, Key("", installation.UPLOAD_API)) or {}
-    return str((api_service.get("spec", {}).get("service") or {}).get("namespace", "cdi"))
+async def _awaiting_a_populator(client: Client) -> list[str]:
+    """Such as the disks of virtual machines that were never started. No pod shows that they are unfinished."""
+    unbound = (claim for claim in await client.list(Claim) if not claim.bound)
+    groups = ((claim, origin.api_group or "") for claim in unbound if (origin := claim.spec.data_source_ref))
+    return [str(claim.key) for claim, group in groups if group.endswith(names.GROUP)]
 
 
 async def _check(client: Client, resource: CDI, operator: Resource | None, *, workers_matter: bool) -> None:

@@ -4,8 +4,8 @@ import logging
 
 import anyio
 
-from cdi_async.admin.deploy import wait_for
-from cdi_async.api import installation, names
+from cdi_async.admin.waiting import wait_for
+from cdi_async.api import installation
 from cdi_async.api.cdi import CDI
 from cdi_async.api.conditions import find_condition
 from cdi_async.api.datavolume import DataVolume
@@ -13,7 +13,8 @@ from cdi_async.api.installation import metadata_only
 from cdi_async.errors import UserError
 from cdi_async.policy import installation as rules
 from cdi_async.policy.disowning import still_owned
-from cdi_async.runtime import Client, Key
+from cdi_async.policy.locating import installed_elsewhere, read_marker
+from cdi_async.runtime import Client
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,9 @@ async def undeploy(client: Client, namespace: str, *, timeout: float) -> None:
 
 
 async def _installed(client: Client, namespace: str) -> CDI | None:
-    api_service = await client.get_json(installation.API_SERVICE, Key("", installation.UPLOAD_API))
-    if rules.other_namespace(api_service, namespace) or not await client.serves(CDI.kind):
+    if await installed_elsewhere(client, namespace) or not await client.serves(CDI.kind):
         return None
-    marker = await client.get(metadata_only(installation.CONFIG_MAP), Key(namespace, names.CONFIG_MAP))
+    marker = await read_marker(client, namespace)
     return rules.installed_resource(await client.list(CDI), marker)
 
 

@@ -52,7 +52,7 @@ class Config:
         return feature_gate in self.spec.feature_gates
 
     def overhead(self, storage_class: str | None, *, block: bool = False) -> float:
-        """The share of a volume that its filesystem takes. None is the default class, and "" is no class."""
+        """The share of a volume that its filesystem takes. None gets the global share, and "" is no class."""
         if block or storage_class == "":
             return 0.0
         table = self.status.filesystem_overhead or self.spec.filesystem_overhead

@@ -36,17 +36,6 @@ def installed_resource(resources: Sequence[CDI], config_map: Resource | None) ->
     return min(accepted or new, key=lambda each: (each.metadata.creation_timestamp, each.name), default=None)
 
 
-def other_namespace(api_service: Json | None, namespace: str) -> str:
-    """Why this namespace cannot have an installation, if the cluster's one is elsewhere."""
-    theirs = ((api_service or {}).get("spec", {}).get("service") or {}).get("namespace", namespace)
-    if theirs == namespace:
-        return ""
-    return (
-        f"CDI is installed in the namespace {theirs}, not {namespace}: APIService {installation.UPLOAD_API} points "
-        "there. Install into that namespace, or delete the APIService if it is a leftover."
-    )
-
-
 def is_cdi(kind: str, api_version: str) -> bool:
     return kind == CDI.kind.name and api_version.startswith(f"{names.GROUP}/")
 

@@ -7,7 +7,7 @@ image:
   # Names of Secrets in the release's namespace.
   pullSecrets: []
 
-# The CDI resource. `spec` is laid over `defaults`; see `kubectl explain cdi.spec`.
+# The CDI resource. `spec` is laid over `defaults`, and its lists replace theirs; see `kubectl explain cdi.spec`.
 cdi:
   name: cdi
   spec: {}

@@ -42,11 +42,12 @@ def reported(events: Recorder, resource: CDI | None, verb: str, kind: Kind, name
         events.normal(resource, f"{verb}ResourceSuccess", f"{verb}d {kind.name} {name}")
 
 
-async def write(client: Client, method: str, kind: Kind, body: Json) -> Json:
-    """POST or PUT a whole object, and return all of the result."""
+async def write(client: Client, method: str, kind: Kind, body: Json, *, strict: bool = False) -> Json:
+    """POST or PUT a whole object, and return all of the result. `strict` has unknown fields refused, not dropped."""
     key = key_of(body)
     path = kind.path(key.namespace, "" if method == "POST" else key.name)
-    answer = await client.request(method, path, body, query={"fieldManager": installation.OPERATOR})
+    query = {"fieldManager": installation.OPERATOR, "fieldValidation": "Strict" if strict else "Warn"}
+    answer = await client.request(method, path, body, query=query)
     return msgspec.json.decode(answer, type=Json)
 
 
@@ -125,7 +126,8 @@ class Applier:
     async def _write(self, verb: str, kind: Kind, body: Json) -> Json:
         key = key_of(body)
         with reported(self._context.events, self._resource, verb, kind, key.name):
-            result = await write(self._client, "POST" if verb == "Create" else "PUT", kind, body)
+            # A field that the admin misspelt would otherwise be dropped, and written again on every pass.
+            result = await write(self._client, "POST" if verb == "Create" else "PUT", kind, body, strict=True)
         self._context.log.info("%sd", verb, extra={"kind": kind.name, "object": str(key)})
         self._remember(kind, key, result)
         return result

@@ -1,7 +1,5 @@
 """The Deployments and Services of the controller, the API server and the upload proxy."""
 
-import copy
-
 import msgspec
 
 from cdi_async.api import installation, names
@@ -20,6 +18,7 @@ POD_SELECTOR = (
 _SCRAPED = {f"prometheus.{names.GROUP}": "true"}
 _DEFAULT_RESOURCES = {"requests": {"cpu": "100m", "memory": "150Mi"}}
 _MOUNTS = "/var/run/cdi"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 class _Component(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,7 +35,7 @@ class _Component(msgspec.Struct, frozen=True, kw_only=True):
     grace_seconds: int = 30
 
 
-def pull_policy(spec: CDISpec, settings: Settings) -> str:
+def _pull_policy(spec: CDISpec, settings: Settings) -> str:
     return spec.image_pull_policy or settings.pull_policy
 
 
@@ -82,7 +81,7 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
             command=(
                 *("run", namespace, "--health-address=:8444", "--metrics-address=:8443"),
                 f"--worker-image={settings.image}",
-                f"--worker-pull-policy={pull_policy(spec, settings)}",
+                f"--worker-pull-policy={_pull_policy(spec, settings)}",
             ),
             ports={"metrics": 8443, "health": 8444},
             ready={"path": "/readyz", "port": 8444},
@@ -152,7 +151,7 @@ def _container(component: _Component, spec: CDISpec, settings: Settings) -> Json
     return {
         "name": component.name,
         "image": settings.image,
-        "imagePullPolicy": pull_policy(spec, settings),
+        "imagePullPolicy": _pull_policy(spec, settings),
         # `customizeComponents.flags` replaces the arguments, so all that the component needs is in the command.
         "command": ["cdi-async", *component.command, "--cdi-flags"],
         "args": [f"-v={1 if verbosity is None else verbosity}"],
@@ -178,8 +177,8 @@ def _container(component: _Component, spec: CDISpec, settings: Settings) -> Json
 
 def _spread(affinity: Json, selector: dict[str, str]) -> Json:
     """The admin's affinity, and a wish that replicas run on different nodes."""
-    result = copy.deepcopy(affinity)
     term = {"labelSelector": {"matchLabels": selector}, "topologyKey": "kubernetes.io/hostname"}
-    wishes = result.setdefault("podAntiAffinity", {}).setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
-    wishes.append({"weight": 1, "podAffinityTerm": term})
-    return result
+    apart = affinity.get("podAntiAffinity") or {}
+    if not (isinstance(apart, dict) and isinstance(wishes := apart.get(_PREFERRED) or [], list)):
+        return affinity  # The API server will say what is wrong with it.
+    return affinity | {"podAntiAffinity": apart | {_PREFERRED: [*wishes, {"weight": 1, "podAffinityTerm": term}]}}

@@ -8,7 +8,8 @@ from cdi_async.api.crds import crds
 from cdi_async.api.installation import CRD, CRD_VERSION, metadata_only
 from cdi_async.errors import UserError
 from cdi_async.policy.disowning import disown
-from cdi_async.policy.installation import as_label, is_newer, other_namespace
+from cdi_async.policy.installation import as_label, is_newer
+from cdi_async.policy.locating import installed_elsewhere
 from cdi_async.reconcilers.operator.applier import Applier
 from cdi_async.reconcilers.operator.lifecycle import Callbacks
 from cdi_async.reconcilers.operator.manifests import LABELS, key_of
@@ -30,8 +31,7 @@ def controller(settings: Settings, callbacks: Callbacks) -> Controller:
 
 async def _apply_all(context: Context, settings: Settings, callbacks: Callbacks) -> Requeue | None:
     client = context.client
-    api_service = await client.get_json(installation.API_SERVICE, Key("", installation.UPLOAD_API))
-    if refusal := other_namespace(api_service, settings.namespace):
+    if refusal := await installed_elsewhere(client, settings.namespace):
         context.log.error(refusal)
         return Requeue(10)
     await disown(client, settings.namespace, installation.CREATE_VERSION_LABEL)

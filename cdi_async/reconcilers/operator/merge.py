@@ -30,13 +30,19 @@ def _recorded(desired: Json) -> Json:
 
 def merged(desired: Json, live: Json) -> Json:
     """What `live` should become. It equals `live` when nothing of ours differs."""
-    result = _merge(_last_applied(live), _recorded(desired), copy.deepcopy(live))
-    # Cloud providers narrow the namespaces of every webhook, and would do so again.
-    selectors = {webhook["name"]: webhook.get("namespaceSelector") for webhook in live.get("webhooks", ())}
+    last = _last_applied(live)
+    result = _merge(last, _recorded(desired), copy.deepcopy(live))
+    # Cloud providers narrow the namespaces of every webhook, and would do so again. Only a change of ours undoes that.
+    before, wanted, present = map(_namespace_selectors, (last, desired, live))
     for webhook in result.get("webhooks", ()):
-        if selector := selectors.get(webhook["name"]):
-            webhook["namespaceSelector"] = selector
+        if (name := webhook["name"]) in present and before.get(name) == wanted.get(name):
+            webhook["namespaceSelector"] = present[name]
     return result
+
+
+def _namespace_selectors(body: Json) -> dict[str, Json]:
+    webhooks = body.get("webhooks") or ()
+    return {each["name"]: each["namespaceSelector"] for each in webhooks if each.get("namespaceSelector")}
 
 
 def _last_applied(live: Json) -> Json:
@@ -60,8 +66,7 @@ def _merge(last: Json, desired: Json, live: Json, parent: str = "") -> Json:
         if isinstance(wanted, dict) and isinstance(value, dict):
             _merge(before if isinstance(before, dict) else {}, wanted, value, field)
             continue
-        list_changed = isinstance(wanted, list) and before not in (None, wanted)
-        if list_changed or parent in _STRING_MAPS or not _same(wanted, value):
+        if before != wanted or parent in _STRING_MAPS or not _same(wanted, value):
             live[field] = wanted
     return live
 

@@ -135,7 +135,7 @@ _OPERATOR = Rights(
         rule("", "events", "create patch"),
         rule("", "pods services", "list delete"),
         rule("", "persistentvolumeclaims", "list patch"),
-        rule(_CDI, "cdis", f"{READ} create patch delete"),
+        rule(_CDI, "cdis", f"{READ} {WRITE} patch"),
         rule(_CDI, "cdis/status", "patch"),
         rule(_CDI, "cdis/finalizers", "update"),
         rule(_CDI, "cdiconfigs storageprofiles", f"{READ} patch"),

@@ -7,10 +7,11 @@ from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI, CDIStatus
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.conditions import find_condition
-from cdi_async.api.installation import FINALIZER, metadata_only
+from cdi_async.api.installation import FINALIZER
 from cdi_async.errors import UserError
 from cdi_async.policy.disowning import disown
-from cdi_async.policy.installation import installed_resource, other_namespace
+from cdi_async.policy.installation import installed_resource
+from cdi_async.policy.locating import installed_elsewhere, read_marker
 from cdi_async.reconcilers.operator import status
 from cdi_async.reconcilers.operator.applier import Applier, Memory
 from cdi_async.reconcilers.operator.certificates import Certificates
@@ -65,12 +66,11 @@ class Reconciler:
     async def _find(self, context: Context, key: Key) -> tuple[CDI | None, bool]:
         """The resource, unless it is gone or another namespace's; and whether it is the active one."""
         client, namespace = context.client, self._settings.namespace
-        api_service = await client.get_json(installation.API_SERVICE, Key("", installation.UPLOAD_API))
-        if refusal := other_namespace(api_service, namespace):
+        if refusal := await installed_elsewhere(client, namespace):
             context.log.error(refusal)
             return None, False
         resources = await client.list(CDI)
-        marker = await client.get(metadata_only(installation.CONFIG_MAP), Key(namespace, names.CONFIG_MAP))
+        marker = await read_marker(client, namespace)
         resource = next((each for each in resources if each.key == key), None)
         return resource, resource is installed_resource(resources, marker)
 

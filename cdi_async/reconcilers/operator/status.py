@@ -15,6 +15,7 @@ IGNORED = "SettingsIgnored"
 
 _GATES = (names.HONOR_WAIT_FOR_FIRST_CONSUMER, names.CLAIM_ADOPTION_GATE, "WebhookPvcRendering")
 _FLAGS = ("v", "kubeconfig", "server")
+_API_FLAGS = (*_FLAGS, "token-lifetime")
 
 
 class Fault(NamedTuple):
@@ -109,7 +110,8 @@ def ignored_settings(spec: CDISpec, unused_patches: list[int]) -> tuple[str, ...
     """The fields that are accepted and not acted on."""
     found = [f"customizeComponents.patches[{index}], which names none of our objects" for index in unused_patches]
     for component, flags in msgspec.to_builtins(spec.customize_components.flags).items():
-        unknown = sorted(flag for flag in flags if flag.lower().lstrip("-") not in _FLAGS)
+        known = _API_FLAGS if component == "api" else _FLAGS
+        unknown = sorted(flag for flag in flags if flag.lower().lstrip("-") not in known)
         found += [f"customizeComponents.flags.{component}.{flag}" for flag in unknown]
     if config := spec.config:
         found += [f"the feature gate {gate}" for gate in config.feature_gates if gate not in _GATES]

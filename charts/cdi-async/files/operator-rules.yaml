@@ -19,7 +19,7 @@ cluster:
   - {"apiGroups": ["authorization.k8s.io"], "resources": ["subjectaccessreviews"], "verbs": ["create"]}
   - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["cdiconfigs"], "verbs": ["create", "get", "list", "patch", "watch"]}
   - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["cdiconfigs"], "verbs": ["delete"], "resourceNames": ["config"]}
-  - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["cdis"], "verbs": ["create", "delete", "get", "list", "patch", "watch"]}
+  - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["cdis"], "verbs": ["create", "delete", "get", "list", "patch", "update", "watch"]}
   - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["cdis/finalizers"], "verbs": ["update"]}
   - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["cdis/status"], "verbs": ["patch"]}
   - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["dataimportcrons"], "verbs": ["*"]}

@@ -37,12 +37,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $short = mergeOverwrite $short (dict "infra" (dict $field .)) }}
 {{- end }}
 {{- end }}
+{{- $spec := mergeOverwrite (deepCopy (.Values.cdi.defaults | default dict)) $short (deepCopy (.Values.cdi.spec | default dict)) }}
 {{- with .Values.image.pullSecrets }}
-{{- $secrets := list }}
+{{- /* Added to the spec's own, which after a takeover are those of another image. */}}
+{{- $config := $spec.config | default dict }}
+{{- $secrets := $config.imagePullSecrets | default list }}
 {{- range . }}{{ $secrets = append $secrets (dict "name" .) }}{{ end }}
-{{- $_ := set $short "config" (dict "imagePullSecrets" $secrets) }}
+{{- $_ := set $spec "config" (set $config "imagePullSecrets" (uniq $secrets)) }}
 {{- end }}
-{{- mergeOverwrite (deepCopy (.Values.cdi.defaults | default dict)) $short (deepCopy (.Values.cdi.spec | default dict)) | toJson }}
+{{- toJson $spec }}
 {{- end }}
 
 {{/* What the operator's pod and the Jobs' pods have in common. */}}

@@ -160,10 +160,12 @@ async def test_bad_settings_are_named_and_hold_up_neither_renewal_nor_deletion(i
 
         misfit = patch("APIService", "*", [{"op": "replace", "path": "/spec/nothing/here", "value": 1}], "json")
         refused = patch("Deployment", "cdi-uploadproxy", {"spec": {"replicas": -1}})
+        misspelt = patch("Service", "cdi-uploadproxy", {"spec": {"tpye": "NodePort"}})
         lifetimes = {"ca": {"duration": "100h"}, "server": {"duration": "1h", "renewBefore": "59m58s"}}
-        await installation.change(misfit, refused, certConfig=lifetimes, **guarded)
+        await installation.change(misfit, refused, misspelt, certConfig=lifetimes, **guarded)
         await installation.says("Degraded", "patches[0] cannot be applied to APIService")
         await installation.says("Degraded", "Cannot update Deployment cdi-uploadproxy")
+        await installation.says("Degraded", 'unknown field "spec.tpye"')
         await installation.event(resource, "UpdateResourceFailed", "spec.replicas")
 
         renewed = set()
@@ -175,6 +177,8 @@ async def test_bad_settings_are_named_and_hold_up_neither_renewal_nor_deletion(i
         await eventually(renewed_twice)
         assert first.issuer not in {leaf.issuer for leaf in renewed - {first}}
 
+        await installation.change(infra={"affinity": {"podAntiAffinity": ["no object"]}}, **guarded)
+        await installation.says("Degraded", "affinity.podAntiAffinity")
         await kube.delete(CDI, "cdi")
         await kube.gone(CDI, "cdi")
 

@@ -163,7 +163,11 @@ async def test_a_takeover_and_a_later_uninstall_lose_no_volume(installation, kub
     await refuses("managed by the Operator Lifecycle Manager")
     await kube.label(kinds.DEPLOYMENT, "cdi-operator", {"olm.owner": None})
 
+    populator = {"apiGroup": "cdi.kubevirt.io", "kind": "VolumeImportSource", "name": "source"}
+    await tenant.claim("unfilled", spec={"dataSourceRef": populator})
+    await tenant.claim("filled", spec={"dataSourceRef": populator}, bound=True)
     plan = await takeover("--dry-run")
+    assert f"will never be filled: {tenant.namespace}/unfilled." in plan
     assert "Would cut CustomResourceDefinition datavolumes.cdi.kubevirt.io loose" in plan
     assert "Would delete ClusterRole cdi-operator-cluster" in plan
     assert (await kube.get(kinds.CRD, "datavolumes.cdi.kubevirt.io"))["metadata"]["ownerReferences"]

@@ -106,16 +106,3 @@ async def test_objects_are_rewritten_before_their_version_leaves_a_crd(installat
     rewritten = await kube.get(DataSource, "old")
     assert rewritten["spec"] == spec
     assert rewritten["metadata"]["resourceVersion"] != stored["metadata"]["resourceVersion"]
-
-
-async def test_values_can_be_emptied(installation, kube):
-    async def helm_hook(spec):
-        with pytest.raises(UserError, match="has not taken up"):
-            await deploy(kube.client, kube.namespace, "cdi", spec, rollout="", timeout=0, version="1.0.0")
-        return (await kube.get(CDI, "cdi"))["spec"]
-
-    await kube.label(kinds.CRD, "datavolumes.cdi.kubevirt.io", {kinds.CRD_VERSION: "1.0.0"})
-    modern = {"config": {"tlsSecurityProfile": {"type": "Modern", "modern": {}}}}
-    await helm_hook({"infra": {"nodeSelector": {"role": "infra"}}, **modern})
-    assert await helm_hook({"infra": {"nodeSelector": {}}, "workload": None, **modern}) == modern
-    assert not any((await helm_hook({})).values())

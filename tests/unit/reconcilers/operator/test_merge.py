@@ -19,6 +19,7 @@ CASES = {
     "what the server omits is not missing": ({"a": False, "l": []}, {}, {"a": False, "l": []}, None),
     "quantities compare by value": ({"l": CPU}, {"l": [{"limits": {"cpu": "500m"}}]}, {"l": CPU}, None),
     "an empty label is a label": ({"labels": {"a": ""}}, {"labels": {}}, *[{"labels": {"a": ""}}] * 2),
+    "a new false is sent, since absent may mean true": ({}, {}, {"a": False}, {"a": False}),
     "zero is a value": ({"a": 1}, {"a": 1}, {"a": 0}, {"a": 0}),
 }
 
@@ -35,3 +36,14 @@ def test_the_merge(last, live, wanted, result):
 def test_a_strange_record_removes_nothing(record):
     live = {"metadata": {"annotations": {LAST_APPLIED: record}}, "data": {"a": 1}}
     assert merged({"metadata": {}}, live)["data"] == {"a": 1}
+
+
+def test_a_webhooks_namespaces_are_the_clouds_until_a_patch_changes_them():
+    def hook(*excluded):
+        selector = {"namespaceSelector": {"matchLabels": dict.fromkeys(excluded, "no")}} if excluded else {}
+        return {"metadata": {}, "webhooks": [{"name": "w", **selector}]}
+
+    narrowed = merged(hook("a"), {"metadata": {}}) | {"webhooks": hook("a", "cloud")["webhooks"]}
+    assert merged(hook("a"), narrowed) == narrowed
+    for changed in (hook("b"), hook()):
+        assert merged(changed, narrowed)["webhooks"] == changed["webhooks"]

@@ -1,6 +1,6 @@
 import pytest
 
-from cdi_async.api.cdi import CDI, CDISpec, CDIStatus
+from cdi_async.api.cdi import CDI, CDISpec, CDIStatus, ComponentFlags, CustomizeComponents
 from cdi_async.api.cdiconfig import CDIConfigSpec
 from cdi_async.api.installation import IMPLEMENTATION
 from cdi_async.reconcilers.operator.readiness import is_rolled_out, why_not_rolled_out
@@ -50,3 +50,9 @@ def test_settings_without_effect_are_listed():
     config = CDIConfigSpec(feature_gates=("HonorWaitForFirstConsumer", "Teleport"), data_volume_ttl_seconds=0)
     assert ignored_settings(CDISpec(config=config), []) == ("the feature gate Teleport", "config.dataVolumeTTLSeconds")
     assert ignored_settings(CDISpec(), []) == ()
+
+
+def test_only_the_api_server_heeds_a_token_lifetime():
+    flags = ComponentFlags(api={"token-lifetime": "60"}, controller={"token-lifetime": "60", "v": "3"})
+    spec = CDISpec(customize_components=CustomizeComponents(flags=flags))
+    assert ignored_settings(spec, []) == ("customizeComponents.flags.controller.token-lifetime",)

@@ -1,0 +1,27 @@
+"""Asks the cluster where CDI is installed, and for which CDI resource."""
+
+from cdi_async.api import installation, names
+from cdi_async.api.installation import metadata_only
+from cdi_async.runtime import Client, Key, Resource
+
+
+async def install_namespace(client: Client) -> str | None:
+    """Where the upload APIService points, if there is one."""
+    api_service = await client.get_json(installation.API_SERVICE, Key("", installation.UPLOAD_API)) or {}
+    namespace: str | None = (api_service.get("spec", {}).get("service") or {}).get("namespace")
+    return namespace
+
+
+async def installed_elsewhere(client: Client, namespace: str) -> str:
+    """Why this namespace cannot have an installation, if the cluster's one is in another."""
+    if (theirs := await install_namespace(client)) in (None, namespace):
+        return ""
+    return (
+        f"CDI is installed in the namespace {theirs}, not {namespace}: APIService {installation.UPLOAD_API} points "
+        "there. Install into that namespace, or delete the APIService if it is a leftover."
+    )
+
+
+async def read_marker(client: Client, namespace: str) -> Resource | None:
+    """The ConfigMap whose owner is the CDI resource that is installed in this namespace."""
+    return await client.get(metadata_only(installation.CONFIG_MAP), Key(namespace, names.CONFIG_MAP))
