@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import os
+import re
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import TYPE_CHECKING
 
 from cdi_async.api import names
@@ -30,9 +32,18 @@ _MODULES = {
 CONTROLLERS: tuple[str, ...] = tuple(_MODULES)
 
 
-def chosen(controllers: Iterable[str]) -> list[str]:
+class PullPolicy(StrEnum):
+    ALWAYS = "Always"
+    IF_NOT_PRESENT = "IfNotPresent"
+    NEVER = "Never"
+
+
+def chosen(controllers: str | Iterable[str]) -> list[str]:
     """The names, tidied and each once. An unknown one is refused."""
-    wanted = list(dict.fromkeys(filter(None, (name.strip().lower() for name in controllers))))
+    given = controllers.split(",") if isinstance(controllers, str) else controllers
+    wanted = list(dict.fromkeys(filter(None, (name.strip().lower() for name in given))))
+    if "operator" in wanted:
+        raise UserError("The operator has a Lease and rights of its own. Run it apart, with cdi-async operator.")
     unknown = [name for name in wanted if name not in _MODULES]
     if unknown or not wanted:
         problem = f"There is no controller {unknown[0]!r}" if unknown else "No controller is named"
@@ -40,8 +51,20 @@ def chosen(controllers: Iterable[str]) -> list[str]:
     return wanted
 
 
+def checked_namespace(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        raise UserError(f"{name!r} is not a namespace's name. Use up to 63 of a-z, 0-9 and '-'.")
+    return name
+
+
+def _pull_policy(name: str) -> PullPolicy:
+    if found := next((policy for policy in PullPolicy if policy.lower() == name.lower()), None):
+        return found
+    raise UserError(f"There is no pull policy {name!r}. Choose among {', '.join(PullPolicy)}.")
+
+
 def create_manager(
-    controllers: Iterable[str] = CONTROLLERS,
+    controllers: str | Iterable[str] = CONTROLLERS,
     *,
     kubeconfig: str | os.PathLike[str] | None = None,
     context: str | None = None,
@@ -58,7 +81,7 @@ def create_manager(
     """
     from cdi_async.runtime import Lease, Manager
 
-    settings = Settings(namespace, worker_image, worker_pull_policy)
+    settings = Settings(checked_namespace(namespace), worker_image, _pull_policy(worker_pull_policy).value)
     modules = (importlib.import_module(f"cdi_async.reconcilers.{_MODULES[name]}") for name in chosen(controllers))
     ours = [module.controller(settings) for module in modules]
     if workers is not None:

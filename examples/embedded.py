@@ -18,4 +18,7 @@ cdi_async.create_manager().mount(app)  # Adds /healthz, /readyz and /metrics, an
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
-    web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]) if sys.argv[1:] else 8080)
+    try:
+        web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]) if sys.argv[1:] else 8080)
+    except cdi_async.UserError as error:  # Such as a missing kubeconfig. Its message has the remedy.
+        sys.exit(str(error))

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+import sys
 
+from cdi_async import UserError
 from cdi_async.runtime import Context, Controller, Key, Kind, Manager, Resource, Source, metadata_patch
 
 
@@ -26,5 +27,9 @@ key_counter = Controller(Source(ConfigMap, labels="example.com/count"), reconcil
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
-    with suppress(KeyboardInterrupt):
+    try:
         asyncio.run(Manager([key_counter]).run())
+    except UserError as error:  # Such as a missing kubeconfig. Its message has the remedy.
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        pass

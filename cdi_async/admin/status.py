@@ -99,7 +99,7 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
         volumes = await client.list(DataVolume, namespace, cached=True)
         crons = await client.list(DataImportCron, namespace, cached=True)
     except NotFoundError:
-        raise MissingApiError(DataVolume.kind, "Install cdi-async, or choose another cluster with --context.") from None
+        raise MissingApiError(DataVolume.kind, remedy=troubles.NOT_INSTALLED) from None
     claims = {claim.key: claim for claim in await client.list(Claim, namespace, cached=True)}
     found: list[tuple[Row, Claim | None]] = [(_cron_row(cron), None) for cron in crons]
     for volume in volumes:

@@ -5,6 +5,7 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
+from cdi_async.errors import printable
 from cdi_async.runtime.redaction import redacted
 
 _UNWRAPPED = 100_000
@@ -12,7 +13,7 @@ _UNWRAPPED = 100_000
 
 def plain(text: str, style: str = "") -> Text:
     """Free of markup, control characters and the secrets in URLs."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in redacted(text)), style)
+    return Text(printable(redacted(text)), style)
 
 
 def console() -> Console:

@@ -13,6 +13,7 @@ from cdi_async.policy.pod_report import RUNNING, is_trouble
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import is_filled
 
+NOT_INSTALLED = "Install cdi-async, or choose another cluster with --context."
 UNSEEN = "No controller has reported on it yet. If that lasts, check that cdi-deployment is running."
 
 # A worker's errors share one reason, so only their words tell those about its volume from those about its source.

@@ -43,14 +43,13 @@ class Waiting(Model, frozen=True, kw_only=True):
 
 
 class Running(Model, frozen=True, kw_only=True):
-    started_at: str | None = None
+    """Its presence is all that is read."""
 
 
 class Terminated(Model, frozen=True, kw_only=True):
     exit_code: int = 0
     reason: str = ""
     message: str = ""
-    finished_at: str | None = None
 
 
 class ContainerState(Model, frozen=True, kw_only=True):

@@ -9,11 +9,10 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.installation import CRD
 from cdi_async.api.openapi import resource_schema
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.runtime.objects import Json, Kind, Resource
-
-CRD_KIND = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", namespaced=False)
+from cdi_async.runtime.objects import Json, Resource
 
 _RULES: dict[type[Resource], Callable[[Json], None]] = {
     CDI: validation.cdi,
@@ -80,8 +79,8 @@ def _crd(
     if columns:
         version["additionalPrinterColumns"] = list(columns)
     return {
-        "apiVersion": CRD_KIND.api_version,
-        "kind": CRD_KIND.name,
+        "apiVersion": CRD.api_version,
+        "kind": CRD.name,
         "metadata": {"name": str(kind)},
         "spec": {
             "group": kind.group,

@@ -1,11 +1,10 @@
-"""Finds the subcommands, and turns errors into one line and an exit status.
+"""Gathers the subcommands, and turns errors into one line and an exit status.
 
 Every module under `commands/` has a `register(app)`. Each is imported on every start, so it imports what is heavy
 inside its functions: a worker pod must not pay for the controller, nor the controller for a decompressor.
 """
 
 import importlib
-import pkgutil
 import sys
 from typing import Annotated
 
@@ -28,17 +27,29 @@ def _root(
     """Import, upload and clone virtual machine disks into Kubernetes volumes."""
 
 
+# In the order of the help: what a person runs, then what the chart and the pods do.
+_MODULES = ("explain", "upload", "import_disk", "run", "crds", "install", "operator", "serve", "worker")
+
+
 def build() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
     app.callback()(_root)
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    for module in _MODULES:
+        importlib.import_module(f"{commands.__name__}.{module}").register(app)
     return app
 
 
 def main() -> None:
     try:
         build()(cdi_flags.translate(sys.argv[1:]), prog_name="cdi-async")
+    except KeyboardInterrupt:
+        sys.exit(130)
     except Exception as error:
         cause = leaves(error)[0]
         if not isinstance(cause, UserError):

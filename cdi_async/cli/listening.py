@@ -1,27 +1,33 @@
-"""Serves a few routes over plain HTTP at an address from the command line."""
+"""Serves a manager's probes and metrics over plain HTTP, at addresses from the command line."""
 
 import errno
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 from aiohttp import web
 
+from cdi_async.cli.options import host_and_port
 from cdi_async.errors import UserError
 
 
-def host_and_port(address: str, flag: str) -> tuple[str | None, int]:
-    """The host is None for every address, as in `:8444`."""
-    host, colon, port = address.strip().rpartition(":")
-    if not (colon and port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
-        raise UserError(f"{flag} {address!r} is not an address. Write it as HOST:PORT, such as 127.0.0.1:8444.")
-    return host.strip("[]") or None, int(port)
+@asynccontextmanager
+async def probes(
+    routes: Sequence[web.RouteDef], health: str | None, metrics: str | None, *, local: bool = False
+) -> AsyncIterator[str]:
+    """Yields the URL of `health`, which shows the port that was chosen for port 0. `local` is never taken for a pod."""
+    default = ":8444" if "KUBERNETES_SERVICE_HOST" in os.environ and not local else "127.0.0.1:8444"
+    async with AsyncExitStack() as stack:
+        url = await stack.enter_async_context(_listening(routes, health or default, "--health-address"))
+        if metrics:
+            await stack.enter_async_context(_listening(routes, metrics, "--metrics-address"))
+        yield url
 
 
 @asynccontextmanager
-async def listening(routes: Iterable[web.RouteDef], address: str, flag: str) -> AsyncIterator[str]:
-    """Yields the URL, which shows the port that was chosen for port 0."""
-    host, port = host_and_port(address, flag)
+async def _listening(routes: Sequence[web.RouteDef], address: str, flag: str) -> AsyncIterator[str]:
+    host, port = host_and_port(address)
     app = web.Application()
     app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)

@@ -6,6 +6,8 @@ import sys
 import time
 from enum import StrEnum
 
+from cdi_async.errors import printable
+
 
 class Level(StrEnum):
     DEBUG = "debug"
@@ -39,16 +41,23 @@ class JsonFormatter(logging.Formatter):
 class TerminalFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = "".join(f"  {name}={value}" for name, value in _fields(record).items())
-        # Messages quote what users wrote, which must not move the cursor or forge a line.
-        text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.getMessage() + fields)
+        text = printable(record.getMessage() + fields)
         line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {text}"
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
 
 
-def configure(level: Level = Level.INFO) -> None:
+def _mark_dry_run(record: logging.LogRecord) -> bool:
+    """A controller says what it has done, and cannot tell that its writes went nowhere."""
+    record.dry_run = True
+    return True
+
+
+def configure(level: Level = Level.INFO, *, dry_run: bool = False) -> None:
     """Log to standard error. Libraries are held to warnings: their debug output may quote credentials."""
     handler = logging.StreamHandler()
     handler.setFormatter(TerminalFormatter() if sys.stderr.isatty() else JsonFormatter())
+    if dry_run:
+        handler.addFilter(_mark_dry_run)
     logging.basicConfig(
         handlers=[handler], level=logging.ERROR if level is Level.ERROR else logging.WARNING, force=True
     )

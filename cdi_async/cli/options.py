@@ -1,19 +1,39 @@
-"""Options that several subcommands share."""
+"""Options that several subcommands share. A malformed value is a usage error, with the exit status 2."""
 
+from collections.abc import Callable
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
+from cdi_async import suite
 from cdi_async.cli.logs import Level
+from cdi_async.errors import UserError
 
-Kubeconfig = Annotated[
-    Path | None,
-    typer.Option("--kubeconfig", metavar="F", help="Default: $KUBECONFIG, the pod's account, or ~/.kube/config."),
-]
-KubeContext = Annotated[str | None, typer.Option("--context", metavar="C", help="The kubeconfig's context to use.")]
-InstallNamespace = Annotated[str, typer.Option("--namespace", "-n", help="The namespace that CDI is installed in.")]
-LogLevel = Annotated[Level, typer.Option("--log-level", case_sensitive=False, help="The least that is logged.")]
+T = TypeVar("T")
+
+
+def checked_by(check: Callable[[str], object]) -> Callable[[T], T]:
+    """An option's callback, for a function that raises `UserError`."""
+
+    def callback(value: T) -> T:
+        try:
+            if isinstance(value, str):
+                check(value)
+        except UserError as error:
+            raise typer.BadParameter(str(error)) from error
+        return value
+
+    return callback
+
+
+def host_and_port(address: str) -> tuple[str | None, int]:
+    """The host is None for every address, as in `:8444`."""
+    host, colon, port = address.strip().rpartition(":")
+    if not (colon and port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
+        raise UserError(f"{address!r} is not an address. Write it as HOST:PORT, such as 127.0.0.1:8444.")
+    return host.strip("[]") or None, int(port)
 
 
 def parse_size(text: str) -> int:
@@ -26,3 +46,32 @@ def parse_size(text: str) -> int:
     if not 1 <= size < 1 << 63:
         raise typer.BadParameter(f"{text!r} is not the size of a disk. Write it like 512Mi, 10Gi or 20G.")
     return quantity.to_bytes(text)
+
+
+def namespace_option(meaning: str, *, required: bool = False) -> object:
+    """Unless a name is `required`, an empty one stands for the default, as with kubectl."""
+    check = checked_by(lambda name: (name or required) and suite.checked_namespace(name))
+    return typer.Option("--namespace", "-n", metavar="NAME", callback=check, help=meaning)
+
+
+def address_option(meaning: str) -> object:
+    return typer.Option(metavar="HOST:PORT", callback=checked_by(host_and_port), help=meaning)
+
+
+def choice_option(choices: type[StrEnum], meaning: str) -> object:
+    """Any case is taken, and the help shows the one that Kubernetes uses."""
+    return typer.Option(case_sensitive=False, metavar="|".join(choices), help=meaning)
+
+
+Kubeconfig = Annotated[
+    Path | None,
+    typer.Option("--kubeconfig", metavar="F", help="Default: $KUBECONFIG, the pod's account, or ~/.kube/config."),
+]
+KubeContext = Annotated[str | None, typer.Option("--context", metavar="C", help="The kubeconfig's context to use.")]
+Namespace = Annotated[str, namespace_option("Default: the kubeconfig's.")]
+InstallNamespace = Annotated[str, namespace_option("The namespace that CDI is installed in.", required=True)]
+HealthAddress = Annotated[
+    str | None, address_option("Where /healthz, /readyz and /metrics are. Default: 127.0.0.1:8444; in a pod, :8444.")
+]
+MetricsAddress = Annotated[str | None, address_option("Serve them here as well.")]
+LogLevel = Annotated[Level, choice_option(Level, "The least that is logged.")]

@@ -14,6 +14,7 @@ from cdi_async.runtime.errors import (
     NotFoundError,
     RequestError,
     TerminalError,
+    UnauthorizedError,
     UnreachableError,
     UnreadableError,
 )
@@ -54,6 +55,7 @@ __all__ = [
     "Resource",
     "Source",
     "TerminalError",
+    "UnauthorizedError",
     "UnreachableError",
     "UnreadableError",
     "Watch",

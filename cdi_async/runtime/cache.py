@@ -18,10 +18,13 @@ class Cache:
 
     def get(self, kind: type[R], key: Key) -> R | None:
         """The object, or None if there is none. One that exists but cannot be decoded raises `UnreadableError`."""
-        return self._store(kind).get(key)
+        found = self._store(kind).get(key)
+        if found is None and isinstance(key, str):  # It would pass for an object that has gone.
+            raise TypeError(f"Ask for Key(namespace, name), not for {key!r}")
+        return found
 
     def list(self, kind: type[R], *, skip_unreadable: bool = False) -> list[R]:
-        """Every object, in no order."""
+        """Every object, in no order. One that cannot be decoded raises `UnreadableError`, unless it is skipped."""
         store = self._store(kind)
         if store.unreadable and not skip_unreadable:
             raise UnreadableError(next(iter(store.unreadable.values())))

@@ -13,10 +13,10 @@ from cdi_async.runtime.cluster import Cluster
 from cdi_async.runtime.decoding import decode, page_of, pages, selectors
 from cdi_async.runtime.errors import ConflictError, NotFoundError
 from cdi_async.runtime.locate import Kubeconfig, find_cluster
-from cdi_async.runtime.objects import Json, Key, Kind, R, Resource
+from cdi_async.runtime.objects import Json, Key, Kind, R, Resource, kind_of
 from cdi_async.runtime.patches import without_nulls
 from cdi_async.runtime.redaction import redacted_json
-from cdi_async.runtime.transport import REQUEST_SECONDS, Fence, Query, Transport
+from cdi_async.runtime.transport import REQUEST_SECONDS, Fence, Query, Transport, no_fence
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Client:
         self,
         transport: Transport,
         *,
-        fence: Fence = lambda: None,
+        fence: Fence = no_fence,
         dry_run: bool = False,
         observer: WriteObserver | None = None,
     ) -> None:
@@ -54,14 +54,17 @@ class Client:
         content = await self._get(kind.kind, key)
         return None if content is None else decode(kind, content)
 
-    async def get_json(self, kind: Kind, key: Key) -> Json | None:
+    async def get_json(self, kind: Kind | type[Resource], key: Key) -> Json | None:
         """Like `get`, with every field."""
-        content = await self._get(kind, key)
+        content = await self._get(kind_of(kind), key)
         return None if content is None else msgspec.json.decode(content, type=Json)
 
-    async def list_json(self, kind: Kind, namespace: str = "", *, labels: str = "", fields: str = "") -> list[Json]:
+    async def list_json(
+        self, kind: Kind | type[Resource], namespace: str = "", *, labels: str = "", fields: str = ""
+    ) -> list[Json]:
         """Like `list`, with every field."""
-        return [msgspec.json.decode(item, type=Json) async for item in self._items(kind, namespace, labels, fields)]
+        items = self._items(kind_of(kind), namespace, labels, fields)
+        return [msgspec.json.decode(item, type=Json) async for item in items]
 
     async def list(
         self, kind: type[R], namespace: str = "", *, labels: str = "", fields: str = "", cached: bool = False
@@ -76,8 +79,9 @@ class Client:
         page = page_of(await self.request("GET", kind.kind.path(namespace), query=query))
         return [decode(kind, item) for item in page.items or ()]
 
-    async def serves(self, kind: Kind) -> bool:
+    async def serves(self, kind: Kind | type[Resource]) -> bool:
         """Whether this API is installed. Anyone may ask."""
+        kind = kind_of(kind)
         try:
             found = msgspec.json.decode(await self.request("GET", kind.path().rpartition("/")[0]))
         except NotFoundError:
@@ -95,20 +99,17 @@ class Client:
         """Merge-patch `current`, or raise `ConflictError` if it has changed since. An empty patch sends nothing."""
         if not patch or self._pretend("patch", current.kind, current.key, patch):
             return current
-        version = current.metadata.resource_version
-        if not version:
-            raise ValueError(
-                f"{current.kind.name} {current.key} was not read from a server, so it cannot guard a write"
-            )
+        version = _guard(current.metadata.resource_version, current.kind, current.key)
         body = {**patch, "metadata": {**patch.get("metadata", {}), "resourceVersion": version}}
         path = current.kind.path(current.namespace, current.name, subresource)
         return await self._write(type(current), version, "PATCH", path, body, _MERGE)
 
     async def replace(self, kind: type[R], body: Json) -> R:
         """Write back a whole object from `get_json`, or raise `ConflictError` if it has changed since."""
-        body, version = _typed(kind.kind, body), body["metadata"]["resourceVersion"]
+        body = _typed(kind.kind, body)
         if self._pretend("replace", kind.kind, _key(body), body):
             return _as_stored(kind, body)
+        version = _guard(body["metadata"].get("resourceVersion"), kind.kind, _key(body))
         return await self._write(kind, version, "PUT", kind.kind.path(*_key(body)), body, _JSON)
 
     async def apply(self, kind: type[R], body: Json, *, manager: str, force: bool = False) -> R:
@@ -130,7 +131,7 @@ class Client:
         """Delete this very object, never a later one of its name. One that is gone already is no error."""
         if self._pretend("delete", current.kind, current.key, None):
             return
-        guards = {"uid": current.metadata.uid}
+        guards = {"uid": _guard(current.metadata.uid, current.kind, current.key)}
         if if_unchanged:
             guards["resourceVersion"] = current.metadata.resource_version
         options = {"propagationPolicy": propagation, "preconditions": guards}
@@ -152,7 +153,10 @@ class Client:
         content_type: str = _JSON,
         timeout: float = REQUEST_SECONDS,
     ) -> bytes:
-        """Any other call, such as a pod's log. All but GET count as writes: they need the lease, and no dry run."""
+        """Any other call, such as a pod's log. `body` is sent as JSON.
+
+        All but GET count as writes: they need the lease, and no dry run.
+        """
         if method == "GET":
             return await self._transport.request(method, path, query=query, timeout=timeout)
         if self.dry_run:
@@ -194,7 +198,16 @@ class Client:
 
 
 def _typed(kind: Kind, body: Json) -> Json:
-    return {"apiVersion": kind.api_version, "kind": kind.name, **body}
+    typed = {"apiVersion": kind.api_version, "kind": kind.name, "metadata": {}, **body}
+    if kind.namespaced and not _key(typed).namespace:
+        raise ValueError(f"A {kind.name} needs metadata.namespace, unless its Kind has namespaced=False")
+    return typed
+
+
+def _guard(value: str | None, kind: Kind, key: Key) -> str:
+    if not value:
+        raise ValueError(f"{kind.name} {key} was not read from a server, so it cannot guard a write")
+    return value
 
 
 def _as_stored(kind: type[R], body: Json) -> R:
@@ -219,7 +232,7 @@ async def open_transport(
 
 @asynccontextmanager
 async def connect(
-    kubeconfig: Kubeconfig = None, context: str | None = None, *, dry_run: bool = False
+    kubeconfig: Kubeconfig = None, *, context: str | None = None, dry_run: bool = False
 ) -> AsyncIterator[Client]:
     """A client without a manager. It looks in `kubeconfig`, `KUBECONFIG`, the pod's account, then `~/.kube/config`."""
     async with open_transport(await find_cluster(kubeconfig, context), Counter()) as transport:

@@ -28,9 +28,9 @@ class Requeue:
             raise ValueError("Requeue needs a number of seconds")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Context:
-    """All that a reconcile works with."""
+    """All that a reconcile works with. The manager makes it."""
 
     cache: Cache
     client: Client
@@ -41,7 +41,7 @@ class Context:
         return datetime.now(UTC)
 
 
-def same_name(_: Cache, changed: Resource) -> Iterable[Key]:
+def same_name(_: Cache, changed: Resource, /) -> Iterable[Key]:
     """Wakes the key that the changed object itself has."""
     return (changed.key,)
 
@@ -80,6 +80,9 @@ class Watch(Generic[R]):
     _: KW_ONLY
     on: Callable[[R], object] | None = None
 
+    def __post_init__(self) -> None:
+        as_source(self.source)  # It refuses what cannot be watched.
+
 
 @dataclass(frozen=True)
 class Controller:
@@ -108,21 +111,26 @@ class Controller:
             object.__setattr__(self, "name", as_source(self.source).kind.kind.name.lower())
         if self.workers < 1:
             raise ValueError(f"Controller {self.name!r} needs at least one worker")
-        kinds = [source.kind for source in self.sources]
+        if not (self.timeout > 0 and self.resync > 0):
+            raise ValueError(f"Controller {self.name!r} needs a timeout above 0 and a resync above 0")
+        if not all(isinstance(watch, Watch) for watch in self.watches):
+            raise TypeError(f"Each of the watches of controller {self.name!r} has to be a Watch(source, wakes)")
+        kinds = [source.kind for source in sources_of(self)]
         if twice := next((kind for kind in kinds if kinds.count(kind) > 1), None):
             raise ValueError(
                 f"Controller {self.name!r} selects {twice.__name__} in two ways. Use one Source, or a subclass for each"
             )
 
-    def _own_key(self, _: Cache, changed: Resource) -> Iterable[Key]:
-        return (changed.key,) if not self.when or self.when(changed) else ()
 
-    @property
-    def triggers(self) -> list[Watch[Any]]:
-        """Every watch, that on its own source first."""
-        return [Watch(self.source, self._own_key), *self.watches]
+def triggers_of(controller: Controller) -> list[Watch[Any]]:
+    """Every watch, that on its own source first."""
 
-    @property
-    def sources(self) -> list[Source[Any]]:
-        declared = (self.source, *(watch.source for watch in self.watches), *self.reads)
-        return list(dict.fromkeys(as_source(source) for source in declared))
+    def own_key(_: Cache, changed: Resource) -> Iterable[Key]:
+        return (changed.key,) if not controller.when or controller.when(changed) else ()
+
+    return [Watch(controller.source, own_key), *controller.watches]
+
+
+def sources_of(controller: Controller) -> list[Source[Any]]:
+    declared = (controller.source, *(watch.source for watch in controller.watches), *controller.reads)
+    return list(dict.fromkeys(as_source(source) for source in declared))

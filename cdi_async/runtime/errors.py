@@ -8,6 +8,8 @@ from cdi_async.errors import UserError
 from cdi_async.runtime.objects import Kind
 from cdi_async.runtime.redaction import redacted
 
+_MISSING_RIGHT = re.compile(r'User ".*" cannot \w+ resource "[^"]*" in API group "[^"]*"( at the cluster scope)?')
+
 
 class ConfigError(UserError):
     """The cluster cannot be used as it is set up: credentials, rights or a missing API."""
@@ -16,7 +18,7 @@ class ConfigError(UserError):
 class MissingApiError(ConfigError):
     """A kind that a controller cannot do without is not installed."""
 
-    def __init__(self, kind: Kind, remedy: str = "Install its CRD.") -> None:
+    def __init__(self, kind: Kind, *, remedy: str = "Install its CRD, or check the version and the plural.") -> None:
         super().__init__(f"The cluster does not serve {kind} at {kind.api_version}. {remedy}")
         self.kind = kind
 
@@ -44,7 +46,7 @@ class UnreachableError(RequestError):
 class ApiError(RequestError):
     """The API server refused. `message` holds its own words."""
 
-    def __init__(self, status: int, reason: str, message: str, retry_after: float | None = None) -> None:
+    def __init__(self, status: int, reason: str, message: str, *, retry_after: float | None = None) -> None:
         super().__init__(status, reason, message)
         self.status, self.reason, self.message, self.retry_after = status, reason, message, retry_after
 
@@ -53,6 +55,8 @@ class ApiError(RequestError):
 
 
 class UnauthorizedError(ApiError):
+    """The credentials were rejected, even after fresh ones were fetched."""
+
     def __str__(self) -> str:
         return "The API server rejects these credentials (401). Log in again, or choose another context with --context."
 
@@ -61,7 +65,10 @@ class ForbiddenError(ApiError):
     """Refused by RBAC, a quota or an admission rule."""
 
     def __str__(self) -> str:
-        if missing := re.search(r'User ".*" cannot \w+ resource "[^"]*" in API group "[^"]*"', self.message):
+        if 'User "system:anonymous" cannot' in self.message:
+            return "The API server got no credentials. Check that the kubeconfig has the user that its context names."
+        # Without the namespace, so that a missing right has the same words for every object.
+        if missing := _MISSING_RIGHT.search(self.message):
             return f"{missing[0]}. Grant that verb in a Role or ClusterRole bound to this user."
         return super().__str__()
 
@@ -103,4 +110,4 @@ def api_error(body: bytes, status: int | None = None, retry_after: str = "") -> 
     wait = float(retry_after) if retry_after.isdecimal() else parsed.details and parsed.details.retry_after_seconds
     kind = AlreadyExistsError if parsed.reason == "AlreadyExists" else _BY_STATUS.get(status, ApiError)
     capped = min(wait, _LONGEST_RETRY_AFTER) if isinstance(wait, float) else None
-    return kind(status, parsed.reason, redacted(parsed.message) or "no explanation", capped)
+    return kind(status, parsed.reason, redacted(parsed.message) or "no explanation", retry_after=capped)

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 _CHANGES_PER_TURN = 500
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WatchTiming:
     """Seconds. HTTP/1.1 has no ping, so a silent connection shows only by outlasting the end that we asked for."""
 
@@ -95,6 +95,9 @@ class Feed:
         if not self._started:
             if isinstance(error, ConfigError):
                 raise error
+            chosen = ", ".join(repr(selector) for selector in (self._labels, self._fields) if selector)
+            if chosen and isinstance(error, ApiError) and error.status == 400:
+                raise ConfigError(f"Cannot select {self.kind} by {chosen}. {error}") from error
             hopeless = lasting and not self.synced.is_set() and _is_not_kubernetes(error)
             if hopeless or isinstance(error, UnauthorizedError | ForbiddenError):
                 raise ConfigError(str(error)) from error

@@ -15,9 +15,9 @@ import anyio
 from cdi_async.runtime.client import Client
 from cdi_async.runtime.cluster import Login
 from cdi_async.runtime.errors import (
+    ApiError,
     ConfigError,
     ConflictError,
-    ForbiddenError,
     LeaseLostError,
     NotFoundError,
     RequestError,
@@ -90,7 +90,7 @@ class Election:
                         return
                     first = False
             except (RequestError, ConfigError) as error:
-                if first and isinstance(error, ForbiddenError):
+                if first and isinstance(error, ApiError) and error.status in (403, 422):
                     raise ConfigError(str(error)) from error
                 if first and isinstance(error, NotFoundError):
                     raise ConfigError(

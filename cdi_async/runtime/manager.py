@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from typing import Self
 
 import anyio
 from aiohttp import web
@@ -15,7 +16,7 @@ from cdi_async.errors import UserError
 from cdi_async.runtime.cache import Cache
 from cdi_async.runtime.client import Client, open_transport
 from cdi_async.runtime.cluster import Cluster
-from cdi_async.runtime.controller import Context, Controller
+from cdi_async.runtime.controller import Context, Controller, sources_of
 from cdi_async.runtime.events import EventSink, Recorder
 from cdi_async.runtime.feed import WatchTiming
 from cdi_async.runtime.health import metrics_route, probe_routes
@@ -25,6 +26,7 @@ from cdi_async.runtime.metrics import Metrics
 from cdi_async.runtime.multiplexer import Multiplexer
 from cdi_async.runtime.objects import Kind
 from cdi_async.runtime.runner import Runner
+from cdi_async.runtime.transport import no_fence
 from cdi_async.tasks import background, task_group
 
 log = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ class Manager:
         self._dry_run, self._drain = dry_run, drain
         self._multiplexer = Multiplexer(timing or WatchTiming())
         self._feeds = [
-            {source.kind: self._multiplexer.subscribe(source) for source in controller.sources}
+            {source.kind: self._multiplexer.subscribe(source) for source in sources_of(controller)}
             for controller in self._controllers
         ]
         self._metrics = Metrics()
@@ -74,7 +76,7 @@ class Manager:
         return self._metrics.registry
 
     async def synced(self) -> None:
-        """Wait until every cache has been filled."""
+        """Wait until every cache has been filled, which is never if `run` fails first."""
         await self._multiplexer.synced()
 
     async def run(self) -> None:
@@ -84,8 +86,30 @@ class Manager:
         """
         await self._run(await self._find_cluster())
 
-    def routes(self, prefix: str = "") -> list[web.RouteDef]:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        """Work beside a block, which begins once the caches are filled.
+
+        A failure before that is raised at once. A later one is logged, and raised when the block ends.
+        """
+        # No task group: a pytest fixture enters in one task and leaves in another.
+        work, synced = asyncio.create_task(self.run()), asyncio.create_task(self.synced())
+        try:
+            await asyncio.wait([work, synced], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                work.add_done_callback(_log_end)
+                yield self
+        finally:
+            work.cancel()
+            synced.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([work, synced])
+            if not work.cancelled():
+                work.result()
+
+    def routes(self, *, prefix: str = "") -> list[web.RouteDef]:
         """`/healthz`, `/readyz` and `/metrics`. A standby is ready, and an outage of the API server is not a death."""
+        prefix = prefix.rstrip("/")
         return [
             *probe_routes(f"{prefix}/healthz", lambda: {"manager": self._failure}),
             *probe_routes(f"{prefix}/readyz", self._readiness),
@@ -93,7 +117,7 @@ class Manager:
         ]
 
     def mount(
-        self, app: web.Application, prefix: str = "", *, on_failure: Callable[[Exception], object] | None = None
+        self, app: web.Application, *, prefix: str = "", on_failure: Callable[[Exception], object] | None = None
     ) -> None:
         """Add the routes to `app`, and run from its start-up to its clean-up.
 
@@ -104,7 +128,7 @@ class Manager:
             try:
                 await self._run(cluster)
             except Exception as error:
-                log.error("The controllers have stopped: %s", error, exc_info=not isinstance(error, UserError))
+                _log_failure(error)
                 if on_failure:
                     on_failure(error)
 
@@ -114,7 +138,7 @@ class Manager:
             task.cancel()
             await asyncio.wait([task])
 
-        app.add_routes(self.routes(prefix))
+        app.add_routes(self.routes(prefix=prefix))
         app.cleanup_ctx.append(lifetime)
 
     def _readiness(self) -> dict[str, str | None]:
@@ -170,14 +194,15 @@ class Manager:
                 if not await _unless(stop, election.acquire):
                     return
                 tasks.start_soon(election.hold)
-            fence = election.fence if election else lambda: None
+            fence = election.fence if election else no_fence
             await self._work(Client(work, fence=fence, dry_run=self._dry_run, observer=self._multiplexer), stop)
 
     async def _work(self, client: Client, stop: anyio.Event) -> None:
         sink, runners = EventSink(client), []
         for controller, feeds in zip(self._controllers, self._feeds, strict=True):
             recorder = Recorder(sink, f"{controller.name}-controller")
-            context = Context(Cache(feeds), client, recorder, logging.getLogger(f"cdi_async.{controller.name}"))
+            logger = logging.getLogger(f"cdi_async.{controller.name}")
+            context = Context(cache=Cache(feeds), client=client, events=recorder, log=logger)
             runners.append(Runner(controller, feeds, context, self._metrics))
         log.info("Started", extra={"controllers": ",".join(controller.name for controller in self._controllers)})
         async with background() as senders:
@@ -191,6 +216,15 @@ class Manager:
                 tasks.cancel_scope.deadline = anyio.current_time() + self._drain
             with anyio.move_on_after(_FLUSH_SECONDS):
                 await sink.flush()
+
+
+def _log_end(work: asyncio.Task[None]) -> None:
+    if not work.cancelled() and (error := work.exception()):
+        _log_failure(error)
+
+
+def _log_failure(error: BaseException) -> None:
+    log.error("The controllers have stopped: %s", error, exc_info=None if isinstance(error, UserError) else error)
 
 
 async def _unless(stop: anyio.Event, action: Callable[[], Awaitable[None]]) -> bool:

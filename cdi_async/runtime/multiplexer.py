@@ -25,6 +25,16 @@ class Source(Generic[R]):
     fields: str = ""
     optional: bool = False
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.kind, type) and issubclass(self.kind, Resource)):
+            raise TypeError(f"{self.kind!r} is not a subclass of Resource. Give the class that objects are read as")
+        if not isinstance(getattr(self.kind, "kind", None), Kind):
+            raise TypeError(
+                f'{self.kind.__name__} needs a line like `kind = Kind("v1", "Pod", "pods")`, with no annotation'
+            )
+        if not (isinstance(self.labels, str) and isinstance(self.fields, str)):
+            raise TypeError('Selectors are text, as for kubectl: labels="app=mine,tier"')
+
 
 def as_source(source: type[R] | Source[R]) -> Source[R]:
     return source if isinstance(source, Source) else Source(source)

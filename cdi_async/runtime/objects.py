@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -68,8 +68,19 @@ class OwnerReference(Model, frozen=True, kw_only=True):
     block_owner_deletion: bool = False
 
 
-# One dictionary stands in for every absent map, which saves about a fifth of a cached object. Never change it.
-_NOTHING: dict[str, str] = {}
+class _Nothing(dict[str, str]):
+    """Stands in for every absent map, which saves about a fifth of a cached object. So it has to stay empty."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("An object's labels and annotations are shared. Copy them, or use metadata_patch")
+
+    __setitem__ = __ior__ = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return dict, ()  # A copy is free to change.
+
+
+_NOTHING = _Nothing()
 
 
 class ObjectMeta(Model, frozen=True, kw_only=True):
@@ -139,6 +150,10 @@ class Resource(Model, frozen=True, kw_only=True):
 
 
 R = TypeVar("R", bound=Resource)
+
+
+def kind_of(kind: Kind | type[Resource]) -> Kind:
+    return kind if isinstance(kind, Kind) else kind.kind
 
 
 def timestamp(moment: datetime) -> str:

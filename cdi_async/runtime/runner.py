@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from cdi_async.errors import UserError, leaves
-from cdi_async.runtime.controller import Context, Controller, Watch
+from cdi_async.runtime.controller import Context, Controller, Requeue, Watch, triggers_of
 from cdi_async.runtime.errors import ConflictError, LeaseLostError, NotFoundError, TerminalError
 from cdi_async.runtime.feed import Feed
 from cdi_async.runtime.metrics import Metrics
@@ -31,7 +31,7 @@ class Runner:
         self._queue = WorkQueue[Key]()
         self._metrics = metrics.for_controller(controller.name, controller.workers, self._queue)
         self._watches = [
-            (watch, feeds[kind := as_source(watch.source).kind].stores[kind]) for watch in controller.triggers
+            (watch, feeds[kind := as_source(watch.source).kind].stores[kind]) for watch in triggers_of(controller)
         ]
         self._idle: deque[asyncio.Future[None]] = deque()
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
@@ -155,6 +155,8 @@ class Runner:
         try:
             async with deadline:
                 if requeue := await self._controller.reconcile(self._context, work.key):
+                    if not isinstance(requeue, Requeue):
+                        raise TypeError(f"A reconcile returns None or Requeue(seconds), not {type(requeue).__name__}")
                     result, again_after = "requeue_after", requeue.after
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():

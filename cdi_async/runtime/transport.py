@@ -45,7 +45,7 @@ def _insist_on_name(context: ssl.SSLContext, name: str) -> None:
     vars(context)["wrap_bio"] = lambda *buffers, **options: wrap(*buffers, **options | {"server_hostname": name})
 
 
-def _no_fence() -> None:
+def no_fence() -> None:
     pass
 
 
@@ -93,7 +93,7 @@ class Transport:
         body: bytes | None = None,
         content_type: str = "application/json",
         timeout: float = REQUEST_SECONDS,
-        fence: Fence = _no_fence,
+        fence: Fence = no_fence,
     ) -> bytes:
         """The body of a successful answer. Waits as told when throttled; repeats only what cannot have landed."""
         tries, rejected = 0, False

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import anyio
 
-from cdi_async.runtime import Client, Json, Kind, RequestError, connect
+from cdi_async.api.installation import CRD
+from cdi_async.runtime import Client, Json, RequestError, connect
 from cdi_async.sandbox.daemon import Daemon
 from cdi_async.sandbox.identity import write_pair
 from cdi_async.sandbox.programs import SandboxError, program
@@ -21,7 +22,6 @@ _ETCD_SETTINGS = {
     "ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL": "5s",  # Quiet watches get no bookmarks without it.
     "ETCD_UNSUPPORTED_ARCH": "arm64",
 }
-_CRDS = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", namespaced=False)
 
 
 def free_ports(count: int) -> list[int]:
@@ -119,7 +119,7 @@ class Sandbox:
         async with connect(self.kubeconfig) as client:
             paths = []
             for crd in crds:
-                path, query = _CRDS.path(name=crd["metadata"]["name"]), {"fieldManager": "sandbox", "force": "true"}
+                path, query = CRD.path(name=crd["metadata"]["name"]), {"fieldManager": "sandbox", "force": "true"}
                 await client.request("PATCH", path, crd, query=query, content_type="application/apply-patch+yaml")
                 spec = crd["spec"]
                 version = next(version["name"] for version in spec["versions"] if version["storage"])

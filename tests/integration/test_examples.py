@@ -2,6 +2,7 @@ import sys
 from pathlib import Path
 
 import aiohttp
+import pytest
 
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
@@ -9,9 +10,15 @@ from cdi_async.api.crds import crds
 from cdi_async.api.datasource import DataSource
 from cdi_async.sandbox.control_plane import free_ports
 from tests.support.kube import LEASE, NAMESPACE, Kube, annotations, condition
-from tests.support.program import started
+from tests.support.program import run, started
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize("example", ["key_counter.py", "embedded.py"])
+async def test_an_example_without_a_cluster_says_so_in_one_line(example):
+    status, output = await run(sys.executable, EXAMPLES / example, 0)
+    assert (status, output.count("\n"), "No current context" in output) == (1, 1, True), output
 
 
 async def test_the_key_counter(kube):

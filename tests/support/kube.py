@@ -1,17 +1,17 @@
 """A test's hands on the real API server: plain dictionaries, in a namespace of its own."""
 
-import asyncio
 import json
 import secrets
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 from cdi_async.api.core import Event
+from cdi_async.api.installation import CLUSTER_ROLE, CLUSTER_ROLE_BINDING, CRD
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Key, Kind, Manager, NotFoundError
+from cdi_async.runtime.objects import kind_of
 from tests.support.waiting import PATIENCE, eventually
 
 NAMESPACE = Kind("v1", "Namespace", "namespaces", namespaced=False)
-CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", namespaced=False)
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 _RBAC = "rbac.authorization.k8s.io"
 MERGE = "application/merge-patch+json"
@@ -19,11 +19,6 @@ MERGE = "application/merge-patch+json"
 
 def unique(prefix):
     return f"{prefix}-{secrets.token_hex(4)}"
-
-
-def kind_of(kind):
-    """A Kind, from itself or from a Resource type."""
-    return kind if isinstance(kind, Kind) else kind.kind
 
 
 def open_crd(kind, *, status=False):
@@ -87,10 +82,10 @@ class Kube:
         return await self.set_status(Claim, name, phase="Bound", capacity=spec["resources"]["requests"])
 
     async def get(self, kind, name):
-        return await self.client.get_json(kind_of(kind), Key(self.namespace, name))
+        return await self.client.get_json(kind, Key(self.namespace, name))
 
     async def list(self, kind, **selectors):
-        return await self.client.list_json(kind_of(kind), self.namespace, **selectors)
+        return await self.client.list_json(kind, self.namespace, **selectors)
 
     async def patch(self, kind, name, patch, subresource=""):
         return await self._send(
@@ -146,30 +141,18 @@ class Kube:
     async def kubeconfig_with(self, rules, path):
         """A kubeconfig for a new user who has only these cluster-wide rights."""
         user = unique("user")
-        await self.create(Kind(f"{_RBAC}/v1", "ClusterRole", "clusterroles", False), user, rules=rules)
+        await self.create(CLUSTER_ROLE, user, rules=rules)
         await self.create(
-            Kind(f"{_RBAC}/v1", "ClusterRoleBinding", "clusterrolebindings", False),
+            CLUSTER_ROLE_BINDING,
             user,
             roleRef={"apiGroup": _RBAC, "kind": "ClusterRole", "name": user},
             subjects=[{"apiGroup": _RBAC, "kind": "User", "name": user}],
         )
         return self.sandbox.write_kubeconfig(path, user={"token": self.sandbox.token, "as": user})
 
-    @asynccontextmanager
-    async def running(self, *controllers, **options):
+    def running(self, *controllers, **options):
         """A manager in this process, with its caches filled."""
-        manager = Manager(controllers, **{"kubeconfig": self.sandbox.kubeconfig, "drain": 2, **options})
-        task, synced = asyncio.create_task(manager.run()), asyncio.create_task(manager.synced())
-        try:
-            await asyncio.wait([task, synced], return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                task.result()
-            yield manager
-        finally:
-            for each in (task, synced):
-                each.cancel()
-                with suppress(asyncio.CancelledError):
-                    await each
+        return Manager(controllers, **{"kubeconfig": self.sandbox.kubeconfig, "drain": 2, **options}).running()
 
 
 def total(manager, name, **labels):

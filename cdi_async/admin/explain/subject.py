@@ -2,6 +2,7 @@
 
 from cdi_async.admin.explain.chain import Link
 from cdi_async.admin.explain.walk import Walk
+from cdi_async.admin.troubles import NOT_INSTALLED
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
@@ -37,7 +38,7 @@ def parse_subject(*words: str) -> tuple[type[Resource], str]:
 async def explain(client: Client, kind: type[Resource], key: Key) -> Link:
     if not await client.get(kind, key) and not (kind is Claim and await client.get(DataVolume, key)):
         if not await client.serves(kind.kind):
-            raise MissingApiError(kind.kind, "Install cdi-async, or choose another cluster with --context.")
+            raise MissingApiError(kind.kind, remedy=NOT_INSTALLED)
         raise UserError(
             f"{kind.kind.name} {key.name!r} does not exist in namespace {key.namespace!r}. Check the name, and -n."
         )

@@ -4,7 +4,10 @@ import typer
 
 
 def crds() -> None:
-    """Print the CustomResourceDefinitions, for `kubectl apply --server-side -f -`."""
+    """Print the CustomResourceDefinitions.
+
+    Pipe them to `kubectl apply --server-side -f -`.
+    """
     import json
 
     import yaml

@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from cdi_async.cli import logs, process
-from cdi_async.cli.options import Kubeconfig, KubeContext
-
-Namespace = Annotated[str, typer.Option("--namespace", "-n", help="Default: the kubeconfig's.")]
+from cdi_async.cli.options import Kubeconfig, KubeContext, Namespace
+from cdi_async.errors import UserError
 
 
 def explain(
@@ -19,16 +18,22 @@ def explain(
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
 ) -> None:
-    """Print the chain from an object through claim, pod and source, and mark the link that blocks."""
+    """Show what a volume waits for, and the remedy.
+
+    It prints the chain from an object through claim, pod and source, and marks the link that blocks.
+    """
     from cdi_async.admin import explain as admin
     from cdi_async.admin.terminal import console
     from cdi_async.runtime import Key, connect
 
     logs.configure(logs.Level.WARNING)
-    kind, name = admin.parse_subject(*subject)
+    try:
+        kind, name = admin.parse_subject(*subject)
+    except UserError as error:
+        raise typer.BadParameter(str(error)) from error
 
     async def main() -> admin.Link:
-        async with connect(kubeconfig, context) as client:
+        async with connect(kubeconfig, context=context) as client:
             return await admin.explain(client, kind, Key(namespace or client.namespace, name))
 
     console().print(admin.draw(process.run(main)))
@@ -41,7 +46,10 @@ def status(
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
 ) -> None:
-    """List the unfinished transfers, with progress, rate, time left, and why they wait."""
+    """List the unfinished transfers.
+
+    Each has its progress, rate and time left, or why it waits.
+    """
     from cdi_async.admin import status as admin
     from cdi_async.admin.terminal import console
     from cdi_async.runtime import connect
@@ -49,7 +57,7 @@ def status(
     logs.configure(logs.Level.WARNING)
 
     async def main() -> None:
-        async with connect(kubeconfig, context) as client:
+        async with connect(kubeconfig, context=context) as client:
             where, screen = "" if everywhere else namespace or client.namespace, console()
             if watch:
                 await admin.watch(client, where, screen)

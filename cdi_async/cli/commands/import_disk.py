@@ -13,9 +13,14 @@ from cdi_async.cli.options import LogLevel, parse_size
 
 def import_disk(
     source: Annotated[
-        str, typer.Argument(help="A file, - for standard input, or an http(s)://, s3://, gs:// or docker:// URL.")
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="A file, - for standard input, or an http(s)://, s3://, gs:// or docker:// URL."
+        ),
     ],
-    dest: Annotated[Path, typer.Argument(help="A raw file or a block device; with --archive, a directory.")],
+    dest: Annotated[
+        Path, typer.Argument(metavar="DEST", help="A raw file or a block device; with --archive, a directory.")
+    ],
     size: Annotated[
         int | None,
         typer.Option(

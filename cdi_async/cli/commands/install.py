@@ -6,18 +6,17 @@ from typing import Annotated
 import typer
 
 from cdi_async.cli import logs, process
-from cdi_async.cli.options import InstallNamespace, Kubeconfig, KubeContext
-from cdi_async.errors import UserError
+from cdi_async.cli.options import InstallNamespace, Kubeconfig, KubeContext, namespace_option
 from cdi_async.policy.settings import DEFAULT_NAMESPACE
 
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0, help="How long to wait.")]
+Timeout = Annotated[float, typer.Option(metavar="S", min=0, help="How many seconds to wait.")]
 
 
 def deploy(
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
     namespace: InstallNamespace = DEFAULT_NAMESPACE,
-    name: Annotated[str, typer.Option(help="The CDI resource's name.")] = "cdi",
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The CDI resource's name.")] = "cdi",
     spec: Annotated[str, typer.Option(metavar="JSON", help="The CDI resource's spec.")] = "{}",
     rollout: Annotated[str, typer.Option(metavar="ID", help="Wait for the operator that was given this too.")] = "",
     timeout: Timeout = 240,
@@ -32,10 +31,10 @@ def deploy(
     try:
         wanted = msgspec.json.decode(spec, type=Json)
     except msgspec.DecodeError as error:
-        raise UserError(f"--spec must be a JSON object: {error}.") from error
+        raise typer.BadParameter(f"--spec must be a JSON object: {error}.") from error
 
     async def main() -> None:
-        async with connect(kubeconfig, context) as client:
+        async with connect(kubeconfig, context=context) as client:
             await deploy(client, namespace, name, wanted, rollout=rollout, timeout=timeout)
 
     process.run(main)
@@ -54,7 +53,7 @@ def undeploy(
     logs.configure()
 
     async def main() -> None:
-        async with connect(kubeconfig, context) as client:
+        async with connect(kubeconfig, context=context) as client:
             await undeploy(client, namespace, timeout=timeout)
 
     process.run(main)
@@ -63,13 +62,14 @@ def undeploy(
 def takeover(
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
-    namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="Upstream CDI's namespace. Default: where it runs.")
-    ] = None,
+    namespace: Annotated[str | None, namespace_option("Upstream CDI's namespace. Default: where it runs.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Change nothing; say what would be done.")] = False,
     timeout: Timeout = 120,
 ) -> None:
-    """Prepare a cluster that runs upstream CDI for the Helm chart, and print the chart's values. Volumes stay."""
+    """Prepare a cluster that runs upstream CDI for the chart.
+
+    It prints the values to install the Helm chart with. Volumes stay.
+    """
     import yaml
 
     from cdi_async.admin.takeover import take_over
@@ -78,7 +78,7 @@ def takeover(
     logs.configure(logs.Level.WARNING)
 
     async def main() -> None:
-        async with connect(kubeconfig, context, dry_run=dry_run) as client:
+        async with connect(kubeconfig, context=context, dry_run=dry_run) as client:
             values = await take_over(client, namespace, timeout=timeout, say=lambda line: print(line, file=sys.stderr))
         print(yaml.safe_dump(values, sort_keys=False), end="")
 

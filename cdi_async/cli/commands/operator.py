@@ -1,25 +1,33 @@
 """`cdi-async operator`."""
 
-from contextlib import AsyncExitStack
 from typing import Annotated
 
 import typer
 
 from cdi_async.api import names
 from cdi_async.cli import logs, process
-from cdi_async.cli.commands.run import PullPolicy
-from cdi_async.cli.options import InstallNamespace, Kubeconfig, KubeContext, LogLevel
-from cdi_async.errors import UserError
+from cdi_async.cli.options import (
+    HealthAddress,
+    InstallNamespace,
+    Kubeconfig,
+    KubeContext,
+    LogLevel,
+    MetricsAddress,
+    choice_option,
+)
 from cdi_async.policy.settings import DEFAULT_NAMESPACE
+from cdi_async.suite import PullPolicy
 
 
 def operator(
-    image: Annotated[str, typer.Option(help="The image of the components and workers: this version's.")],
+    image: Annotated[
+        str, typer.Option("--image", metavar="IMAGE", help="The image of the components and workers: this version's.")
+    ],
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
     namespace: InstallNamespace = DEFAULT_NAMESPACE,
     pull_policy: Annotated[
-        PullPolicy, typer.Option(case_sensitive=False, help="Unless the CDI resource has one.")
+        PullPolicy, choice_option(PullPolicy, "Unless the CDI resource has one.")
     ] = PullPolicy.IF_NOT_PRESENT,
     proxy_tls_secret: Annotated[
         str, typer.Option(metavar="NAME", help="A TLS Secret of your own for the upload proxy to serve.")
@@ -30,16 +38,17 @@ def operator(
     rollout: Annotated[
         str, typer.Option(metavar="ID", help="Put on the CDI resource once these options are in effect.")
     ] = "",
-    health_address: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where /healthz, /readyz and /metrics are.")
-    ] = "127.0.0.1:8444",
-    metrics_address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve them here as well.")] = None,
+    health_address: HealthAddress = None,
+    metrics_address: MetricsAddress = None,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
-    """Install the CRDs, and keep the components of the CDI resource running. The Helm chart runs this."""
+    """Keep the installation running.
+
+    It installs the CRDs, and the components that the CDI resource asks for. The Helm chart runs this.
+    """
     import msgspec
 
-    from cdi_async.cli.listening import listening
+    from cdi_async.cli.listening import probes
     from cdi_async.reconcilers.operator.controllers import TIMING, controllers
     from cdi_async.reconcilers.operator.settings import Settings
     from cdi_async.runtime import Json, Lease, Manager
@@ -48,7 +57,9 @@ def operator(
     try:
         by_deployment = msgspec.json.decode(resources, type=dict[str, Json])
     except msgspec.DecodeError as error:
-        raise UserError(f'--resources is not like {{"cdi-deployment": {{"limits": ...}}}}: {error}.') from error
+        raise typer.BadParameter(
+            f'--resources is not like {{"cdi-deployment": {{"limits": ...}}}}: {error}.'
+        ) from error
     settings = Settings(
         namespace=namespace,
         image=image,
@@ -61,10 +72,7 @@ def operator(
     async def main() -> None:
         lease = Lease(namespace, names.OPERATOR_LEASE)
         manager = Manager(controllers(settings), kubeconfig=kubeconfig, context=context, lease=lease, timing=TIMING)
-        async with AsyncExitStack() as stack:
-            for option, address in (("--health-address", health_address), ("--metrics-address", metrics_address)):
-                if address:
-                    await stack.enter_async_context(listening(manager.routes(), address, option))
+        async with probes(manager.routes(), health_address, metrics_address):
             await manager.run()
 
     process.serve(main)

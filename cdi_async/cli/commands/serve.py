@@ -10,11 +10,13 @@ import typer
 
 from cdi_async.cli import logs, process
 from cdi_async.cli.cdi_flags import LONGEST_TOKEN
-from cdi_async.cli.options import InstallNamespace, Kubeconfig, LogLevel
+from cdi_async.cli.options import Kubeconfig, LogLevel, address_option, host_and_port
 
 serve = typer.Typer(no_args_is_help=True, help="Run one of the installation's servers.")
 
-Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to serve HTTPS.")]
+Address = Annotated[str, address_option("Where to serve HTTPS.")]
+# The operator tells every component its namespace, but a server does the same wherever it runs.
+InstallNamespace = Annotated[str, typer.Option("--namespace", hidden=True)]
 TlsDirectory = Annotated[Path, typer.Option(metavar="D", help="Holds the server's tls.crt and tls.key.")]
 
 
@@ -29,11 +31,10 @@ def apiserver(
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Serve upload tokens and the admission webhooks."""
-    from cdi_async.cli.listening import host_and_port
     from cdi_async.servers.apiserver import api_server
 
     server = api_server(
-        host_and_port(address, "--address"),
+        host_and_port(address),
         namespace=namespace,
         tls_directory=tls_dir,
         signing_key=signing_key,
@@ -55,11 +56,10 @@ def uploadproxy(
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Pass uploads on to the pods of their claims."""
-    from cdi_async.cli.listening import host_and_port
     from cdi_async.servers.upload_proxy import upload_proxy
 
     server = upload_proxy(
-        host_and_port(address, "--address"),
+        host_and_port(address),
         tls_directory=tls_dir,
         client_tls_directory=client_tls_dir,
         server_authorities=server_ca,

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from cdi_async.cli import logs, process
-from cdi_async.cli.options import Kubeconfig, KubeContext, LogLevel, parse_size
+from cdi_async.cli.options import Kubeconfig, KubeContext, LogLevel, Namespace, choice_option, parse_size
 
 
 class AccessMode(StrEnum):
@@ -23,26 +23,26 @@ class VolumeMode(StrEnum):
 
 
 def upload(
-    file: Annotated[Path, typer.Argument(help="A disk image in any format that `import` reads.")],
-    name: Annotated[str, typer.Argument(help="The claim to make, or a claim or DataVolume that awaits an upload.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A disk image in any format that `import` reads.")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="The claim to make, or a claim or DataVolume that awaits an upload.")
+    ],
     size: Annotated[
         int | None, typer.Option(parser=parse_size, metavar="10Gi", help="The disk's size. Default: the image's own.")
     ] = None,
-    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Default: the kubeconfig's.")] = "",
+    namespace: Namespace = "",
     storage_class: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the cluster's.")] = None,
-    access_mode: Annotated[
-        AccessMode | None, typer.Option(case_sensitive=False, help="Default: as the StorageProfile says.")
-    ] = None,
-    volume_mode: Annotated[
-        VolumeMode | None, typer.Option(case_sensitive=False, help="Default: as the StorageProfile says.")
-    ] = None,
+    access_mode: Annotated[AccessMode | None, choice_option(AccessMode, "Default: as the StorageProfile says.")] = None,
+    volume_mode: Annotated[VolumeMode | None, choice_option(VolumeMode, "Default: as the StorageProfile says.")] = None,
     archive: Annotated[bool, typer.Option("--archive", help="FILE is a tar archive of files.")] = False,
     uploadproxy_url: Annotated[
         str, typer.Option(metavar="URL", help="Default: the address in the CDIConfig, else a kubectl port-forward.")
     ] = "",
     ca_file: Annotated[Path | None, typer.Option(metavar="F", help="Also trust these PEM certificates.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Do not check the proxy's certificate.")] = False,
-    wait_secs: Annotated[int, typer.Option(metavar="S", min=1, help="How long to wait for the upload pod.")] = 300,
+    wait_secs: Annotated[
+        int, typer.Option(metavar="S", min=1, help="How many seconds to wait for the upload pod.")
+    ] = 300,
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
     log_level: LogLevel = logs.Level.WARNING,
@@ -69,7 +69,7 @@ def upload(
     )
 
     async def main() -> Key:
-        async with connect(kubeconfig, context) as client:
+        async with connect(kubeconfig, context=context) as client:
             with progress_bar() as show:
                 return await admin.upload(client, request, lambda text: print(text, file=sys.stderr), show)
 

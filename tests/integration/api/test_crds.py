@@ -9,10 +9,11 @@ import yaml
 
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
-from cdi_async.api.crds import CRD_KIND, crds
+from cdi_async.api.crds import crds
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.installation import CRD
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.runtime import Key
 
@@ -55,7 +56,7 @@ def example(schema):
 
 
 async def served_schema(client, kind):
-    crd = await client.get_json(CRD_KIND, Key("", str(kind.kind)))
+    crd = await client.get_json(CRD, Key("", str(kind.kind)))
     return crd["spec"]["versions"][-1]["schema"]["openAPIV3Schema"]
 
 

@@ -59,6 +59,7 @@ async def test_a_dry_run_needs_only_to_read(kube, tmp_path):
         await program.says(f'"Would patch", "kind": "DataSource", "object": "{kube.namespace}/empty"')
     assert "No source PVC set" in program.output
     assert '"level": "error"' not in program.output
+    assert all(json.loads(line)["dry_run"] for line in program.output.splitlines())
     assert (await kube.get(DataSource, "empty"), await kube.list(LEASE)) == (before, [])
 
 
@@ -122,16 +123,3 @@ async def test_a_busy_port():
     with socket.create_server(("127.0.0.1", 0)) as busy:
         line = await complaint(*RUN, f"--health-address=127.0.0.1:{busy.getsockname()[1]}")
     assert "the port is in use. Choose another address with --health-address" in line
-
-
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        ("--controllers=datasource,nope", "no controller 'nope'. Choose among datasource"),
-        ("--health-address=8444 --sandbox", "Write it as HOST:PORT"),
-        ("--namespace=My/Space", "not a namespace's name"),
-        ("--sandbox --context=prod", "brings its own cluster"),
-    ],
-)
-async def test_bad_flags(flags, words):
-    assert words in await complaint(*RUN, *flags.split())

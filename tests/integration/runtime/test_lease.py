@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cdi_async.api.core import ConfigMap, Secret
-from cdi_async.runtime import Client, Lease, LeaseLostError
+from cdi_async.runtime import Client, ConfigError, Lease, LeaseLostError, Manager
 from cdi_async.runtime.client import open_transport
 from cdi_async.runtime.cluster import Login
 from cdi_async.runtime.lease import Election
@@ -90,6 +90,11 @@ async def test_a_leader_keeps_its_lease_when_that_is_edited_or_deleted(kube, sta
     assert not holding.done()
     holding.cancel()
     await asyncio.wait([holding])
+
+
+async def test_a_name_that_no_lease_can_have_ends_the_start(kube):
+    with pytest.raises(ConfigError, match="Bad_Name"):
+        await Manager([], kubeconfig=kube.sandbox.kubeconfig, lease=Lease(kube.namespace, "Bad_Name")).run()
 
 
 async def test_a_rivals_clock_is_not_believed(kube, stack):

@@ -12,6 +12,7 @@ from cdi_async.runtime import (
     Controller,
     Key,
     Lease,
+    LeaseLostError,
     Manager,
     Requeue,
     Resource,
@@ -205,7 +206,7 @@ async def test_changes_made_while_the_link_is_down_arrive(kube, tmp_path, fault)
     async with link_to(kube.sandbox.port) as link:
         kubeconfig = kube.sandbox.write_kubeconfig(tmp_path / "config", server=link.server)
         manager = Manager([mirror(kube, seen)], kubeconfig=kubeconfig, timing=QUICK)
-        manager.mount(app, "/cdi")
+        manager.mount(app, prefix="/cdi/")
         async with TestClient(TestServer(app)) as http:
             await eventually(lambda: len(seen) == 2 and total(manager, "rest_client_requests_total") > 1)
             getattr(link, fault)()
@@ -236,6 +237,20 @@ async def test_changes_arrive_after_the_api_server_is_killed_and_has_forgotten_i
             await kube.sandbox.start_api_server()
             await kube.create(ConfigMap, "after", data={"x": "3"})
             await eventually(lambda: seen == {"meanwhile": "2", "after": "3"})
+
+
+async def test_a_failure_beside_a_block_is_logged_at_once_and_raised_at_its_end(kube, caplog):
+    async def usurp():
+        async with kube.running(mirror(kube, {}), lease=Lease(kube.namespace, "lease", retry=0.1)):
+            await kube.until(LEASE, "lease")
+            await kube.patch(LEASE, "lease", {"spec": {"holderIdentity": "usurper"}})
+            await eventually(lambda: "The controllers have stopped: Lost the Lease" in caplog.text)
+            reached.append("the end")
+
+    reached = []
+    with pytest.raises(LeaseLostError):
+        await usurp()
+    assert reached
 
 
 async def test_a_host_outlives_a_lost_lease_and_keeps_its_signals_and_logging(kube):

@@ -98,7 +98,7 @@ async def test_a_dry_run_sends_nothing_and_logs_no_secret(script, kubeconfig, ca
         await client.patch(A, {"spec": {"size": 2}})
         await client.delete(A)
         await client.request("POST", "/x", body)
-        await client.create(Secret, {"metadata": {"name": "s"}, "stringData": {"key": "hunter2"}})
+        await client.create(Secret, {"metadata": {"namespace": "ns", "name": "s"}, "stringData": {"key": "hunter2"}})
     assert script.requests == []
     verbs = [record.message.split()[1] for record in caplog.records]
     assert verbs == ["create", "replace", "apply", "patch", "delete", "send", "create"]

@@ -4,7 +4,7 @@ import pytest
 
 from cdi_async.api.cdiconfig import CustomTlsProfile, TlsSecurityProfile
 from cdi_async.pki.tls import server_context
-from cdi_async.servers.surroundings import tls_settings
+from cdi_async.servers.tls_profiles import tls_settings
 from tests.support.uploads import Signer
 
 
