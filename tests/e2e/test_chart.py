@@ -59,3 +59,9 @@ def test_the_spec_is_laid_over_the_defaults_unless_they_are_turned_off():
 def test_mistaken_values_are_refused(values, named):
     with pytest.raises(CommandError, match=rf"(?s)schema.*{named}"):
         render(values)
+
+
+def test_pull_secrets_are_added_to_the_specs_own():
+    spec = {"config": {"imagePullSecrets": [{"name": "old"}]}}
+    deployed = deployed_spec({"cdi": {"spec": spec}, "image": {"pullSecrets": ["new", "old"]}})
+    assert deployed["config"]["imagePullSecrets"] == [{"name": "old"}, {"name": "new"}]
