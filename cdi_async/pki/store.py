@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Secret
 from cdi_async.api.duration import DurationError, format_duration, parse_duration
+from cdi_async.api.installation import OPERATOR
 from cdi_async.errors import UserError
 from cdi_async.pki.certificates import (
     Identity,
@@ -39,7 +40,6 @@ log = logging.getLogger(__name__)
 BUNDLE_KEY = "ca-bundle.crt"
 PRIVATE_KEY = "id_rsa"
 PUBLIC_KEY = "id_rsa.pub"
-OPERATOR = "cdi-operator"  # The value of the managed-by label that marks a Secret as the operator's to renew.
 
 _TLS = "kubernetes.io/tls"
 _PREVIOUS = "previous"

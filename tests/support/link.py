@@ -16,7 +16,6 @@ class Link:
         self._target_port = target_port
         self._open, self._muted = set(), set()
         self.refusing = self.silent = False
-        self.connections = 0
         self.server = ""
 
     def cut(self):
@@ -46,7 +45,6 @@ class Link:
             writer.close()
 
     async def accept(self, near_reader, near_writer):
-        self.connections += 1
         writers = {near_writer}
         try:
             if self.refusing:
