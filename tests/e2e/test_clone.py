@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.harness.cluster import eventually
 from tests.e2e.harness.disks import assert_holds, make_disk
-from tests.e2e.harness.imports import Imports, condition, container_disk, http
+from tests.e2e.harness.imports import Imports, condition, container_disk, http, pvc
 from tests.e2e.harness.volumes import MIB
 
 API = "cdi.kubevirt.io/v1beta1"
@@ -24,10 +24,6 @@ def tenant(cdi, node, volumes):
     tenant.namespace = name
     yield tenant
     node.kubectl("delete", "namespace", name, "--wait=false")
-
-
-def pvc(namespace, name):
-    return {"pvc": {"namespace": namespace, "name": name}}
 
 
 def sizeless(volume):

@@ -3,9 +3,11 @@
 import hashlib
 import lzma
 
+import pytest
+
 from tests.e2e.harness.cluster import eventually
 from tests.e2e.harness.disks import assert_holds, make_disk
-from tests.e2e.harness.imports import condition, container_disk, http
+from tests.e2e.harness.imports import condition, container_disk, http, pvc
 from tests.e2e.harness.sources import LOGIN, PASSWORD, SECRET_HEADER, Authority
 from tests.e2e.harness.volumes import MIB
 from tests.support.disks import tar
@@ -107,30 +109,75 @@ def test_object_stores_and_registries(imports, cluster, web, object_store, regis
     eventually(lambda: not imports.names("pods"), "the importers to go")
 
 
-def test_one_authority_for_the_cluster_long_names_and_an_upload(
-    imports, cdi, cluster, namespace, uploads, web, authority, tmp_path
-):
-    path, raw = make_disk(tmp_path, "qcow2")
-    names = ["a" * 63, "b" * 64, "with.dots." + "c" * 243, "d" * 252 + "1", "d" * 252 + "2"]
-    upload = "up." + "e" * 250
-    url = web.put("trusted.qcow2", path, "https")
+def test_one_authority_for_the_cluster(imports, cdi, cluster, web, object_store, registry, authority, tmp_path):
+    qcow2, raw = images(tmp_path, "qcow2")
+    registry.push("disks/trusted:1", qcow2)
+    sources = {
+        "https": http(web.put("trusted.qcow2", qcow2, "https")),
+        "s3": {"s3": {"url": object_store.put("trusted", qcow2, scheme="https"), "secretRef": "login"}},
+        "registry": container_disk(f"{registry.secure}/disks/trusted:1", secretRef="login"),
+    }
 
-    def trust(authority):
-        bundle = imports.authorities("cluster-ca", authority)
+    def trust(authority, key):
+        bundle = imports.authorities("cluster-ca", authority, key)
         cluster.apply(bundle | {"metadata": {"name": "cluster-ca", "namespace": cdi.namespace}})
 
-    trust(Authority(tmp_path))
-    imports.configure(config={"importProxy": {"trustedCAProxy": "cluster-ca"}})
-    cluster.apply(imports.data_volume("early", http(url)), imports.data_volume(upload, {"upload": {}}))
-    imports.says("early", "Error", "certificate", "not trusted")
-    trust(authority)
-    cluster.apply(*(imports.data_volume(name, http(url)) for name in names))
-    cluster.wait("datavolume", upload, namespace, ".status.phase", "UploadReady")
-    uploads.send(upload, path)
+    def start(prefix):
+        cluster.apply(*(imports.data_volume(f"{prefix}-{kind}", source) for kind, source in sources.items()))
+        return [f"{prefix}-{kind}" for kind in sources]
 
-    for name in (*names, upload, "early"):
+    cluster.apply(imports.secret("login", LOGIN))
+    trust(Authority(tmp_path), "ca.pem")
+    imports.configure(config={"importProxy": {"trustedCAProxy": "cluster-ca"}})
+    for name in (refused := start("refused")):
+        imports.says(name, "Error", "certificate", "not trusted")
+    for key in ("ca.pem", "ca.crt"):
+        trust(authority, key)
+        for name in start(key):
+            imports.holds(name, raw)
+    for name in refused:
         imports.holds(name, raw)
-    eventually(lambda: imports.names("configmaps,pods,secrets,services") == {"kube-root-ca.crt"}, "the clean-up")
+    eventually(lambda: imports.names("configmaps,pods") == {"kube-root-ca.crt"}, "the clean-up")
+
+
+def test_long_names_work_for_imports_uploads_and_clones(imports, cluster, namespace, uploads, web, tmp_path):
+    def long_names(letter):
+        return [letter * 63, letter * 64, "with.dots." + letter * 243, letter * 252 + "1", letter * 252 + "2"]
+
+    path, raw = make_disk(tmp_path, "qcow2", mib=4)
+    source = http(web.put("named.qcow2", path))
+    imported, uploaded, cloned = map(long_names, "iuc")
+    cluster.apply(
+        *(imports.data_volume(name, source, mib=4) for name in imported),
+        *(imports.data_volume(name, {"upload": {}}, mib=4) for name in uploaded),
+        *(imports.data_volume(name, pvc(namespace, of), mib=4) for name, of in zip(cloned, imported, strict=True)),
+    )
+    for name in uploaded:
+        cluster.wait("datavolume", name, namespace, ".status.phase", "UploadReady")
+        with uploads.streaming(name) as body:
+            body.write(path.read_bytes())
+
+    for name in (*imported, *uploaded, *cloned):
+        imports.holds(name, raw)
+    eventually(lambda: not imports.names("pods,secrets,services"), "the clean-up")
+
+
+def test_a_quota_with_little_to_spare_is_enough_for_a_device(imports, cluster, web, tmp_path):
+    qcow2, vmdk, raw = images(tmp_path, "qcow2", "vmdk")
+    fitting = {"raw": raw, "xz": lzma.compress(raw, preset=0), "qcow2": qcow2}
+    sources = {name: http(web.put(f"quota/{name}", image)) for name, image in (fitting | {"vmdk": vmdk}).items()}
+    # A class for each gives each a quota of its own. The smallest scratch claim is larger than that.
+    hard = {f"{name}.storageclass.storage.k8s.io/requests.storage": "25Mi" for name in sources}
+    device = {"mode": "Block", "mib": 20, "annotations": {f"{NOTE}spoolLimit": "1Mi"}}
+    cluster.apply(
+        imports.manifest("ResourceQuota", "storage", spec={"hard": hard}),
+        *(imports.data_volume(name, source, storage_class=name, **device) for name, source in sources.items()),
+    )
+
+    for name in fitting:
+        imports.holds(name, raw)
+    imports.says("vmdk", "ErrExceededQuota", "vmdk-scratch", "Mi more is needed")
+    assert imports.names("pvc") == set(sources)
 
 
 def test_scratch_is_claimed_only_for_what_must_be_spooled(imports, cluster, volumes, web, tmp_path):
@@ -160,10 +207,26 @@ def test_scratch_is_claimed_only_for_what_must_be_spooled(imports, cluster, volu
     eventually(lambda: imports.names("pvc,pods") == set(sources), "the scratch claims to go")
 
 
-def test_progress_advances_and_kills_lose_nothing(imports, cdi, cluster, namespace, web, tmp_path):
+@pytest.fixture
+def isolated_controller(cdi, node):
+    """The controller's pod, which can open no connection to another pod."""
+    (pod,) = (pod for pod in cdi.pods() if pod["metadata"]["name"].startswith("cdi-deployment"))
+    rule = ("FORWARD", "--source", pod["status"]["podIP"], "--jump", "DROP")
+    node.run("iptables", "--insert", *rule)
+    yield pod
+    node.run("iptables", "--delete", *rule)
+
+
+def test_progress_needs_no_route_to_workers_and_kills_lose_nothing(
+    imports, cdi, cluster, namespace, web, isolated_controller, tmp_path
+):
     def progress(volume):
         return float(volume.get("status", {}).get("progress", "").removesuffix("%").replace("N/A", "") or 0)
 
+    (proxy,) = (pod for pod in cdi.pods() if pod["metadata"]["name"].startswith("cdi-uploadproxy"))
+    dial = f"import socket; socket.create_connection(({proxy['status']['podIP']!r}, 8443), 1)"
+    inside = ("kubectl", "exec", "-n", cdi.namespace, isolated_controller["metadata"]["name"], "--")
+    assert "timed out" in cluster.run(*inside, "python3", "-c", dial, check=False).stderr
     raw, _ = images(tmp_path, "raw", mib=16)
     url = web.put("slow/disk", raw)
     # With so little to spare, a second try fits only if the first one's file is removed.
@@ -177,12 +240,11 @@ def test_progress_advances_and_kills_lose_nothing(imports, cdi, cluster, namespa
     imports.until("evicted", progress, "to show progress")
     imports.kill(imports.get("importer-killed", "pod"))
     cluster.kubectl("delete", "pod", "importer-evicted", "-n", namespace, "--wait=false")
-    (controller,) = (pod for pod in cdi.pods() if pod["metadata"]["name"].startswith("cdi-deployment"))
-    imports.kill(controller)
+    imports.kill(isolated_controller)
 
     for name in ("killed", "evicted", "spared"):
         imports.holds(name, raw)
     assert imports.get("killed")["status"]["restartCount"] == 1
     assert len(web.requests("slow/disk")) == 5
     # Other tests take a restart for a fault.
-    cluster.kubectl("delete", "pod", controller["metadata"]["name"], "-n", cdi.namespace)
+    cluster.kubectl("delete", "pod", isolated_controller["metadata"]["name"], "-n", cdi.namespace)

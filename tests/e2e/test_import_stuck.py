@@ -1,11 +1,15 @@
-"""An import that cannot go on says why, and goes on once the cause is removed."""
+"""A transfer that cannot go on says why, and goes on once the cause is removed."""
 
+from functools import partial
 from urllib.parse import urlsplit
 
+import pytest
+
+from tests.e2e.harness.cluster import eventually
 from tests.e2e.harness.disks import make_disk
-from tests.e2e.harness.imports import container_disk, http
+from tests.e2e.harness.imports import container_disk, http, pvc
 from tests.e2e.harness.sources import LOGIN
-from tests.e2e.harness.volumes import STORAGE_CLASS
+from tests.e2e.harness.volumes import MIB, STORAGE_CLASS
 
 LOGIN_PAGE = b"<!DOCTYPE html><html><body>Please log in</body></html>"
 
@@ -62,17 +66,78 @@ def test_trouble_with_the_volume(imports, cluster, namespace, volumes, web, tmp_
     small = imports.data_volume("small", http(web.put("large", path)), mib=4, volume_mib=32, storage_class="growing")
     cluster.apply(filling, small)
 
-    directory = volumes.path(filling["spec"]["storage"]["volumeName"])
+    directory = volumes.path(volume := filling["spec"]["storage"]["volumeName"])
     imports.until("filling", lambda _: "disk.img" in cluster.run("ls", "-A", directory).stdout, "to be written")
-    cluster.run("dd", "if=/dev/zero", f"of={directory}/lost+found/ballast", "bs=64K", check=False)
+    ballast = volumes.fill(volume)
     imports.says("filling", "Error", "DataVolume too small to contain image")
-    cluster.run("rm", f"{directory}/lost+found/ballast")
+    cluster.run("rm", ballast)
     imports.says("small", "Error", "DataVolume too small to contain image", "at least 8Mi")
     cluster.patch(
         "datavolume", "small", {"spec": {"storage": {"resources": {"requests": {"storage": "8Mi"}}}}}, namespace
     )
 
     for name in ("small", "filling"):
+        imports.holds(name, raw)
+
+
+def test_a_device_that_may_not_be_opened(imports, cluster, namespace, volumes, web, tmp_path):
+    path, _ = make_disk(tmp_path)
+    source = http(web.put("disk", path))
+    sources = {"import": source, "upload": {"upload": {}}, "clone": pvc(namespace, "golden")}
+    made = [imports.data_volume(name, each, mode="Block", forbidden=True) for name, each in sources.items()]
+    cluster.apply(imports.data_volume("golden", source, mib=8), *made)
+
+    for name in sources:
+        imports.says(name, "Error", "No permission to open the block device", "device_ownership_from_security_context")
+        assert not volumes.read(namespace, name).strip(b"\xa5")
+    for pod in ("importer-import", "cdi-upload-upload"):
+        log = eventually(partial(cluster.kubectl, "logs", "-n", namespace, pod, check=False), f"the log of {pod}")
+        assert "Traceback" not in log
+
+
+def test_a_volume_or_scratch_that_fills_under_an_upload_or_a_clone(
+    imports, cluster, namespace, volumes, uploads, web, tmp_path
+):
+    (vmdk, raw), (plain, _) = (make_disk(tmp_path, each) for each in ("vmdk", "raw"))
+    scratch = volumes.add(mib=64, storage_class="spooled")
+    wants_scratch = {"cdi.kubevirt.io/storage.import.requiresScratch": "true"}
+    made = {
+        "streamed": imports.data_volume("streamed", {"upload": {}}),
+        "converted": imports.data_volume("converted", {"upload": {}}),
+        "spooled": imports.data_volume("spooled", {"upload": {}}, annotations=wants_scratch, storage_class="spooled"),
+        "clone": imports.data_volume("clone", pvc(namespace, "golden")),
+    }
+    volume = {name: each["spec"]["storage"]["volumeName"] for name, each in made.items()}
+    ballast = [volumes.fill(volume["clone"])]
+    cluster.apply(imports.data_volume("golden", http(web.put("disk", plain)), mib=8), *made.values())
+
+    def upload_while_filling(name, image, filled, route="upload"):
+        content = image.read_bytes()
+        uploads.wait_until_ready(name)
+        with uploads.streaming(name, route=route) as body:
+            body.write(content[:MIB])
+            eventually(lambda: "disk.img" in cluster.run("ls", "-A", volumes.path(volume[name])).stdout, "the upload")
+            ballast.append(volumes.fill(filled))
+            body.write(content[MIB:])
+
+    with pytest.raises(AssertionError, match="No space left"):
+        upload_while_filling("streamed", plain, volume["streamed"])
+    upload_while_filling("converted", vmdk, volume["converted"], "upload-async")  # It is answered before it fails.
+    with pytest.raises(AssertionError, match="scratchSize"):
+        upload_while_filling("spooled", vmdk, scratch)
+    imports.says("clone", "Error", "DataVolume too small to contain image")
+    for name in ("streamed", "converted"):
+        imports.has_said(name, "Error", "DataVolume too small to contain image", "No space left")
+    imports.has_said("spooled", "Error", "spool", "scratchSize")
+    for name in made:
+        assert imports.get(name)["status"]["phase"] != "Succeeded"
+        assert "disk.img" not in cluster.run("ls", volumes.path(volume[name])).stdout
+
+    cluster.run("rm", *ballast)
+    for name in ("streamed", "converted", "spooled"):
+        imports.until(name, lambda it: it["status"].get("restartCount"), "to be restarted")
+        uploads.send(name, vmdk)
+    for name in made:
         imports.holds(name, raw)
 
 

@@ -7,6 +7,7 @@ import pytest
 from cdi_async.version import __version__
 from tests.e2e.harness.cluster import CommandError, eventually
 from tests.e2e.harness.disks import assert_holds, make_disk
+from tests.e2e.harness.imports import http
 from tests.e2e.harness.volumes import MIB
 
 NEXT_VERSION = "99.0.0"
@@ -85,22 +86,48 @@ def test_an_upgrade_renews_the_crds_and_spares_a_running_upload(cdi, node, names
         node.kubectl("label", "crds", "--all", "operator.cdi.kubevirt.io/cdiAsyncVersion-")
 
 
-def test_uninstalling_keeps_volumes_and_a_reinstall_picks_them_up(cdi, cluster, namespace, volumes, uploads, tmp_path):
+def test_uninstalling_keeps_volumes_and_a_reinstall_picks_them_up(
+    cdi, cluster, imports, namespace, volumes, uploads, web, tmp_path
+):
     disk, content = make_disk(tmp_path)
     for name in ("filled", "waiting"):
         volumes.add()
         uploads.create_claim(name)
     uploads.send("filled", disk)
     uploads.wait_until_ready("waiting")
-    spec = {"source": {"blank": {}}, "pvc": {"accessModes": ["ReadWriteOnce"], "storageClassName": "absent"}}
-    spec["pvc"]["resources"] = {"requests": {"storage": "32Mi"}}
-    metadata = {"name": "volume", "namespace": namespace}
-    cluster.apply({"apiVersion": "cdi.kubevirt.io/v1beta1", "kind": "DataVolume", "metadata": metadata, "spec": spec})
+    cluster.apply(imports.data_volume("finished", http(web.put(f"{namespace}/disk", disk))))
+    imports.holds("finished", content)
+
+    def identities():
+        return [imports.get("finished", kind)["metadata"]["uid"] for kind in ("datavolume", "pvc")]
+
+    def assert_untouched():
+        assert identities() == before
+        assert imports.get("finished")["status"]["phase"] == "Succeeded"
+        assert_holds(volumes.read(namespace, "finished"), content)
+        assert len(web.requests(f"{namespace}/disk")) == 1
+        assert "importer-finished" not in imports.names("pods")
+
+    def wait_for_the_controller():
+        eventually(lambda: cluster.get("pod", "cdi-upload-waiting", namespace), "the upload server to come back")
+        cluster.kubectl("wait", "-n", namespace, "pod/cdi-upload-waiting", "--for=condition=Ready", "--timeout=90s")
+
+    before = identities()
 
     cluster.patch("cdi", "cdi", {"spec": {"uninstallStrategy": "BlockUninstallIfWorkloadsExist"}})
     blocked = ("kubectl", "delete", "cdi", "cdi", "--dry-run=server")
     eventually(lambda: "still DataVolumes" in cluster.run(*blocked, check=False).stderr, "the guard to refuse")
     cluster.patch("cdi", "cdi", {"spec": {"uninstallStrategy": None}})
+
+    resource = cluster.get("cdi", "cdi")
+    eventually(lambda: not cluster.run(*blocked, check=False).returncode, "the guard to go")
+    cluster.kubectl("delete", "cdi", "cdi", "--timeout=120s")
+    eventually(lambda: not cluster.list("pods", "-n", namespace), "the worker pods to go")
+    assert_untouched()
+    kept = {key: value for key, value in resource["metadata"].items() if key in ("name", "labels", "annotations")}
+    cluster.apply({key: resource[key] for key in ("apiVersion", "kind", "spec")} | {"metadata": kept})
+    wait_for_the_controller()
+    assert_untouched()
 
     cdi.uninstall()
     assert not cluster.list(OURS_CLUSTER_WIDE, "-l", "cdi.kubevirt.io")
@@ -108,12 +135,12 @@ def test_uninstalling_keeps_volumes_and_a_reinstall_picks_them_up(cdi, cluster, 
     eventually(lambda: not cluster.list("pods", "-n", namespace), "the worker pods to go")
     cluster.kubectl("delete", "namespace", cdi.namespace, "--timeout=120s")
     eventually(lambda: not cluster.list("clusterroles,clusterrolebindings", "-l", "cdi.kubevirt.io"), "the roles to go")
-    assert cluster.get("datavolume", "volume", namespace)
+    assert_untouched()
 
     cdi.install()
-    eventually(lambda: cluster.get("pod", "cdi-upload-waiting", namespace), "the upload server to come back")
-    cluster.kubectl("wait", "-n", namespace, "pod/cdi-upload-waiting", "--for=condition=Ready", "--timeout=90s")
+    wait_for_the_controller()
     uploads.send("waiting", disk)
+    assert_untouched()
     assert not cluster.get("pod", "cdi-upload-filled", namespace)
     for name in ("filled", "waiting"):
         assert_holds(volumes.read(namespace, name), content)

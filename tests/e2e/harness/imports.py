@@ -15,8 +15,16 @@ def container_disk(image, **more):
     return {"registry": {"url": f"docker://{image}", **more}}
 
 
+def pvc(namespace, name):
+    return {"pvc": {"namespace": namespace, "name": name}}
+
+
 def condition(volume, type_):
     return next((each for each in volume.get("status", {}).get("conditions", ()) if each["type"] == type_), {})
+
+
+def _agrees(said, reason, texts):
+    return said[0] == reason and all(text in said[1] for text in texts)
 
 
 class Imports:
@@ -29,13 +37,13 @@ class Imports:
         metadata = {"name": name, "namespace": self._namespace, "annotations": annotations or {}}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
 
-    def claim_spec(self, mode="Filesystem", mib=16, storage_class="local", volume_mib=None):
+    def claim_spec(self, mode="Filesystem", mib=16, storage_class="local", volume_mib=None, **volume):
         """It names a new volume, so that no claim takes another's."""
         return {
             "accessModes": ["ReadWriteOnce"],
             "volumeMode": mode,
             "storageClassName": storage_class,
-            "volumeName": self._volumes.add(mode, volume_mib or mib * 5 // 4 + 4, storage_class),
+            "volumeName": self._volumes.add(mode, volume_mib or mib * 5 // 4 + 4, storage_class, **volume),
             "resources": {"requests": {"storage": f"{mib}Mi"}},
         }
 
@@ -46,8 +54,8 @@ class Imports:
     def secret(self, name, content, **fields):
         return self.manifest("Secret", name, stringData=content, **fields)
 
-    def authorities(self, name, authority):
-        return self.manifest("ConfigMap", name, data={"ca.pem": authority.pem})
+    def authorities(self, name, authority, key="ca.pem"):
+        return self.manifest("ConfigMap", name, data={key: authority.pem})
 
     def get(self, name, kind="datavolume"):
         return self._cluster.get(kind, name, self._namespace)
@@ -74,15 +82,17 @@ class Imports:
     def says(self, name, reason, *texts, type_="Running"):
         """A condition comes to say this, and so does an Event."""
 
-        def agrees(said_reason, message):
-            return said_reason == reason and all(text in message for text in texts)
-
         def in_condition(volume):
-            return agrees(condition(volume, type_).get("reason"), condition(volume, type_).get("message", ""))
+            found = condition(volume, type_)
+            return _agrees((found.get("reason"), found.get("message", "")), reason, texts)
 
         volume = self.until(name, in_condition, f"to say {reason}: {texts}")
-        eventually(lambda: any(agrees(*event) for event in self.events(name)), f"an Event on {name}: {texts}")
+        self.has_said(name, reason, *texts)
         return volume
+
+    def has_said(self, name, reason, *texts):
+        """An Event says this. It outlasts the condition of a worker that is restarted at once."""
+        eventually(lambda: any(_agrees(it, reason, texts) for it in self.events(name)), f"an Event on {name}: {texts}")
 
     def command(self, *arguments):
         """What `cdi-async` prints for this namespace."""

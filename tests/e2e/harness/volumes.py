@@ -1,6 +1,8 @@
 """Volumes for claims to bind to, and the bytes on them."""
 
 import json
+import os
+import stat
 import uuid
 
 from tests.e2e.harness.cluster import run
@@ -21,8 +23,11 @@ class LocalVolumes:
         self._node = node
         self._paths = {}
 
-    def add(self, mode="Filesystem", mib=128, storage_class="local"):
-        """A real ext4 file system with its lost+found, or a block device that is full of an earlier user's data."""
+    def add(self, mode="Filesystem", mib=128, storage_class="local", *, forbidden=False):
+        """A real ext4 file system with its lost+found, or a block device that is full of an earlier user's data.
+
+        Only root may open a `forbidden` device.
+        """
         name = f"local-{uuid.uuid4().hex[:8]}"
         backing = self._node.directory / f"volumes/{name}.img"
         backing.parent.mkdir(exist_ok=True)
@@ -34,6 +39,9 @@ class LocalVolumes:
             # Without a journal and with few inodes, a small volume loses no more to its metadata than a large one.
             run("mkfs.ext4", "-q", "-m0", "-b4096", "-N256", "-O", "^has_journal,^resize_inode", backing, f"{mib}M")
             self._node.run("mount", "--mkdir", "-o", "loop", backing, path)
+        if forbidden:  # A second name for the device, so that the machine's own keeps its mode.
+            os.mknod(alias := backing.with_suffix(""), stat.S_IFBLK, os.stat(path).st_rdev)
+            path = str(alias)
         self._paths[name] = (mode, path, backing)
         here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
         spec = {
@@ -52,6 +60,12 @@ class LocalVolumes:
     def path(self, volume):
         """Where the node has it."""
         return self._paths[volume][1]
+
+    def fill(self, volume):
+        """Take all the free space of a file system, with a file that workers leave alone. Returns its path."""
+        ballast = f"{self.path(volume)}/lost+found/ballast"
+        self._node.run("dd", "if=/dev/zero", f"of={ballast}", "bs=64K", check=False)
+        return ballast
 
     def read(self, namespace, claim, file="disk.img"):
         """The whole device of a Block claim, or one file of a Filesystem claim."""
