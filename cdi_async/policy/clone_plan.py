@@ -9,7 +9,8 @@ from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim, ClaimSpec, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy import sizes
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.rendering import Storage, claim_size
+from cdi_async.policy.rendering import Storage, claim_size, with_size
+from cdi_async.runtime import Key
 
 
 class Strategy(StrEnum):
@@ -68,7 +69,7 @@ class Original:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    namespace: str
+    key: Key
     spec: ClaimSpec  # With its class and modes. Its size is 0 if none was given.
     binds_at_once: bool = True
     has_csi_driver: bool = True
@@ -113,11 +114,32 @@ def _obstacle(original: Original, target: Target, storage: Storage) -> Why | Non
     if 0 < original.capacity < size and not storage_class.allow_volume_expansion:
         message = f"The target is larger than the source, and StorageClass {storage_class.name} cannot expand volumes"
         return Why("NoVolumeExpansion", message)
+    if spec.selector:
+        return Why("ExistingVolume", "The target selects a PersistentVolume, and a driver fills only a new one")
+    if existing := existing_volume(target.key, with_size(spec, original.capacity or size), storage):
+        return Why(
+            "ExistingVolume", f"The target could get PersistentVolume {existing}, and a driver fills only a new one"
+        )
     return None
 
 
+def existing_volume(key: Key, spec: ClaimSpec, storage: Storage) -> str:
+    """One that Kubernetes would bind this claim to, with no regard for its `dataSource`."""
+    if spec.volume_name:
+        return spec.volume_name
+    for volume in (each for each in storage.volumes if each.status.phase == "Available" and not each.terminating):
+        offer, holder = volume.spec, volume.spec.claim_ref
+        meant = (
+            (holder.namespace, holder.name) == key if holder else offer.storage_class_name == spec.storage_class_name
+        )
+        fits = (offer.volume_mode == "Block") == spec.block and set(spec.access_modes) <= set(offer.access_modes)
+        if meant and fits and quantity.to_bytes(offer.capacity.get("storage", 0)) >= spec.requested_bytes:
+            return volume.name
+    return ""
+
+
 def _obstacle_to_csi_clone(original: Original, target: Target) -> Why | None:
-    if original.namespace != target.namespace:
+    if original.namespace != target.key.namespace:
         return Why("CrossNamespaceClone", "A CSI clone cannot leave its namespace")
     if not target.binds_at_once:
         return Why("WaitsForFirstConsumer", "A CSI clone would read the source only once the target has a consumer")

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim
+from cdi_async.api.storage import Claim, PersistentVolume
 from cdi_async.policy import protocol
 from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.config import Config
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import is_archive, is_unfinished
 from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount
-from cdi_async.runtime import Context
+from cdi_async.runtime import Client, Context, Key
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.pods import in_use_message, may_write, users_of
 
 NOT_READY = "CloneSourceNotReady"
+
+_PROVISIONER_WAS_ASKED = {"volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"}
+_CHOSEN_BY_THE_BINDER = "pv.kubernetes.io/bound-by-controller"
 
 
 def missing(source: CloneSource) -> Why:
@@ -28,14 +31,15 @@ def _unready(context: Context, source: Claim) -> str:
     volume = context.cache.get(DataVolume, source.key)
     if source.terminating:
         return "it is being deleted"
+    if names.TEMPORARY_FOR in source.annotations:  # A restored snapshot, which may wait for the pod that reads it.
+        return ""
     if source.controller and source.controller.kind == DataVolume.kind.name:
         phase = volume.status.phase if volume and volume.controls(source) else ""
         if phase != "Succeeded":
             return f"its DataVolume is in phase {phase or 'Pending'}"
     elif is_unfinished(source):
         return "it is still being filled"
-    # A restored snapshot may be waiting for the very pod that will read it.
-    return "" if source.bound or names.TEMPORARY_FOR in source.annotations else "it is not bound"
+    return "" if source.bound else "it is not bound"
 
 
 async def require_readable(context: Context, source: Claim) -> None:
@@ -43,10 +47,27 @@ async def require_readable(context: Context, source: Claim) -> None:
     if cause := _unready(context, source):
         message = f"The source pvc {source.key} is not ready: {cause}. The clone starts by itself when it is."
         raise BlockedError(Why(NOT_READY, message))
-    await require_no_writer(context, source)
+    await require_undisturbed(context, source)
 
 
-async def require_no_writer(context: Context, source: Claim) -> None:
+async def require_provisioned(client: Client, claim: Claim) -> None:
+    """For a bound claim with a `dataSource`, which is ignored if Kubernetes finds it a volume that exists."""
+    volume = await client.get(PersistentVolume, Key("", claim.spec.volume_name))
+    if (
+        not (volume and _PROVISIONER_WAS_ASKED & claim.annotations.keys())
+        or _CHOSEN_BY_THE_BINDER in volume.annotations
+    ):
+        message = (
+            f"PVC {claim.key} was bound to PersistentVolume {claim.spec.volume_name}, which existed already and does "
+            "not hold the source's data. Delete that PVC, and it is made anew."
+        )
+        raise BlockedError(Why("ErrVolumeNotCloned", message))
+
+
+async def require_undisturbed(context: Context, source: Claim) -> None:
+    """What must hold for as long as it is read: nothing writes to it, and a restored snapshot has its data."""
+    if source.bound and names.TEMPORARY_FOR in source.annotations:
+        await require_provisioned(context.client, source)
     for pod in await users_of(context, source):
         if may_write(pod, source):
             raise BlockedError(Why("CloneSourceInUse", in_use_message(pod, source)))

@@ -11,7 +11,11 @@ async def signing_key(home):
     return await CertificateStore(home.client, home.namespace).ensure_signing_key()
 
 
-def permit(key, source_namespace, source, namespace, name):
-    """The annotation that lets the DataVolume `name` read the claim `source`."""
-    grant = tokens.Grant.clone(tokens.CLAIMS, source_namespace, source, target_namespace=namespace, target_name=name)
+def permit(key, source, kube, name):
+    """The annotation that lets the DataVolume `name` in `kube` read `source`, which is its `spec.source`."""
+    ((kind, named),) = source.items()
+    resource = tokens.SNAPSHOTS if kind == "snapshot" else tokens.CLAIMS
+    grant = tokens.Grant.clone(
+        resource, named["namespace"], named["name"], target_namespace=kube.namespace, target_name=name
+    )
     return {names.CLONE_TOKEN: tokens.sign(grant, key, datetime.now(UTC))}

@@ -9,16 +9,18 @@ from cdi_async.api.core import ConfigMap, Pod, Secret, Service
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim, StorageClass
+from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.runtime import RequestError
 from tests.faults.permits import permit, signing_key
+from tests.support.clones import pvc, snapshot, storage
 from tests.support.crons import cron_spec
 from tests.support.kube import annotations, condition
 from tests.support.stand_in import ENDLESS, FATAL, FATE, NEEDS_SCRATCH
-from tests.support.volumes import HTTP, RESTRICTED, size, uid
+from tests.support.volumes import HTTP, size, uid
 
 DISKS = [f"disk-{number}" for number in range(8)]
+CLONES = [f"clone-{number}" for number in range(6)]  # Which the storage driver makes.
 FINISHED = ["finished-0", "finished-1", "finished-2"]  # Filled before the faults begin.
 BARE_CLAIMS = ["bare-0", "bare-1"]
 UPLOAD, BLANK = {"upload": {}}, {"blank": {}}
@@ -26,7 +28,7 @@ CLASS = "disks"
 # DataVolumes that need a name which a stranger's object has.
 IN_THE_WAY = {"theirs": HTTP, "no-pod": HTTP, "no-service": UPLOAD, "no-secret": UPLOAD, "no-scratch": HTTP}
 _OURS = f"{names.APP_LABEL}={names.APP}"
-_KINDS = (Claim, Pod, Service, Secret, ConfigMap)
+_KINDS = (Claim, Pod, Service, Secret, ConfigMap, VolumeSnapshot, VolumeSnapshotContent)
 
 
 def name_of(item):
@@ -34,10 +36,12 @@ def name_of(item):
 
 
 class Tenant:
-    def __init__(self, volumes, ledger, random):
-        self._volumes, self._kube, self._ledger, self._random = volumes, volumes.kube, ledger, random
+    def __init__(self, volumes, library, driver, random):
+        """`library` is another namespace, to clone from."""
+        self._volumes, self._kube, self._library, self._random = volumes, volumes.kube, library, random
+        self._driver, self._ledger = driver, driver.ledger
         self._foreign, self.edits = {}, 0
-        self.library = self._key = None  # Another namespace, and what signs for clones from it.
+        self._key, self._driver_classes, self._kept_data = None, [], set()
 
     async def move_in(self):
         kube = self._kube
@@ -47,11 +51,21 @@ class Tenant:
         await self._volumes.foreign_pod("importer-no-pod")
         await kube.create(Service, "cdi-upload-no-service", spec={"ports": [{"port": 80}]})
         await kube.create(Secret, "cdi-upload-no-secret", stringData={"password": "theirs"})
-        self.library, self._key = await kube.elsewhere(RESTRICTED), await signing_key(self._volumes.home)
-        self._ledger.protect(uid(await self.library.claim("theirs", bound=True)))
+        self._key = await signing_key(self._volumes.home)
+        self._ledger.protect(uid(await self._library.claim("theirs", bound=True)))
+        await self._stock_the_driver()
         self._foreign = await self._versions()
         for name, source in IN_THE_WAY.items():
             await self._volumes.data_volume(name, source, labels={FATE: NEEDS_SCRATCH})
+
+    async def _stock_the_driver(self):
+        for strategy, binding in (("csi-clone", "Immediate"), ("snapshot", "WaitForFirstConsumer")):
+            self._driver_classes.append(await self._driver.storage_class(strategy, volumeBindingMode=binding))
+        for place in (self._kube, self._library):
+            await self._driver.filled_claim(place, "golden", self._driver_classes[0])
+            await self._driver.snapshot(place, "kept", of="golden")
+            await place.until(VolumeSnapshot, "kept", lambda it: it["status"]["readyToUse"])
+        self._kept_data = set(self._driver.snapshots)
 
     async def fill_some(self):
         for name in FINISHED:
@@ -60,7 +74,7 @@ class Tenant:
             await self._volumes.phase(name, "Succeeded")
 
     async def _objects(self):
-        places = (self._kube, self.library)
+        places = (self._kube, self._library)
         return [(kind, item) for place in places for kind in _KINDS for item in await place.list(kind)]
 
     async def _versions(self):
@@ -70,6 +84,9 @@ class Tenant:
         edits = (
             *[self._create_volume] * 5,
             self._delete_volume,
+            *[self._toggle_driver_clone] * 4,
+            self._delete_temporary,
+            self._delete_temporary,
             self._delete_claim,
             self._delete_finished_claim,
             self._grow,
@@ -95,22 +112,40 @@ class Tenant:
         await self._kube.create(StorageClass, CLASS, provisioner="example.com/disks", allowVolumeExpansion=True)
 
     async def _create_volume(self):
-        choose, name, here, there = self._random.choice, self._disk(), self._kube.namespace, self.library.namespace
-        clones = [{"pvc": {"namespace": each, "name": "theirs"}} for each in (here, there)]
+        choose, name = self._random.choice, self._disk()
+        clones = [pvc(each, "theirs") for each in (self._kube, self._library)]
         adoption = {names.ALLOW_CLAIM_ADOPTION: choose(["true", "false"])}
         await self._volumes.data_volume(
             name,
             choose([HTTP, BLANK, UPLOAD, *clones]),
             storage={**size("1Gi"), "storageClassName": CLASS},
             labels={FATE: choose(["plain", "plain", NEEDS_SCRATCH, ENDLESS, ENDLESS, FATAL])},
-            annotations=adoption | permit(self._key, there, "theirs", here, name),
+            annotations=adoption | permit(self._key, clones[1], self._kube, name),
         )
+
+    async def _toggle_driver_clone(self):
+        choose = self._random.choice
+        name, source = choose(CLONES), choose([pvc, snapshot])(choose([self._kube, self._library]))
+        mode = choose(["Filesystem", "Filesystem", "Filesystem", "Block"])  # Another than the source's makes it a copy.
+        wish = storage(choose(["1Gi", "2Gi"]), storageClassName=choose(self._driver_classes), volumeMode=mode)
+        if await self._kube.get(DataVolume, name):
+            await self._kube.delete(DataVolume, name)
+        else:
+            token = permit(self._key, source, self._kube, name)
+            await self._volumes.data_volume(name, source, annotations=token, pvc=wish)
+
+    async def _delete_temporary(self):
+        place, draw = self._random.choice([self._kube, self._library]), self._random.random()
+        kinds = (VolumeSnapshot, VolumeSnapshotContent, Claim)
+        if found := [(kind, each) for kind in kinds for each in await place.list(kind, labels=names.OWNER_UID_LABEL)]:
+            kind, doomed = found[int(draw * len(found))]
+            await place.delete(kind, name_of(doomed))
 
     async def _delete_volume(self):
         await self._kube.delete(DataVolume, self._disk())
 
     async def _delete_claim(self):
-        await self._kube.delete(Claim, self._random.choice([*DISKS, *BARE_CLAIMS, f"{self._disk()}-scratch"]))
+        await self._kube.delete(Claim, self._random.choice([*DISKS, *CLONES, *BARE_CLAIMS, f"{self._disk()}-scratch"]))
 
     async def _delete_finished_claim(self):
         await self._kube.delete(Claim, self._random.choice(FINISHED[1:]))
@@ -210,6 +245,7 @@ class Tenant:
             if uid(item) not in self._foreign and not (kind is Claim and name_of(item) in wanted)
         ]
         assert not left, "left over"
+        assert self._driver.snapshots.keys() == self._kept_data
         return True
 
     async def assert_nothing_foreign_was_touched(self):

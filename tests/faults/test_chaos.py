@@ -21,10 +21,11 @@ from cdi_async.runtime import Lease, WatchTiming
 from cdi_async.tasks import background
 from tests.faults.replicas import metrics_of, replicas
 from tests.faults.tenant import Tenant
+from tests.support.csi import open_driver
 from tests.support.gateway import ANSWER_LOST, CUT, EXPIRED, FAILED, STALLED, THROTTLED, gateway_to
 from tests.support.kube import LEASE, NAMESPACE, idle
 from tests.support.stand_in import StandIn
-from tests.support.volumes import open_volumes
+from tests.support.volumes import RESTRICTED, open_volumes
 from tests.support.waiting import eventually
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
@@ -59,7 +60,7 @@ class Faults:
         await self._answer(STALLED, None)
 
     async def lag(self):
-        self._gateway.hold(self._random.choice(["datavolumes", "persistentvolumeclaims", "pods"]))
+        self._gateway.hold(self._random.choice(["datavolumes", "persistentvolumeclaims", "pods", "volumesnapshots"]))
         await self._answer(None)
 
     async def refuse(self):
@@ -142,9 +143,16 @@ def assert_no_growth(samples):
 async def test_everything_settles_after_chaos(own_kube, tmp_path, caplog):
     home, began = own_kube, time.monotonic()
     await home.sandbox.install(crds())
-    async with open_volumes(home, tmp_path) as volumes, gateway_to(home.sandbox) as gateway:
-        kubeconfig, stand_in = gateway.kubeconfig_like(volumes.kubeconfig), StandIn(volumes.kube.namespace)
-        tenant = Tenant(volumes, stand_in.ledger, Random(SEED))
+    library = await home.elsewhere(RESTRICTED)
+    stand_in = StandIn(library.namespace)
+    async with (
+        open_volumes(home, tmp_path) as volumes,
+        open_driver(volumes, stand_in.ledger, stand_in.namespaces) as stand_in.driver,
+        gateway_to(home.sandbox) as gateway,
+    ):
+        stand_in.namespaces.add(volumes.kube.namespace)
+        kubeconfig = gateway.kubeconfig_like(volumes.kubeconfig)
+        tenant = Tenant(volumes, library, stand_in.driver, Random(SEED))
         node = home.running(*stand_in.controllers(collect=True), timing=WatchTiming(longest_backoff=1))
 
         async def edit_under(chosen):
@@ -159,9 +167,8 @@ async def test_everything_settles_after_chaos(own_kube, tmp_path, caplog):
             await eventually(lambda: nothing_is_due(volumes, caplog), timeout=SETTLING_SECONDS)
             await tenant.assert_nothing_foreign_was_touched()
 
-        await tenant.move_in()
-        stand_in.namespaces.add(tenant.library.namespace)
         async with node:
+            await tenant.move_in()
             async with replicas(2, kubeconfig, home.namespace) as group:
                 faults = Faults(home, gateway, group, Random(SEED))
                 await group.leader()

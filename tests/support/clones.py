@@ -31,6 +31,10 @@ def pvc(kube, name="golden"):
     return {"pvc": {"namespace": kube.namespace, "name": name}}
 
 
+def snapshot(kube, name="kept"):
+    return {"snapshot": {"namespace": kube.namespace, "name": name}}
+
+
 def storage(amount=None, **fields):
     return {**MODES, **(size(amount) if amount else {}), **fields}
 

@@ -1,132 +1,262 @@
-"""Plays a CSI driver with its sidecars, on the real API server. Volumes hold a word in place of data.
+"""Plays a CSI driver with its sidecars and the volume binder, on the real API server. The data is in the ledger.
 
-The checks are those that external-provisioner makes before it passes a source to a driver, and snapshots are bound and
-deleted as external-snapshotter does it. The driver itself is a strict one: it clones only at the source's size.
+The checks are those that external-provisioner makes before it passes a source to a driver, and snapshots are bound,
+protected and deleted as external-snapshotter does it. The driver itself is a strict one: it clones only at the source's
+size. Left out are the finalizers that both put on a source claim for a while.
 """
 
-import asyncio
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from functools import partial
 
-from cdi_async.api import quantity
+from cdi_async.api import names, quantity
 from cdi_async.api.core import Pod
-from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.runtime import ApiError
+from cdi_async.api.storage import (
+    Claim,
+    CSIDriver,
+    PersistentVolume,
+    StorageClass,
+    VolumeSnapshot,
+    VolumeSnapshotClass,
+    VolumeSnapshotContent,
+)
+from cdi_async.api.storageprofile import StorageProfile
+from cdi_async.runtime import Controller, Index, Key, Watch, via
+from cdi_async.transfers.pods import by_mounted_claim, claims_of
+from tests.support.kube import unique
+from tests.support.volumes import uid
+
+SNAPSHOTS = (VolumeSnapshot, VolumeSnapshotContent)
+SNAPSHOT_CLASS = "snapshots"
+_PROTECTION = "snapshot.storage.kubernetes.io/protection"
+_BEING_DELETED = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted"
+_RESIZE_PENDING = [{"type": "FileSystemResizePending", "status": "True"}]
+_DRIVER = "example.com/driver"  # A label on PersistentVolumes.
 
 
-def _requested(claim):
-    return quantity.to_bytes(claim["spec"]["resources"]["requests"]["storage"])
+def _awaited(claim):
+    return [Key(claim.namespace, claim.spec.data_source.name)] if claim.spec.data_source and not claim.bound else []
+
+
+def _content_key(snapshot):
+    return Key("", snapshot.spec.source.volume_snapshot_content_name or f"snapcontent-{snapshot.metadata.uid}")
+
+
+def _is_bound_to(content, snapshot):
+    return bool(content) and content.spec.volume_snapshot_ref.uid == snapshot.metadata.uid
 
 
 def _mode(claim):
-    return claim["spec"]["volumeMode"]
+    return claim.spec.volume_mode
+
+
+_by_awaited = Index(Claim, _awaited)
+_by_content = Index(VolumeSnapshot, lambda snapshot: [_content_key(snapshot)])
+_by_holder = Index(PersistentVolume, lambda it: [it.spec.claim_ref.uid if it.spec.claim_ref else None])
 
 
 class Driver:
-    def __init__(self, name, *namespaces):
-        self.name, self._namespaces = name, namespaces
-        self.volumes = {}  # By the UID of the claim.
+    """It serves the claims of its classes in `namespaces`, a set that may grow."""
+
+    def __init__(self, volumes, ledger, namespaces):
+        self.name, self._volumes, self.ledger, self._namespaces = unique("driver"), volumes, ledger, namespaces
         self.snapshots = {}  # By handle: the data, and its size.
-        self.refusals = []
-        self._bound = {}  # The name of the content, by the UID of the snapshot.
 
-    def holds(self, claim):
-        return self.volumes.get(claim["metadata"]["uid"])
+    async def storage_class(self, strategy, **fields):
+        """With the profile that the `storageprofile` controller would give it."""
+        fields = {"annotations": {names.CLONE_STRATEGY: strategy}, "allowVolumeExpansion": True, **fields}
+        kube, name = self._volumes.kube, await self._volumes.storage_class(provisioner=self.name, **fields)
+        await kube.create(StorageProfile, name, spec={})
+        await kube.set_status(StorageProfile, name, cloneStrategy=strategy, snapshotClass=SNAPSHOT_CLASS)
+        return name
 
-    @asynccontextmanager
-    async def running(self):
-        async def work():
-            while True:
-                with suppress(ApiError):  # Something went or changed meanwhile.
-                    await self.step()
-                await asyncio.sleep(0.05)
+    async def filled_claim(self, kube, name, class_name, mode="Filesystem"):
+        volume, holder = unique("filled"), {"namespace": kube.namespace, "name": name}
+        await kube.create(PersistentVolume, volume, **self._volume(volume, class_name, mode, "1Gi", claimRef=holder))
+        spec = {"storageClassName": class_name, "volumeMode": mode, "volumeName": volume}
+        claim = await kube.claim(name, spec=spec, bound=True)
+        self.ledger.protect(uid(claim))
+        return claim
 
-        task = asyncio.create_task(work())
-        try:
-            yield self
-        finally:
-            task.cancel()
-            with suppress(asyncio.CancelledError):
-                await task
+    async def snapshot(self, kube, name, of):
+        spec = {"source": {"persistentVolumeClaimName": of}, "volumeSnapshotClassName": SNAPSHOT_CLASS}
+        return await kube.create(VolumeSnapshot, name, spec=spec)
 
-    async def step(self):
-        alive = set()
-        for kube in self._namespaces:
-            for snapshot in await kube.list(VolumeSnapshot):
-                alive.add(snapshot["metadata"]["uid"])
-                if "status" not in snapshot:
-                    await self._bind_snapshot(kube, snapshot)
-            for claim in await kube.list(Claim):
-                await self._serve(kube, claim)
-        for uid in self._bound.keys() - alive:
-            content = await kube.get(VolumeSnapshotContent, name := self._bound.pop(uid))
-            if content and content["spec"]["deletionPolicy"] == "Delete":
-                del self.snapshots[content["status"]["snapshotHandle"]]
-                await kube.delete(VolumeSnapshotContent, name)
+    async def spare_volume(self, class_name):
+        """One that an admin has made ahead, or has freed for another use."""
+        kube, name = self._volumes.kube, unique("spare")
+        await kube.create(PersistentVolume, name, **self._volume(name, class_name, "Filesystem", "10Gi"))
+        return await kube.set_status(PersistentVolume, name, phase="Available")
 
-    async def _bind_snapshot(self, kube, snapshot):
-        source, uid = snapshot["spec"]["source"], snapshot["metadata"]["uid"]
-        reference = {"namespace": kube.namespace, "name": snapshot["metadata"]["name"]}
-        if name := source.get("volumeSnapshotContentName"):
-            if not (content := await kube.get(VolumeSnapshotContent, name)):
+    def _volume(self, name, class_name, mode, size, **more):
+        spec = {"storageClassName": class_name, "volumeMode": mode, "capacity": {"storage": size}, **more}
+        spec |= {"accessModes": ["ReadWriteOnce"], "csi": {"driver": self.name, "volumeHandle": name}}
+        return {"metadata": {"name": name, "labels": {_DRIVER: self.name}}, "spec": spec}
+
+    def running(self, *only):
+        return self._volumes.kube.running(*(each for each in self.controllers() if not only or each.name in only))
+
+    def controllers(self):
+        controller = partial(Controller, when=lambda item: item.namespace in self._namespaces)
+        on_node, sources = Watch(Pod, lambda _, pod: claims_of(pod)), via(_by_awaited)
+        for_claims = [on_node, Watch(Claim, sources), Watch(VolumeSnapshot, sources)]
+        for_snapshots = [Watch(VolumeSnapshotContent, via(_by_content)), Watch(Claim, lambda _, it: _awaited(it))]
+        held = Watch(Claim, lambda cache, it: cache.lookup(_by_holder, it.metadata.uid), on=lambda _: None)
+        reads = [StorageClass, PersistentVolume]
+        return [
+            controller(Claim, self._provision, name="provisioner", watches=for_claims, reads=reads),
+            controller(Claim, self._resize, name="resizer", watches=[on_node], reads=reads),
+            controller(VolumeSnapshot, self._snapshot, name="snapshotter", watches=for_snapshots),
+            Controller(VolumeSnapshotContent, self._release, name="sidecar"),
+            Controller(PersistentVolume, self._reclaim, name="reclaimer", watches=[held]),
+        ]
+
+    def _served(self, cache, key):
+        """The claim and its class, if they are this driver's."""
+        claim = cache.get(Claim, key) if key.namespace in self._namespaces else None
+        storage_class = claim and cache.get(StorageClass, Key("", claim.spec.storage_class_name or ""))
+        ours = storage_class and storage_class.provisioner == self.name and not claim.terminating
+        return (claim, storage_class) if ours else (None, None)
+
+    async def _provision(self, context, key):
+        cache, client = context.cache, context.client
+        claim, storage_class = self._served(cache, key)
+        if not claim or claim.bound or (storage_class.waits_for_consumer and not cache.lookup(by_mounted_claim, key)):
+            return
+        if not claim.spec.volume_name:
+            if not (name := await self._volume_for(context, claim)):
                 return
-            assert content["spec"]["volumeSnapshotRef"] == reference
-            assert content["spec"]["driver"] == self.name
-            assert content["spec"]["deletionPolicy"] == "Retain", "deleting it would destroy the original"
-            handle = content["spec"]["source"]["snapshotHandle"]
+            asked = {"annotations": {"volume.kubernetes.io/storage-provisioner": self.name}}
+            claim = await client.patch(claim, {"metadata": asked, "spec": {"volumeName": name}})
+        volume = await client.get(PersistentVolume, Key("", claim.spec.volume_name))
+        self.ledger.disks[claim.metadata.uid].size = quantity.to_bytes(volume.spec.capacity["storage"])
+        status = {"phase": "Bound", "capacity": volume.spec.capacity}
+        await client.patch(claim, {"status": status}, subresource="status")
+
+    async def _volume_for(self, context, claim):
+        """The binder prefers a volume that is there, and pays no heed to `dataSource`."""
+        cache, client, class_name = context.cache, context.client, claim.spec.storage_class_name
+        holder = {"claimRef": {**claim.key._asdict(), "uid": claim.metadata.uid}}
+        for key in cache.lookup(_by_holder, claim.metadata.uid):
+            return key.name
+        for spare in (cache.get(PersistentVolume, key) for key in cache.lookup(_by_holder, None)):
+            if (spare.spec.storage_class_name, spare.spec.volume_mode) == (class_name, _mode(claim)):
+                chosen = {"annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}}
+                spare = await client.patch(spare, {"metadata": chosen, "spec": holder})
+                return (await client.patch(spare, {"status": {"phase": "Bound"}}, subresource="status")).name
+        if claim.spec.data_source:
+            if not (found := await self._source_of(client, claim)):
+                return None
+            data, size, mode = found
+            if size > claim.spec.requested_bytes:
+                return None
+            if (size, mode) != (claim.spec.requested_bytes, _mode(claim)):
+                self.ledger.violations.add(f"Claim {claim.key} does not match its source of {size} bytes, {mode}")
+            self.ledger.fill(claim, data)
+        name, size = f"pvc-{claim.metadata.uid}", str(claim.spec.requested_bytes)
+        return (
+            await client.create(PersistentVolume, self._volume(name, class_name, _mode(claim), size, **holder))
+        ).name
+
+    async def _source_of(self, client, claim):
+        """Its data, size and mode; None for as long as the provisioner or the driver would refuse it."""
+        key, of_claim = Key(claim.namespace, claim.spec.data_source.name), not claim.spec.data_source.api_group
+        source = await client.get(Claim if of_claim else VolumeSnapshot, key)
+        if not source or source.terminating or not (source.bound if of_claim else source.status.ready_to_use):
+            return None
+        if of_claim:
+            return self.ledger.data(source.metadata.uid), source.spec.requested_bytes, _mode(source)
+        content = await client.get(VolumeSnapshotContent, _content_key(source))
+        if not _is_bound_to(content, source) or content.status.snapshot_handle not in self.snapshots:
+            return None
+        return *self.snapshots[content.status.snapshot_handle], content.spec.source_volume_mode
+
+    async def _resize(self, context, key):
+        claim, _ = self._served(context.cache, key)
+        if not (claim and claim.bound and claim.capacity_bytes < claim.spec.requested_bytes):
+            return
+        if claim.spec.block or context.cache.lookup(by_mounted_claim, key):
+            self.ledger.disks[claim.metadata.uid].size = claim.spec.requested_bytes
+            status = {"capacity": claim.spec.resources.requests, "conditions": None}
         else:
-            claim = await kube.get(Claim, source["persistentVolumeClaimName"])
-            name = handle = f"snapcontent-{uid}"
-            self.snapshots[handle] = self.holds(claim), quantity.to_bytes(claim["status"]["capacity"]["storage"])
-            spec = {
-                "driver": self.name,
-                "deletionPolicy": "Delete",
-                "sourceVolumeMode": _mode(claim),
-                "volumeSnapshotClassName": snapshot["spec"]["volumeSnapshotClassName"],
-            }
-            await kube.create(VolumeSnapshotContent, name, spec=spec)
-        size = self.snapshots[handle][1]
-        status = {"snapshotHandle": handle, "readyToUse": True, "restoreSize": size}
-        bound = {"spec": {"volumeSnapshotRef": {**reference, "uid": uid}}, "status": status}
-        await kube.patch(VolumeSnapshotContent, name, bound)
-        self._bound[uid] = name
-        status = {"boundVolumeSnapshotContentName": name, "readyToUse": True, "restoreSize": quantity.from_bytes(size)}
-        await kube.patch(VolumeSnapshot, reference["name"], {"status": status})
+            status = {"conditions": _RESIZE_PENDING}
+        await context.client.patch(claim, {"status": status}, subresource="status")
 
-    async def _serve(self, kube, claim):
-        name, status = claim["metadata"]["name"], claim["status"]
-        bound = status["phase"] == "Bound"
-        if bound and quantity.to_bytes(status["capacity"]["storage"]) >= _requested(claim):
-            return
-        storage_class = await kube.get(StorageClass, claim["spec"].get("storageClassName", ""))
-        if not storage_class or storage_class["provisioner"] != self.name:
-            return
-        volumes = [volume for pod in await kube.list(Pod) for volume in pod["spec"].get("volumes", ())]
-        mounted = any(volume.get("persistentVolumeClaim", {}).get("claimName") == name for volume in volumes)
-        if bound and _mode(claim) == "Filesystem" and not mounted:
-            await kube.set_status(Claim, name, conditions=[{"type": "FileSystemResizePending", "status": "True"}])
-        elif bound:
-            await kube.set_status(Claim, name, capacity=claim["spec"]["resources"]["requests"], conditions=None)
-        elif "dataSource" in claim["spec"] and (mounted or storage_class["volumeBindingMode"] == "Immediate"):
-            try:
-                self.volumes[claim["metadata"]["uid"]] = await self._data_for(kube, claim)
-            except AssertionError as refusal:
-                self.refusals.append(str(refusal))
-            else:
-                await kube.bind(name)
+    async def _reclaim(self, context, key):
+        volume = context.cache.get(PersistentVolume, key)
+        if volume and volume.labels.get(_DRIVER) == self.name and (holder := volume.spec.claim_ref) and holder.uid:
+            claim = await context.client.get(Claim, Key(holder.namespace, holder.name))
+            if not (claim and claim.metadata.uid == holder.uid):
+                await context.client.delete(volume)
 
-    async def _data_for(self, kube, claim):
-        source = claim["spec"]["dataSource"]
-        if source["kind"] == "PersistentVolumeClaim":
-            original = await kube.get(Claim, source["name"])
-            assert (original or {}).get("status", {}).get("phase") == "Bound", "the source must be bound"
-            assert _mode(original) == _mode(claim), "the volume modes differ"
-            assert quantity.to_bytes(original["status"]["capacity"]["storage"]) == _requested(claim), "another size"
-            return self.holds(original)
-        snapshot = await kube.get(VolumeSnapshot, source["name"])
-        assert (snapshot or {}).get("status", {}).get("readyToUse"), "the snapshot is not ready"
-        content = await kube.get(VolumeSnapshotContent, snapshot["status"]["boundVolumeSnapshotContentName"])
-        assert content["spec"]["volumeSnapshotRef"]["uid"] == snapshot["metadata"]["uid"], "another's content"
-        assert content["spec"].get("sourceVolumeMode") == _mode(claim), "the volume modes differ"
-        data, size = self.snapshots[content["status"]["snapshotHandle"]]
-        assert size == _requested(claim), "another size"
-        return data
+    async def _snapshot(self, context, key):
+        client = context.client
+        if not (snapshot := context.cache.get(VolumeSnapshot, key)) or key.namespace not in self._namespaces:
+            return
+        if snapshot.terminating:
+            await self._let_go(context, snapshot)
+            return
+        if not snapshot.metadata.finalizers:
+            snapshot = await client.patch(snapshot, {"metadata": {"finalizers": [_PROTECTION]}})
+        if not snapshot.status.ready_to_use and (content := await self._content_for(client, snapshot)):
+            size = quantity.from_bytes(content.status.restore_size)
+            status = {"boundVolumeSnapshotContentName": content.name, "readyToUse": True, "restoreSize": size}
+            await client.patch(snapshot, {"status": {**status, "error": None}})
+
+    async def _content_for(self, client, snapshot):
+        key, source = _content_key(snapshot), snapshot.spec.source
+        reference = {**snapshot.key._asdict(), "uid": snapshot.metadata.uid}
+        if not (found := await client.get_json(VolumeSnapshotContent.kind, key)):
+            claim = await client.get(Claim, Key(snapshot.namespace, source.persistent_volume_claim_name))
+            if not (claim and claim.bound) or claim.terminating:
+                return None
+            self.snapshots[key.name] = self.ledger.data(claim.metadata.uid), claim.capacity_bytes
+            spec = {"driver": self.name, "deletionPolicy": "Delete", "sourceVolumeMode": _mode(claim)}
+            spec["volumeSnapshotClassName"] = snapshot.spec.volume_snapshot_class_name
+            body = {"metadata": {"name": key.name}, "spec": {**spec, "volumeSnapshotRef": reference}}
+            return await client.create(VolumeSnapshotContent, self._made_ready(body, key.name))
+        if found["spec"]["volumeSnapshotRef"] == reference:
+            return await client.get(VolumeSnapshotContent, key)
+        handle = found["spec"]["source"]["snapshotHandle"]
+        unclaimed = found["spec"]["volumeSnapshotRef"] == snapshot.key._asdict()
+        if not unclaimed or found["spec"]["driver"] != self.name or handle not in self.snapshots:
+            return None
+        found["spec"]["volumeSnapshotRef"] = reference
+        return await client.replace(VolumeSnapshotContent, self._made_ready(found, handle))
+
+    def _made_ready(self, content, handle):
+        status = {"snapshotHandle": handle, "readyToUse": True, "restoreSize": self.snapshots[handle][1]}
+        return {**content, "metadata": {**content["metadata"], "finalizers": [_PROTECTION]}, "status": status}
+
+    async def _let_go(self, context, snapshot):
+        """A snapshot stays for as long as a claim waits for it."""
+        client = context.client
+        if _is_bound_to(content := await client.get(VolumeSnapshotContent, _content_key(snapshot)), snapshot):
+            if context.cache.lookup(_by_awaited, snapshot.key):
+                return
+            await client.patch(content, {"metadata": {"annotations": {_BEING_DELETED: "yes"}}})
+            if content.spec.deletion_policy == "Delete":
+                await client.delete(content)
+        await client.patch(snapshot, {"metadata": {"finalizers": None}})
+
+    async def _release(self, context, key):
+        content = context.cache.get(VolumeSnapshotContent, key)
+        if content and content.terminating and _BEING_DELETED in content.annotations:
+            if content.spec.deletion_policy == "Delete":
+                self.snapshots.pop(content.status.snapshot_handle, None)
+            await context.client.patch(content, {"metadata": {"finalizers": None}})
+
+
+@asynccontextmanager
+async def open_driver(volumes, ledger, namespaces):
+    driver, client = Driver(volumes, ledger, namespaces), volumes.kube.client
+    await volumes.cluster_wide.install(*SNAPSHOTS, VolumeSnapshotClass)
+    await volumes.cluster_wide.create(CSIDriver, driver.name, spec={})
+    await volumes.kube.create(VolumeSnapshotClass, SNAPSHOT_CLASS, driver=driver.name)
+    try:
+        yield driver
+    finally:
+        await client.request(
+            "DELETE", PersistentVolume.kind.path(), query={"labelSelector": f"{_DRIVER}={driver.name}"}
+        )
+        for item in [each for kind in SNAPSHOTS for each in await client.list(kind, "")]:  # Or their CRDs would stay.
+            await client.patch(item, {"metadata": {"finalizers": None}})

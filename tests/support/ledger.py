@@ -1,7 +1,9 @@
-"""Which pod wrote to which claim, and every time that a promise about a disk was broken."""
+"""Who wrote what to which claim, and every time that a promise about a disk was broken."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+
+from cdi_async.api import names
 
 
 @dataclass
@@ -9,6 +11,8 @@ class Disk:
     writers: list = field(default_factory=list)  # The UIDs of pods, in order.
     whole: bool = False
     finished: bool = False  # Somebody has been told that it may be used.
+    origin: str = ""  # If no pod wrote it: the UID of the claim that first had its data.
+    size: int = 0  # As a storage driver knows it.
 
 
 class Ledger:
@@ -18,7 +22,15 @@ class Ledger:
 
     def protect(self, claim_uid):
         """It holds data from elsewhere."""
-        self.disks[claim_uid] = Disk(whole=True, finished=True)
+        self.disks[claim_uid] = Disk(whole=True, finished=True, origin=claim_uid)
+
+    def data(self, claim_uid):
+        """What a storage driver would copy now. None if that is no whole disk."""
+        disk = self.disks[claim_uid]
+        return (disk.origin or claim_uid) if disk.whole else None
+
+    def fill(self, claim, data):
+        self.disks[claim.metadata.uid] = Disk(whole=bool(data), origin=data or "")
 
     def begin(self, pod, claim):
         """A worker starts by discarding what is there."""
@@ -28,7 +40,7 @@ class Ledger:
         if disk.finished:
             self.violations.add(f"Pod {pod.key} wrote to the finished claim {claim.name}")
         disk.writers.append(pod.metadata.uid)
-        disk.whole = False
+        disk.whole, disk.origin = False, ""
 
     def complete(self, pod, claim):
         disk = self.disks[claim.metadata.uid]
@@ -48,3 +60,5 @@ class Ledger:
         disk.finished = True
         if not disk.whole:
             self.violations.add(f"{by.kind.name} {by.key} says Succeeded, but the disk is not whole")
+        elif disk.size < int(claim.annotations.get(names.CLONE_SIZE, 0)):
+            self.violations.add(f"{by.kind.name} {by.key} says Succeeded, but the disk has not grown")

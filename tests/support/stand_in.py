@@ -26,6 +26,10 @@ def _claim_volume(pod, name):
     return next((each.persistent_volume_claim for each in pod.spec.volumes if each.name == name), None)
 
 
+def _idles(pod):
+    return pod.labels.get(names.ROLE_LABEL) == names.CLONE_PREPARATION_ROLE
+
+
 def _is_spool(volume):
     return volume.name == SCRATCH_VOLUME and not volume.persistent_volume_claim
 
@@ -45,6 +49,7 @@ class StandIn:
 
     def __init__(self, *namespaces, patience=2.0):
         self.namespaces, self.ledger, self._patience = set(namespaces), Ledger(), patience
+        self.driver = None  # A `csi.Driver`, which binds the claims of its own classes.
         self._started, self._sent_to = {}, set()
 
     def controllers(self, *, collect=False):
@@ -57,6 +62,7 @@ class StandIn:
             controller(Claim, self._bind, name="binder", watches=[Watch(Pod, of_pod)], reads=[StorageClass]),
             controller(Claim, self._audit, name="auditor", watches=[Watch(DataVolume, same_name)]),
             *(self._collector(kind) for kind in (Claim, Pod, Service, Secret, ConfigMap) if collect),
+            *(self.driver.controllers() if self.driver else ()),
         ]
 
     def _get(self, context, kind, key):
@@ -67,6 +73,8 @@ class StandIn:
         if not (claim := self._get(context, Claim, key)) or claim.bound:
             return
         storage_class = context.cache.get(StorageClass, Key("", claim.spec.storage_class_name or ""))
+        if self.driver and storage_class and storage_class.provisioner == self.driver.name:
+            return
         if not (storage_class and storage_class.waits_for_consumer) or context.cache.lookup(by_mounted_claim, key):
             status = {"phase": "Bound", "capacity": {"storage": str(claim.spec.requested_bytes)}}
             await context.client.patch(claim, {"status": status}, subresource="status")
@@ -78,7 +86,9 @@ class StandIn:
         mounted = {each.name: self._get(context, Claim, each) for each in claims_of(pod)}
         if not all(claim and claim.bound for claim in mounted.values()):
             return None
-        data = _claim_volume(pod, DATA_VOLUME)
+        if any(claim.capacity_bytes < claim.spec.requested_bytes for claim in mounted.values()) and _idles(pod):
+            return None  # A volume is grown as it is mounted.
+        data = None if _idles(pod) else _claim_volume(pod, DATA_VOLUME)
         target = mounted[data.claim_name] if data and not data.read_only else None
         if data and data.read_only:
             self.ledger.read(pod, mounted[data.claim_name])

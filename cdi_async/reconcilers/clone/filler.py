@@ -166,17 +166,17 @@ class CloneFiller(Receiver):
                 return why, {}
             await SENDERS.remove(context, pod)
             return why, {names.POD_RESTARTS: str(failures + 1)}
-        await self._stop_if_written(context, pod)
+        await self._stop_if_disturbed(context, pod)
         if pending and (secret_was_late or not await companions.exists(context.client, Secret, pod.key)):
             files = await self._credentials(context, claim, config)
             with suppress(AlreadyExistsError):  # Any other refusal is the real cause.
                 await blocks.create(context.client, Secret, sender.secret_manifest(pod, claim, files))
         return why, {}
 
-    async def _stop_if_written(self, context: Context, pod: Pod) -> None:
+    async def _stop_if_disturbed(self, context: Context, pod: Pod) -> None:
         try:
             for source in filter(None, (context.cache.get(Claim, key) for key in claims_of(pod))):
-                await clone_sources.require_no_writer(context, source)
+                await clone_sources.require_undisturbed(context, source)
         except BlockedError:
             await SENDERS.remove(context, pod)  # What it reads from now on would not match what it has read.
             raise

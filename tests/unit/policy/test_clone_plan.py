@@ -1,11 +1,12 @@
 import dataclasses
 
+import msgspec
 import pytest
 
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI, CDISpec
-from cdi_async.api.common import Resources
-from cdi_async.api.storage import ClaimSpec, StorageClass, VolumeSnapshot, VolumeSnapshotContent
+from cdi_async.api.common import LabelSelector, Resources
+from cdi_async.api.storage import ClaimSpec, PersistentVolume, StorageClass, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.api.storageprofile import StorageProfile, StorageProfileStatus
 from cdi_async.policy import clone_plan
 from cdi_async.policy.clone_plan import Original, Target
@@ -19,9 +20,9 @@ CLAIM = Original(namespace="a", driver="disks", storage_class="fast", block=Fals
 SNAPSHOT = {"snapshot": True, "storage_class": None}
 
 
-def spec(size=0, mode="Filesystem"):
+def spec(size=0, mode="Filesystem", **fields):
     resources = Resources(requests={"storage": str(size)} if size else {})
-    return ClaimSpec(storage_class_name="fast", volume_mode=mode, resources=resources)
+    return ClaimSpec(storage_class_name="fast", volume_mode=mode, resources=resources, **fields)
 
 
 def storage(strategy="", snapshots="snapshots", override="", expands=True):
@@ -36,7 +37,14 @@ def source(**changes):
     return dataclasses.replace(CLAIM, **changes)
 
 
-CSI = storage("csi-clone")
+def with_volume(phase="Available", **fields):
+    offer = {"storageClassName": "fast", "capacity": {"storage": "1Gi"}, **fields}
+    volume = {"metadata": {"name": "spare"}, "spec": offer, "status": {"phase": phase}}
+    return dataclasses.replace(storage(), volumes=[msgspec.convert(volume, PersistentVolume)])
+
+
+CSI, EXISTING = storage("csi-clone"), "copy ExistingVolume"
+RESERVED = {"storageClassName": "", "claimRef": {"namespace": "a", "name": "disk"}}
 CHOICES = {
     "a snapshot by default": (CLAIM, {}, storage(), "snapshot"),
     "the profile": (CLAIM, {}, CSI, "csi-clone"),
@@ -51,6 +59,16 @@ CHOICES = {
     "larger": (CLAIM, {"spec": spec(GIB + 1)}, CSI, "csi-clone"),
     "larger, with no expansion": (CLAIM, {"spec": spec(GIB + 1)}, storage(expands=False), "copy NoVolumeExpansion"),
     "as large, with no expansion": (CLAIM, {"spec": spec(GIB)}, storage(expands=False), "snapshot"),
+    "a volume by name": (CLAIM, {"spec": spec(volume_name="spare")}, CSI, EXISTING),
+    "a volume by label": (CLAIM, {"spec": spec(selector=LabelSelector())}, CSI, EXISTING),
+    "a spare volume that fits until the claim is grown": (CLAIM, {"spec": spec(2 * GIB)}, with_volume(), EXISTING),
+    "one reserved for it": (CLAIM, {}, with_volume(**RESERVED), EXISTING),
+    "one reserved for another": (CLAIM, {}, with_volume(claimRef={"namespace": "a", "name": "other"}), "snapshot"),
+    "one that is too small": (CLAIM, {}, with_volume(capacity={"storage": "1Mi"}), "snapshot"),
+    "one of another class": (CLAIM, {}, with_volume(storageClassName="slow"), "snapshot"),
+    "one of another mode": (CLAIM, {}, with_volume(volumeMode="Block"), "snapshot"),
+    "one with other access": (CLAIM, {"spec": spec(access_modes=("ReadWriteMany",))}, with_volume(), "snapshot"),
+    "one that is released": (CLAIM, {}, with_volume("Released"), "snapshot"),
     "another namespace": (source(namespace="b"), {}, CSI, "snapshot CrossNamespaceClone"),
     "a late consumer": (CLAIM, {"binds_at_once": False}, CSI, "snapshot WaitsForFirstConsumer"),
     "a snapshot is restored whatever the profile": (source(**SNAPSHOT), {}, storage("copy", ""), "snapshot"),
@@ -62,7 +80,7 @@ CHOICES = {
 
 @pytest.mark.parametrize(("original", "target", "offered", "expected"), CHOICES.values(), ids=CHOICES)
 def test_the_fastest_strategy_that_works_is_chosen(original, target, offered, expected):
-    choice = clone_plan.choose(original, Target(**{"namespace": "a", "spec": spec(), **target}), offered)
+    choice = clone_plan.choose(original, Target(**{"key": Key("a", "disk"), "spec": spec(), **target}), offered)
     strategy, _, reason = expected.partition(" ")
     assert (choice.strategy, choice.why_not_faster.reason if choice.why_not_faster else "") == (strategy, reason)
     assert choice.fell_back == (reason not in ("", "CopyConfigured"))

@@ -79,5 +79,6 @@ async def ready_content(clone: Clone, snapshot: VolumeSnapshot) -> VolumeSnapsho
         return content
     if error := snapshot.status.error:
         raise unfit(f"The source snapshot {snapshot.key} has an error: {error.message:.500}")
-    message = f"The source snapshot {snapshot.key} is not ready to use. The clone starts by itself when it is."
+    cause = ": it is being deleted" if snapshot.terminating else ""
+    message = f"The source snapshot {snapshot.key} is not ready to use{cause}. The clone starts by itself when it is."
     raise waiting(Why(clone_sources.NOT_READY, message), poll=True)

@@ -12,8 +12,8 @@ from cdi_async.policy.pod_report import report
 from cdi_async.policy.refusals import Why, is_refusal, refusal
 from cdi_async.policy.requests import count, is_filled
 from cdi_async.policy.worker_pod import PodPlan, Program, claim_mount
-from cdi_async.reconcilers.datavolume.clones import finding, snapshots
-from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone
+from cdi_async.reconcilers.datavolume.clones import finding, provenance, snapshots
+from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, TEMPORARIES, Clone
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import ApiError, Key, metadata_patch
 from cdi_async.transfers import clone_sources, temporaries
@@ -38,7 +38,7 @@ async def advance(clone: Clone, claim: Claim) -> tuple[Claim, Why | None]:
         if source := _copied_snapshot(clone.volume, claim):
             await _restore(clone, source, claim)
             return claim, None
-        return await _finish(clone, claim)
+        return await _finish(clone, claim) if claim.bound else (claim, await _bind(clone, claim))
     except (HoldError, BlockedError) as stop:
         return claim, stop.why
 
@@ -46,43 +46,47 @@ async def advance(clone: Clone, claim: Claim) -> tuple[Claim, Why | None]:
 async def _restore(clone: Clone, source: CloneSource, claim: Claim) -> None:
     cache = clone.context.cache
     await clone.require(source)
-    if cache.get(Claim, restored_claim(clone.volume, source.key)):
+    if (restored := cache.get(Claim, restored_claim(clone.volume, source.key))) and restored.bound:
+        await clone_sources.require_provisioned(clone.context.client, restored)
         return
     if not (snapshot := cache.get(VolumeSnapshot, source.key)):
         raise BlockedError(clone_sources.missing(source))
     original = Original.of_snapshot(snapshot, await finding.ready_content(clone, snapshot))
-    await snapshots.restore_for_copy(clone, snapshot, original, claim.spec)
+    if not restored:
+        await snapshots.restore_for_copy(clone, snapshot, original, claim.spec)
+
+
+async def _bind(clone: Clone, claim: Claim) -> Why | None:
+    if not claim.spec.volume_name and await provenance.cannot_be_filled(clone, claim):
+        await clone.context.client.delete(claim, if_unchanged=True)  # It holds nothing, and the clone starts over.
+        return None
+    if leaving := provenance.source_is_leaving(clone, claim):
+        return leaving
+    storage_class = clone.storage.storage_class(claim.spec.storage_class_name)
+    forced = storage_class and storage_class.waits_for_consumer and not waits_for_binding(claim, clone.storage.config)
+    return await _mount(clone, claim) if forced else None
 
 
 async def _finish(clone: Clone, claim: Claim) -> tuple[Claim, Why | None]:
     client, size = clone.context.client, count(claim.annotations[names.CLONE_SIZE])
-    if not claim.bound:
-        if await _lost_its_snapshot(clone, claim):
-            await client.delete(claim, if_unchanged=True)  # Nothing was written to it, and the clone starts over.
-            return claim, None
-        storage_class = clone.storage.storage_class(claim.spec.storage_class_name)
-        waits = storage_class and storage_class.waits_for_consumer
-        forced = waits and not waits_for_binding(claim, clone.storage.config)
-        return claim, await _mount(clone, claim) if forced else None
+    await clone_sources.require_provisioned(client, claim)
+    if await provenance.may_hold_other_data(clone, claim):
+        await client.delete(claim, if_unchanged=True)  # Nobody was told that it is filled, and the clone starts over.
+        return claim, None
+    vouched_for: dict[str, str | None] = {SOURCE_UID: None}  # What becomes of the source no longer matters.
     if claim.capacity_bytes >= size:
-        done = {names.POD_PHASE: "Succeeded", names.CLONE_OF: "true"}
+        done = vouched_for | {names.POD_PHASE: "Succeeded", names.CLONE_OF: "true"}
         return await client.patch(claim, metadata_patch(claim, annotations=done)), None
     if claim.spec.requested_bytes < size:
+        larger = {"spec": {"resources": {"requests": {"storage": str(size)}}}}
         try:
-            return await client.patch(claim, {"spec": {"resources": {"requests": {"storage": str(size)}}}}), None
+            return await client.patch(claim, metadata_patch(claim, annotations=vouched_for) | larger), None
         except ApiError as error:
             if not is_refusal(error):
                 raise
             return claim, refusal(f"Growing PVC {claim.name} to {sizes.readable(size)}", error, "ExpansionRefused")
     needs_node = any(each.type == "FileSystemResizePending" for each in claim.status.conditions)
     return claim, await _mount(clone, claim) if needs_node else None
-
-
-async def _lost_its_snapshot(clone: Clone, claim: Claim) -> bool:
-    key = Key(claim.namespace, snapshots.temporary_name(clone.volume))
-    if not (claim.spec.data_source and claim.spec.data_source.name == key.name) or claim.spec.volume_name:
-        return False
-    return not (clone.context.cache.get(VolumeSnapshot, key) or await clone.context.client.get(VolumeSnapshot, key))
 
 
 async def _mount(clone: Clone, claim: Claim) -> Why | None:

@@ -13,7 +13,15 @@ from cdi_async.policy.refusals import Why
 from cdi_async.policy.rendering import claim_size, default_class, with_modes, with_size
 from cdi_async.reconcilers.datavolume import ordering
 from cdi_async.reconcilers.datavolume.clones import finding, measuring, snapshots
-from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone, UnderwayError, unfit, waiting
+from cdi_async.reconcilers.datavolume.clones.steps import (
+    SOURCE_UID,
+    TEMPORARIES,
+    Clone,
+    UnderwayError,
+    temporary_name,
+    unfit,
+    waiting,
+)
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Key
 from cdi_async.transfers import clone_sources
@@ -45,7 +53,7 @@ async def _order(clone: Clone) -> Order:
     content = None
     if isinstance(source, Claim):
         # Once its snapshot is ready, a source is free to be used.
-        taken = clone.context.cache.get(VolumeSnapshot, Key(source.namespace, snapshots.temporary_name(clone.volume)))
+        taken = clone.context.cache.get(VolumeSnapshot, Key(source.namespace, temporary_name(clone.volume)))
         if not (taken and taken.status.ready_to_use and not taken.terminating):
             await clone_sources.require_readable(clone.context, source)
         original = Original.of_claim(source, clone.storage)
@@ -87,7 +95,7 @@ def _target(clone: Clone, spec: ClaimSpec) -> Target:
     honoured = clone.storage.config.enabled(names.HONOR_WAIT_FOR_FIRST_CONSUMER)
     waits = storage_class and storage_class.waits_for_consumer and honoured
     return Target(
-        namespace=clone.volume.namespace,
+        key=clone.volume.key,
         spec=spec,
         binds_at_once=not waits or names.BIND_IMMEDIATELY in clone.volume.annotations,
         has_csi_driver=bool(storage_class and cache.get(CSIDriver, Key("", storage_class.provisioner))),
@@ -136,4 +144,5 @@ async def _by_driver(
     storage_class = clone.storage.storage_class(spec.storage_class_name)
     if not (storage_class and storage_class.allow_volume_expansion):
         final = first  # They differ only by the profile's minimum, which the source met.
-    return Order(replace(with_size(spec, first), data_source=data_source), {names.CLONE_SIZE: str(final)})
+    asked = {names.CLONE_SIZE: str(final), SOURCE_UID: source.metadata.uid}
+    return Order(replace(with_size(spec, first), data_source=data_source), asked)

@@ -1,23 +1,19 @@
 """The snapshot from which a driver fills a clone's claim, and the claim from which a snapshot is copied."""
 
 from cdi_async.api import names
-from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, StorageClass, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.policy.clone_plan import Original
+from cdi_async.policy.clone_plan import Original, existing_volume
 from cdi_async.policy.clone_source import restored_claim
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.rendering import Storage
+from cdi_async.policy.rendering import Storage, with_size
 from cdi_async.reconcilers.datavolume.clones.finding import content_of
-from cdi_async.reconcilers.datavolume.clones.steps import Clone, UnderwayError, unfit
+from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, Clone, UnderwayError, temporary_name, unfit
 from cdi_async.runtime import Key
 from cdi_async.transfers import temporaries
+from cdi_async.transfers.freshness import confirm
 
 TAKING = "SnapshotForSmartCloneInProgress"
 RESTORING = "CloneFromSnapshotSourceInProgress"
-
-
-def temporary_name(volume: DataVolume) -> str:
-    return f"tmp-snapshot-{volume.metadata.uid}"
 
 
 def as_data_source(snapshot: VolumeSnapshot) -> ClaimSource:
@@ -35,10 +31,15 @@ async def _ready(clone: Clone, snapshot: VolumeSnapshot, phase: str, message: st
 
 async def take(clone: Clone, source: Claim, snapshot_class: str) -> tuple[VolumeSnapshot, VolumeSnapshotContent]:
     metadata = temporaries.metadata(Key(source.namespace, temporary_name(clone.volume)), clone.volume)
+    metadata["annotations"][SOURCE_UID] = source.metadata.uid
     spec = {"source": {"persistentVolumeClaimName": source.name}, "volumeSnapshotClassName": snapshot_class}
     snapshot = await clone.ensure(VolumeSnapshot, {"metadata": metadata, "spec": spec}, TAKING)
+    if snapshot.annotations.get(SOURCE_UID) != source.metadata.uid:
+        raise unfit(f"The source pvc {source.key} was replaced, so its snapshot is taken anew.", poll=True)
     message = f"Creating snapshot for smart-clone is in progress (for pvc {source.key})"
-    return snapshot, await _ready(clone, snapshot, TAKING, message)
+    content = await _ready(clone, snapshot, TAKING, message)
+    await confirm(clone.context.client, source)
+    return snapshot, content
 
 
 async def bring_home(
@@ -77,15 +78,21 @@ def restoring_class(original: Original, spec: ClaimSpec, storage: Storage) -> St
 
 
 async def restore_for_copy(clone: Clone, snapshot: VolumeSnapshot, original: Original, target: ClaimSpec) -> None:
-    metadata = temporaries.metadata(restored_claim(clone.volume, snapshot.key), clone.volume)
+    key = restored_claim(clone.volume, snapshot.key)
+    block = target.block if original.block is None else original.block
+    spec = ClaimSpec(
+        access_modes=("ReadWriteOnce",),
+        volume_mode="Block" if block else "Filesystem",
+        storage_class_name=restoring_class(original, target, clone.storage).name,
+        data_source=as_data_source(snapshot),
+    )
+    spec = with_size(spec, original.capacity or target.requested_bytes)
+    if existing := existing_volume(key, spec, clone.storage):
+        raise unfit(
+            f"A claim that restores the source snapshot would be bound to PersistentVolume {existing}, and stay "
+            "without the data. Remove that volume, or reserve it with a claimRef."
+        )
+    metadata = temporaries.metadata(key, clone.volume)
     metadata["annotations"][names.CONTENT_TYPE] = clone.volume.spec.content_type or "kubevirt"
     metadata["labels"]["velero.io/exclude-from-backup"] = "true"
-    block = target.block if original.block is None else original.block
-    spec = {
-        "accessModes": ["ReadWriteOnce"],
-        "volumeMode": "Block" if block else "Filesystem",
-        "storageClassName": restoring_class(original, target, clone.storage).name,
-        "resources": {"requests": {"storage": str(original.capacity or target.requested_bytes)}},
-        "dataSource": as_data_source(snapshot),
-    }
     await clone.ensure(Claim, {"metadata": metadata, "spec": spec})

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
@@ -17,11 +18,17 @@ from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.temporaries import Temporaries
 
 SCHEDULED = "CloneScheduled"
+SOURCE_UID = names.CLONE_SOURCE_LABEL  # As an annotation: the object that a driver is to make this one from.
 TEMPORARIES = Temporaries(DataVolume, Pod, Claim, VolumeSnapshot, VolumeSnapshotContent)
 
 
 class UnderwayError(HoldError):
     """A hold during which the clone's temporary objects are needed. Any other removes them."""
+
+
+def temporary_name(volume: DataVolume) -> str:
+    """Of its snapshot, and of a mirror's two objects."""
+    return f"tmp-snapshot-{volume.metadata.uid}"
 
 
 def waiting(why: Why, *, poll: bool = False) -> HoldError:

@@ -5,78 +5,62 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.core import Event, Pod
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.api.storageprofile import StorageProfile
-from tests.support.clones import pvc, storage
-from tests.support.csi import Driver
-from tests.support.kube import annotations, unique
-from tests.support.volumes import uid
+from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot
+from tests.support.clones import pvc, snapshot, storage
+from tests.support.csi import SNAPSHOTS, open_driver
+from tests.support.kube import annotations
+from tests.support.ledger import Ledger
+from tests.support.volumes import size, uid
 from tests.support.waiting import eventually
-
-SNAPSHOTS = (VolumeSnapshot, VolumeSnapshotContent)
 
 
 @pytest.fixture
 async def driver(clones):
-    driver = Driver(unique("driver"), clones.kube, clones.images)
-    await clones.volumes.cluster_wide.install(*SNAPSHOTS)
-    await clones.volumes.cluster_wide.create(CSIDriver, driver.name, spec={})
-    yield driver
-    assert not driver.refusals
+    namespaces = {clones.kube.namespace, clones.images.namespace}
+    async with open_driver(clones.volumes, Ledger(), namespaces) as driver:
+        yield driver
+    assert not driver.ledger.violations
 
 
-async def storage_class(clones, driver, strategy, **fields):
-    name = await clones.volumes.storage_class(provisioner=driver.name, allowVolumeExpansion=True, **fields)
-    await clones.kube.create(StorageProfile, name, spec={})
-    await clones.kube.set_status(StorageProfile, name, cloneStrategy=strategy, snapshotClass="snapshots")
-    return name
-
-
-async def golden(kube, driver, class_name, mode="Filesystem"):
-    claim = await kube.claim("golden", spec={"storageClassName": class_name, "volumeMode": mode}, bound=True)
-    driver.volumes[uid(claim)] = "golden data"
-    return claim
-
-
-async def cloned(clones, driver, name, strategy):
+async def cloned(clones, driver, name, source, strategy):
     volume = await clones.volumes.phase(name, "Succeeded")
     claim = await clones.kube.get(Claim, name)
-    assert driver.holds(claim) == "golden data"
+    assert driver.ledger.data(uid(claim)) == uid(source)
     assert annotations(volume)[names.CLONE_TYPE] == annotations(claim)[names.CLONE_TYPE] == strategy
     return claim
 
 
 async def test_a_csi_clone_succeeds_only_once_it_is_bound_and_grown(clones, driver):
     kube, volumes = clones.kube, clones.volumes
-    fast = await storage_class(clones, driver, "csi-clone")
-    source = await golden(kube, driver, fast)
+    fast = await driver.storage_class("csi-clone")
+    golden = await driver.filled_claim(kube, "golden", fast)
     async with clones.running():
         await volumes.data_volume("same", pvc(kube), storage=storage(storageClassName=fast))
         await volumes.data_volume("larger", pvc(kube), pvc=storage("3Gi", storageClassName=fast))
         for name in ("same", "larger"):
             await volumes.phase(name, "CSICloneInProgress")
-        await driver.step()
-        assert names.CLONE_FALLBACK_REASON not in annotations(await cloned(clones, driver, "same", "csi-clone"))
-        await volumes.phase("larger", "PrepClaimInProgress")
+        async with driver.running("provisioner"):
+            same = await cloned(clones, driver, "same", golden, "csi-clone")
+            await volumes.phase("larger", "PrepClaimInProgress")
+        assert names.CLONE_FALLBACK_REASON not in annotations(same)
         about = {"kind": Claim.kind.name, "namespace": kube.namespace, "uid": uid(await kube.get(Claim, "larger"))}
         failure = {"type": "Warning", "reason": "VolumeResizeFailed", "message": "the pool is full"}
         await kube.create(Event, "resizer", involvedObject=about, **failure)
         await volumes.says("larger", "Running", "VolumeResizeFailed", "the pool is full")
         async with driver.running():
-            assert (await cloned(clones, driver, "larger", "csi-clone"))["status"]["capacity"] == {
-                "storage": str(3 * 2**30)
-            }
+            larger = await cloned(clones, driver, "larger", golden, "csi-clone")
+        assert larger["status"]["capacity"] == {"storage": str(3 * 2**30)}
         await kube.event("larger", "CSICloneInProgress", f"(for pvc {kube.namespace}/golden)")
         await kube.event("larger", "CloneSucceeded")
         await clones.nothing_is_left(*SNAPSHOTS)
-    assert await kube.get(Claim, "golden") == source
+    assert await kube.get(Claim, "golden") == golden
 
 
 async def test_a_snapshot_crosses_namespaces_by_a_mirror_and_is_kept_until_the_claim_is_bound(clones, driver):
     kube, images, volumes = clones.kube, clones.images, clones.volumes
     await volumes.configure(featureGates=[names.HONOR_WAIT_FOR_FIRST_CONSUMER])
-    lazy = await storage_class(clones, driver, "csi-clone", volumeBindingMode="WaitForFirstConsumer")
-    await golden(images, driver, lazy)
+    lazy = await driver.storage_class("csi-clone", volumeBindingMode="WaitForFirstConsumer")
+    golden = await driver.filled_claim(images, "golden", lazy)
     async with clones.webhook(), clones.running():
         for name in ("copy", "abandoned"):
             await volumes.data_volume(name, pvc(images), storage=storage(storageClassName=lazy))
@@ -90,36 +74,36 @@ async def test_a_snapshot_crosses_namespaces_by_a_mirror_and_is_kept_until_the_c
             assert not await kube.list(Pod)
 
             await kube.delete(DataVolume, "abandoned")
+            await kube.delete(Claim, "abandoned")  # As the garbage collector would.
             await kube.annotate(DataVolume, "copy", {names.BIND_IMMEDIATELY: "true"})
-            await cloned(clones, driver, "copy", "snapshot")
+            await cloned(clones, driver, "copy", golden, "snapshot")
             await clones.nothing_is_left(*SNAPSHOTS)
             await eventually(lambda: not driver.snapshots)
 
 
 async def test_a_snapshot_source_is_restored_or_else_copied_and_is_never_removed(clones, driver):
     kube, images, volumes = clones.kube, clones.images, clones.volumes
-    fast = await storage_class(clones, driver, "snapshot")
-    await golden(images, driver, fast, "Block")
-    source = {"snapshot": {"namespace": images.namespace, "name": "kept"}}
+    fast = await driver.storage_class("snapshot")
+    golden = await driver.filled_claim(images, "golden", fast, "Block")
+    source = snapshot(images)
     async with clones.webhook(), clones.running():
         await volumes.data_volume("restored", source, storage=storage(storageClassName=fast, volumeMode="Block"))
         await volumes.data_volume("copied", source, storage=storage(storageClassName=fast))
         await volumes.says("restored", "Bound", "CloneWithoutSource", "The source snapshot kept doesn't exist")
-        spec = {"source": {"persistentVolumeClaimName": "golden"}, "volumeSnapshotClassName": "snapshots"}
-        await images.create(VolumeSnapshot, "kept", spec=spec)
+        await driver.snapshot(images, "kept", of="golden")
         await volumes.says("restored", "Bound", "CloneSourceNotReady", "not ready to use")
         async with driver.running():
-            await cloned(clones, driver, "restored", "snapshot")
+            await cloned(clones, driver, "restored", golden, "snapshot")
             await kube.event("restored", "CloneSucceeded", f"from {images.namespace}/kept")
 
             await kube.event("copied", "IncompatibleVolumeModes")
             temporary = f"tmp-source-pvc-{uid(await kube.get(DataVolume, 'copied'))}"
-            assert driver.holds(await images.until(Claim, temporary, driver.holds)) == "golden data"
+            restored = await images.until(Claim, temporary, lambda it: it["status"]["phase"] == "Bound")
+            assert driver.ledger.data(uid(restored)) == uid(golden)
             sender = await clones.copy("copied", images)
             assert sender["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"] == temporary
             await volumes.phase("copied", "Succeeded")
             await clones.nothing_is_left(*SNAPSHOTS)
-        await driver.step()
     assert (await kube.get(Claim, "copied"))["spec"]["resources"]["requests"] == {"storage": "1138166334"}
     assert len(driver.snapshots) == len(await images.list(VolumeSnapshot)) == 1
 
@@ -127,21 +111,125 @@ async def test_a_snapshot_source_is_restored_or_else_copied_and_is_never_removed
 async def test_a_snapshot_that_fails_is_reported_and_one_that_is_deleted_is_taken_again(clones, driver):
     kube, volumes = clones.kube, clones.volumes
     await volumes.configure(featureGates=[names.HONOR_WAIT_FOR_FIRST_CONSUMER])
-    lazy = await storage_class(clones, driver, "snapshot", volumeBindingMode="WaitForFirstConsumer")
-    await golden(kube, driver, lazy)
+    lazy = await driver.storage_class("snapshot", volumeBindingMode="WaitForFirstConsumer")
+    golden = await driver.filled_claim(kube, "golden", lazy)
     async with clones.running():
-        name = (
-            f"tmp-snapshot-{uid(await volumes.data_volume('copy', pvc(kube), storage=storage(storageClassName=lazy)))}"
-        )
+        volume = await volumes.data_volume("copy", pvc(kube), storage=storage(storageClassName=lazy))
+        name = f"tmp-snapshot-{uid(volume)}"
         await kube.until(VolumeSnapshot, name)
         await kube.patch(VolumeSnapshot, name, {"status": {"error": {"message": "the pool is full"}}})
         await volumes.says("copy", "Bound", "ErrSnapshotFailed", "the pool is full")
-        await kube.patch(VolumeSnapshot, name, {"status": None})
         async with driver.running():
             assert "finalizers" not in (await volumes.phase("copy", "WaitForFirstConsumer"))["metadata"]
             first = await kube.get(Claim, "copy")
             await kube.delete(VolumeSnapshot, name)
             await kube.until(Claim, "copy", lambda it: uid(it) != uid(first))
             await volumes.foreign_pod("guest", "copy")
-            await cloned(clones, driver, "copy", "snapshot")
+            await cloned(clones, driver, "copy", golden, "snapshot")
             await clones.nothing_is_left(*SNAPSHOTS)
+
+
+async def test_a_mirror_whose_original_is_deleted_is_made_anew(clones, driver):
+    kube, images, volumes = clones.kube, clones.images, clones.volumes
+    await volumes.configure(featureGates=[names.HONOR_WAIT_FOR_FIRST_CONSUMER])
+    lazy = await driver.storage_class("snapshot", volumeBindingMode="WaitForFirstConsumer")
+    golden = await driver.filled_claim(images, "golden", lazy)
+    await driver.snapshot(images, "kept", of="golden")
+    sources = {"of-claim": pvc(images), "of-snapshot": snapshot(images)}
+    async with clones.webhook(), driver.running():
+        async with clones.running():
+            for name, source in sources.items():
+                await volumes.data_volume(name, source, storage=storage(storageClassName=lazy))
+                await volumes.phase(name, "WaitForFirstConsumer")
+        await kube.client.request("DELETE", VolumeSnapshot.kind.path(images.namespace))
+        await images.gone(VolumeSnapshot, "kept")
+        await eventually(lambda: not driver.snapshots)
+        await driver.snapshot(images, "kept", of="golden")
+        async with clones.running():
+            for name in sources:
+                await volumes.foreign_pod(name, name)
+                await cloned(clones, driver, name, golden, "snapshot")
+            await clones.nothing_is_left(*SNAPSHOTS)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "phase"), [("csi-clone", "CSICloneInProgress"), ("snapshot", "SnapshotForSmartCloneInProgress")]
+)
+async def test_a_source_that_was_replaced_unseen_is_not_cloned_half_filled(clones, driver, strategy, phase):
+    kube, volumes = clones.kube, clones.volumes
+    fast = await driver.storage_class(strategy)
+    await driver.filled_claim(kube, "golden", fast)
+    async with clones.running():
+        volume = await volumes.data_volume("copy", pvc(kube), storage=storage(storageClassName=fast))
+        await volumes.phase("copy", phase)
+    await kube.delete(Claim, "golden")
+    importing = {names.IMPORT_ENDPOINT: "http://example.com/a.img"}
+    second = await kube.claim("golden", spec={"storageClassName": fast}, annotations=importing, bound=True)
+    async with driver.running():
+        if strategy == "snapshot":
+            await kube.until(VolumeSnapshot, f"tmp-snapshot-{uid(volume)}", lambda it: it["status"]["readyToUse"])
+        else:
+            await kube.until(Claim, "copy", lambda it: it["status"]["phase"] == "Bound")
+        async with clones.running():
+            await volumes.says("copy", "Bound", "CloneSourceNotReady", "still being filled")
+            driver.ledger.protect(uid(second))
+            await kube.annotate(Claim, "golden", {names.POD_PHASE: "Succeeded"})
+            await cloned(clones, driver, "copy", second, strategy)
+
+
+async def test_a_csi_clone_follows_a_source_that_grows_and_names_one_that_is_being_deleted(clones, driver):
+    kube, volumes = clones.kube, clones.volumes
+    fast = await driver.storage_class("csi-clone")
+    golden = await driver.filled_claim(kube, "golden", fast, "Block")
+    wish = storage(storageClassName=fast, volumeMode="Block")
+    async with clones.running():
+        await volumes.data_volume("copy", pvc(kube), storage=wish)
+        await volumes.phase("copy", "CSICloneInProgress")
+        await kube.patch(Claim, "golden", {"spec": size("2Gi"), "metadata": {"finalizers": ["example.com/hold"]}})
+        async with driver.running():
+            await cloned(clones, driver, "copy", golden, "csi-clone")
+
+        await volumes.data_volume("late", pvc(kube), storage=wish)
+        await volumes.phase("late", "CSICloneInProgress")
+        await kube.delete(Claim, "golden")
+        await volumes.says("late", "Running", "CloneSourceNotReady", "is being deleted")
+        await kube.patch(Claim, "golden", {"metadata": {"finalizers": None}})
+        await volumes.says("late", "Bound", "CloneWithoutSource")
+
+
+async def test_a_volume_that_exists_already_is_copied_into_and_never_passes_for_a_clone(clones, driver):
+    kube, volumes = clones.kube, clones.volumes
+    fast = await driver.storage_class("csi-clone")
+    await driver.filled_claim(kube, "golden", fast)
+    async with clones.running():
+        await volumes.data_volume("surprised", pvc(kube), storage=storage(storageClassName=fast))
+        await volumes.phase("surprised", "CSICloneInProgress")
+        spare = await driver.spare_volume(fast)
+        await volumes.data_volume("warned", pvc(kube), storage=storage("1Gi", storageClassName=fast))
+        await kube.event("warned", "ExistingVolume", spare["metadata"]["name"])
+        await driver.spare_volume(fast)
+        async with driver.running():
+            await volumes.says("surprised", "Running", "ErrVolumeNotCloned", "existed already")
+            await clones.copy("warned", kube)
+            await volumes.phase("warned", "Succeeded")
+    assert (await kube.get(DataVolume, "surprised"))["status"]["phase"] != "Succeeded"
+
+
+async def test_a_volume_that_exists_already_is_not_read_in_place_of_a_snapshot(clones, driver):
+    kube, volumes = clones.kube, clones.volumes
+    fast, plain = await driver.storage_class("snapshot"), await volumes.storage_class()
+    await driver.filled_claim(kube, "golden", fast)
+    await driver.snapshot(kube, "kept", of="golden")
+    spare = (await driver.spare_volume(fast))["metadata"]["name"]
+    async with clones.running(), driver.running("snapshotter"):
+        volume = await volumes.data_volume("copy", snapshot(kube), pvc=storage("1Gi", storageClassName=plain))
+        await volumes.says("copy", "Running", "CloneValidationFailed", spare)
+        await kube.delete(PersistentVolume, spare)
+        restored = f"tmp-source-pvc-{uid(volume)}"
+        sender = await clones.start_server("copy")
+        await kube.until(Pod, sender)
+        await driver.spare_volume(fast)
+        async with driver.running("provisioner"):
+            await kube.until(Claim, restored, lambda it: it["status"]["phase"] == "Bound")
+        await volumes.says("copy", "Running", "ErrVolumeNotCloned", restored)
+        await kube.gone(Pod, sender)
