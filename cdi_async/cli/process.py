@@ -5,6 +5,8 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from cdi_async.cli import heap
+
 T = TypeVar("T")
 
 
@@ -15,7 +17,12 @@ def run(main: Callable[[], Awaitable[T]]) -> T:
 
 def serve(main: Callable[[], Awaitable[None]]) -> None:
     """Like `run`, for a program that works until it is told to stop: after a signal it exits with 0."""
-    _run(main, stopping_is_normal=True)
+
+    async def tidily() -> None:
+        heap.keep_tidy(asyncio.get_running_loop())
+        await main()
+
+    _run(tidily, stopping_is_normal=True)
 
 
 def report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

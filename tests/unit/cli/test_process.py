@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 
 from cdi_async.cli.process import report_loop_error
 
@@ -8,3 +10,28 @@ async def test_only_an_abandoned_handshake_goes_unreported(caplog):
         context = {"message": "Fatal error on SSL protocol", "exception": RuntimeError(cause)}
         report_loop_error(asyncio.get_running_loop(), context)
     assert [str(record.exc_info[1]) for record in caplog.records] == ["something else"]
+
+
+IDLE_SERVER = """
+import asyncio, gc, weakref
+from cdi_async.cli import heap, process
+
+class Connection: ...
+
+async def main():
+    for _ in range(2):
+        freed, broken = asyncio.Event(), Connection()
+        broken.error = broken
+        weakref.finalize(broken, freed.set)
+        del broken
+        await freed.wait()
+    print("freed")
+
+gc.disable()
+heap.INTERVAL_SECONDS = 0.01
+process.serve(main)
+"""
+
+
+def test_a_server_frees_cycles_that_python_would_never_look_at():
+    assert subprocess.check_output([sys.executable, "-c", IDLE_SERVER], text=True, timeout=60) == "freed\n"
