@@ -152,12 +152,13 @@ class StandIn:
         async def collect(context, key):
             item = self._get(context, kind, key)
             if not (item and item.controller and (owner_kind := _OWNERS.get(item.controller.kind))):
-                return
+                return None
             owner_key, wanted = Key(key.namespace, item.controller.name), item.controller.uid
             if (cached := context.cache.get(owner_kind, owner_key)) and cached.metadata.uid == wanted:
-                return
-            if not ((live := await context.client.get(owner_kind, owner_key)) and live.metadata.uid == wanted):
-                await context.client.delete(item, if_unchanged=True)
+                return None
+            if (live := await context.client.get(owner_kind, owner_key)) and live.metadata.uid == wanted:
+                return _SOON  # It could go before the cache has seen it come.
+            return await context.client.delete(item, if_unchanged=True)
 
         def dependents(cache, owner):
             return cache.lookup(by_owner, owner.metadata.uid)

@@ -22,14 +22,14 @@ def _source(claim: Claim) -> tuple[Key, ...]:
     return (source,) if source and is_unfinished(claim) and not claim.terminating else ()
 
 
-def is_starved(claim: Claim) -> bool:
+def _is_starved(claim: Claim) -> bool:
     """Whether its target's pod has found room, and its source's has not."""
     reason, message = condition_of(claim, names.SOURCE_RUNNING_CONDITION)
     return reason == QUOTA or (reason == "Unschedulable" and any(words in message for words in _NODES_ARE_FULL))
 
 
 by_source = Index(Claim, _source)
-_starved = Index(Claim, lambda claim: (True,) if _source(claim) and is_starved(claim) else ())
+_starved = Index(Claim, lambda claim: (True,) if _source(claim) and _is_starved(claim) else ())
 
 
 def _claims(cache: Cache, keys: Iterable[Key]) -> list[Claim]:
@@ -63,4 +63,4 @@ def queued(cache: Cache, claim: Claim, source: Key, config: Config) -> Why | Non
 def must_give_way(cache: Cache, claim: Claim) -> bool:
     """Of the copies that lack room for their source's pod, all but the oldest give up their target's for a while."""
     others = _claims(cache, cache.lookup(_starved, True))
-    return is_starved(claim) and any(_seniority(each) < _seniority(claim) for each in others)
+    return _is_starved(claim) and any(_seniority(each) < _seniority(claim) for each in others)
