@@ -93,7 +93,6 @@ async def _document(content: Json, _: web.Request) -> web.Response:
 async def api_server(
     address: tuple[str | None, int],
     *,
-    namespace: str,
     tls_directory: Path,
     signing_key: Path,
     token_lifetime: timedelta = tokens.LIFETIME,
@@ -105,7 +104,7 @@ async def api_server(
     watched = Source(ConfigMap, namespace=where.namespace, fields=f"metadata.name={where.name}")
     async with surroundings(kubeconfig, watched) as cluster:
         settings = partial(cluster.cache.get, ConfigMap, where)
-        context = admission.Context(cluster.client, namespace, key)
+        context = admission.Context(cluster.client, key)
         server = Server("cdi_apiserver")
         router = server.app.router
         router.add_post(discovery.CREATE_PATH, _TokenApi(context, settings, token_lifetime).create)

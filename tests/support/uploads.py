@@ -191,7 +191,6 @@ class Uploads(Pods):
     def api(self, **options):
         return api_server(
             LOOPBACK,
-            namespace=self.kube.namespace,
             tls_directory=self.tls,
             signing_key=self.directory / "id_rsa",
             **{"kubeconfig": self.kube.sandbox.kubeconfig, **options},

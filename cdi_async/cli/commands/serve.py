@@ -15,8 +15,6 @@ from cdi_async.cli.options import Kubeconfig, LogLevel, address_option, host_and
 serve = typer.Typer(no_args_is_help=True, help="Run one of the installation's servers.")
 
 Address = Annotated[str, address_option("Where to serve HTTPS.")]
-# The operator tells every component its namespace, but a server does the same wherever it runs.
-InstallNamespace = Annotated[str, typer.Option("--namespace", hidden=True)]
 TlsDirectory = Annotated[Path, typer.Option(metavar="D", help="Holds the server's tls.crt and tls.key.")]
 
 
@@ -24,7 +22,6 @@ TlsDirectory = Annotated[Path, typer.Option(metavar="D", help="Holds the server'
 def apiserver(
     tls_dir: TlsDirectory,
     signing_key: Annotated[Path, typer.Option(metavar="F", help="The RSA key that signs tokens.")],
-    namespace: InstallNamespace = "cdi",
     address: Address = ":8443",
     token_lifetime: Annotated[int, typer.Option(metavar="S", min=1, max=LONGEST_TOKEN, help="In seconds.")] = 300,
     kubeconfig: Kubeconfig = None,
@@ -35,7 +32,6 @@ def apiserver(
 
     server = api_server(
         host_and_port(address),
-        namespace=namespace,
         tls_directory=tls_dir,
         signing_key=signing_key,
         token_lifetime=timedelta(seconds=token_lifetime),
@@ -50,7 +46,6 @@ def uploadproxy(
     client_tls_dir: Annotated[Path, typer.Option(metavar="D", help="Holds the tls.crt and tls.key shown to pods.")],
     server_ca: Annotated[Path, typer.Option(metavar="F", help="The authorities of upload pods.")],
     public_key: Annotated[Path, typer.Option(metavar="F", help="The RSA key that verifies tokens.")],
-    namespace: InstallNamespace = "cdi",
     address: Address = ":8443",
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = logs.Level.INFO,

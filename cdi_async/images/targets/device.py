@@ -14,11 +14,7 @@ import threading
 from contextlib import ExitStack, suppress
 
 from cdi_async.images.chunks import KIB, MIB, data_runs, zeros
-from cdi_async.images.errors import (
-    DevicePermissionError,
-    TargetError,
-    writing,
-)
+from cdi_async.images.errors import DevicePermissionError, TargetError, writing
 from cdi_async.images.targets.direct import DirectWriter
 from cdi_async.images.targets.disk import Disk
 from cdi_async.images.targets.spec import DeviceTarget

@@ -4,11 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 
 from cdi_async.images.chunks import Chunk
-from cdi_async.images.errors import (
-    StoppedError,
-    TooLargeError,
-    writing,
-)
+from cdi_async.images.errors import StoppedError, TooLargeError, writing
 from cdi_async.images.targets.spec import DiskTarget
 from cdi_async.images.targets.writer import Writer
 

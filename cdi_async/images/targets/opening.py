@@ -4,9 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from cdi_async.images.errors import (
-    writing,
-)
+from cdi_async.images.errors import writing
 from cdi_async.images.targets.device import open_device
 from cdi_async.images.targets.disk import Disk
 from cdi_async.images.targets.file import open_file

@@ -57,7 +57,6 @@ def services(namespace: str) -> list[Json]:
 
 
 def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
-    namespace = f"--namespace={settings.namespace}"
     https = {"path": "/healthz", "port": 8443, "scheme": "HTTPS"}
     return (
         _Component(
@@ -65,7 +64,7 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
             account=installation.API_SERVER,
             replicas=spec.infra.api_server_replicas,
             command=(
-                *("serve", "apiserver", namespace),
+                *("serve", "apiserver"),
                 f"--tls-dir={_MOUNTS}/tls",
                 f"--signing-key={_MOUNTS}/token-key/{PRIVATE_KEY}",
             ),
@@ -79,7 +78,8 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
             account=installation.CONTROLLER_ACCOUNT,
             replicas=spec.infra.deployment_replicas,
             command=(
-                *("run", namespace, "--health-address=:8444", "--metrics-address=:8443"),
+                *("run", "--health-address=:8444", "--metrics-address=:8443"),
+                f"--namespace={settings.namespace}",
                 f"--worker-image={settings.image}",
                 f"--worker-pull-policy={_pull_policy(spec, settings)}",
             ),
@@ -94,7 +94,7 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
             account=installation.UPLOAD_PROXY,
             replicas=spec.infra.upload_proxy_replicas,
             command=(
-                *("serve", "uploadproxy", namespace),
+                *("serve", "uploadproxy"),
                 f"--tls-dir={_MOUNTS}/tls",
                 f"--client-tls-dir={_MOUNTS}/client-tls",
                 f"--server-ca={_MOUNTS}/server-ca/{BUNDLE_KEY}",

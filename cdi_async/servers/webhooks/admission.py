@@ -46,7 +46,6 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 @dataclass(frozen=True)
 class Context:
     client: Client
-    namespace: str  # The installation's.
     signing_key: Callable[[], rsa.RSAPrivateKey]
 
 

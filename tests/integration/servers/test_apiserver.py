@@ -110,7 +110,7 @@ async def test_a_webhook_can_patch_and_deny(uploads, kube, monkeypatch):
         if not request.read(ConfigMap).data:
             raise UserError("It is empty.")
         changed = copy.deepcopy(request.object)
-        changed["data"]["by"] = f"{request.user_info.username} in {context.namespace}"
+        changed["data"]["by"] = f"{request.user_info.username} in {request.namespace}"
         return admission.patch(request, changed)
 
     monkeypatch.setattr(apiserver, "WEBHOOKS", {"/stamp": stamp})
