@@ -15,7 +15,7 @@ import uuid
 from pathlib import Path
 
 from tests.e2e.harness.cluster import run
-from tests.e2e.harness.imports import Imports, http
+from tests.e2e.harness.imports import Imports, backing, http
 from tests.e2e.harness.node import running_node
 from tests.e2e.harness.release import Release
 from tests.e2e.harness.sources import Authority, Web
@@ -49,14 +49,12 @@ def measure(release, web, image, raw):
     node.kubectl("create", "namespace", namespace)
     try:
         volume = imports.data_volume("disk", http(web.put(namespace, image)), mib=size // MIB, annotations=RETAIN_POD)
-        # With the volume named, two of the binder's workers race, and the loser waits up to 15 s for its next round.
-        backing = volume["spec"]["storage"].pop("volumeName")
-        node.wait("pv", backing, namespace, ".status.phase", "Available")
+        node.wait("pv", backing(volume), namespace, ".status.phase", "Available")
         began = time.time()
         node.apply(volume)
         imports.succeed("disk", timeout=280)
         seconds = time.time() - began
-        node.run("cmp", f"--bytes={size}", raw, f"{volumes.path(backing)}/disk.img")
+        node.run("cmp", f"--bytes={size}", raw, f"{volumes.path(backing(volume))}/disk.img")
         (log,) = node.directory.glob(f"log/pods/{namespace}_*/importer/0.log")
         started = float(run("stat", "--format=%.3W", log).stdout)
         return seconds, started - began, min(web.requests(namespace)) - started

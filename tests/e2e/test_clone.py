@@ -122,7 +122,7 @@ def test_clones_follow_a_cron_through_its_data_source(imports, tenant, node, nam
     registry.push("golden:latest", old)
     storage_class = f"cron-{namespace}"
     storage, _ = (imports.claim_spec(mib=4, storage_class=storage_class) for _ in range(2))
-    del storage["volumeName"]
+    del storage["selector"]
     template = {"spec": {"source": container_disk(f"{registry.plain}/golden:latest"), "storage": storage}}
     spec = {"schedule": "@every 5s", "managedDataSource": "linux", "template": template}
     node.apply(imports.manifest("DataImportCron", "linux", API, spec=spec))

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.harness.cluster import eventually
 from tests.e2e.harness.disks import assert_holds, make_disk
-from tests.e2e.harness.imports import condition, container_disk, http, pvc
+from tests.e2e.harness.imports import backing, condition, container_disk, http, pvc
 from tests.e2e.harness.sources import LOGIN, PASSWORD, SECRET_HEADER, Authority
 from tests.e2e.harness.volumes import MIB
 from tests.support.disks import tar
@@ -58,7 +58,7 @@ def test_a_web_server(imports, cluster, namespace, volumes, uploads, web, author
     assert volumes.read(namespace, "blank") == bytes(16 * MIB)
     assert len(volumes.read(namespace, "qcow2")) == 16 * MIB
     assert len(volumes.read(namespace, "vmdk")) == 15 * MIB
-    disk_file = f"{volumes.path(disks[0]['spec']['storage']['volumeName'])}/disk.img"
+    disk_file = f"{volumes.path(backing(disks[0]))}/disk.img"
     assert cluster.run("stat", "--format=%u:%g %a", disk_file).stdout == "107:107 660\n"
     uploads.wait_until_done("bare")
     assert_holds(volumes.read(namespace, "bare"), raw)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.harness.cluster import eventually
 from tests.e2e.harness.disks import make_disk
-from tests.e2e.harness.imports import container_disk, http, pvc
+from tests.e2e.harness.imports import backing, container_disk, http, pvc
 from tests.e2e.harness.sources import LOGIN
 from tests.e2e.harness.volumes import MIB, STORAGE_CLASS
 
@@ -66,7 +66,7 @@ def test_trouble_with_the_volume(imports, cluster, namespace, volumes, web, tmp_
     small = imports.data_volume("small", http(web.put("large", path)), mib=4, volume_mib=32, storage_class="growing")
     cluster.apply(filling, small)
 
-    directory = volumes.path(volume := filling["spec"]["storage"]["volumeName"])
+    directory = volumes.path(volume := backing(filling))
     imports.until("filling", lambda _: "disk.img" in cluster.run("ls", "-A", directory).stdout, "to be written")
     ballast = volumes.fill(volume)
     imports.says("filling", "Error", "DataVolume too small to contain image")
@@ -107,7 +107,7 @@ def test_a_volume_or_scratch_that_fills_under_an_upload_or_a_clone(
         "spooled": imports.data_volume("spooled", {"upload": {}}, annotations=wants_scratch, storage_class="spooled"),
         "clone": imports.data_volume("clone", pvc(namespace, "golden")),
     }
-    volume = {name: each["spec"]["storage"]["volumeName"] for name, each in made.items()}
+    volume = {name: backing(each) for name, each in made.items()}
     ballast = [volumes.fill(volume["clone"])]
     cluster.apply(imports.data_volume("golden", http(web.put("disk", plain)), mib=8), *made.values())
 

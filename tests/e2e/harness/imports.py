@@ -19,6 +19,11 @@ def pvc(namespace, name):
     return {"pvc": {"namespace": namespace, "name": name}}
 
 
+def backing(data_volume):
+    """The name of the PersistentVolume that was made for it."""
+    return data_volume["spec"]["storage"]["selector"]["matchLabels"]["volume"]
+
+
 def condition(volume, type_):
     return next((each for each in volume.get("status", {}).get("conditions", ()) if each["type"] == type_), {})
 
@@ -38,12 +43,16 @@ class Imports:
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
 
     def claim_spec(self, mode="Filesystem", mib=16, storage_class="local", volume_mib=None, **volume):
-        """It names a new volume, so that no claim takes another's."""
+        """It selects a new volume, so that no claim takes another's.
+
+        With `volumeName`, two of the binder's workers would race, and the loser wait up to 15 s for its next round.
+        """
+        name = self._volumes.add(mode, volume_mib or mib * 5 // 4 + 4, storage_class, **volume)
         return {
             "accessModes": ["ReadWriteOnce"],
             "volumeMode": mode,
             "storageClassName": storage_class,
-            "volumeName": self._volumes.add(mode, volume_mib or mib * 5 // 4 + 4, storage_class, **volume),
+            "selector": name and {"matchLabels": {"volume": name}},
             "resources": {"requests": {"storage": f"{mib}Mi"}},
         }
 

@@ -52,8 +52,9 @@ class LocalVolumes:
             "local": {"path": path},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
         }
+        metadata = {"name": name, "labels": {"volume": name}}
         self._node.apply(
-            STORAGE_CLASS, {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}
+            STORAGE_CLASS, {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}
         )
         return name
 
