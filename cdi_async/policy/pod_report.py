@@ -36,6 +36,11 @@ def is_trouble(why: Why) -> bool:
     return bool(why.message) and why.reason not in ("Completed", NEEDS_SCRATCH.reason, QUEUED)
 
 
+def awaits_volume(why: Why) -> bool:
+    """Whether the scheduler holds a pod back until a provisioner has served one of its claims."""
+    return why.reason == "Unschedulable" and "unbound immediate" in why.message
+
+
 class _Said(msgspec.Struct, rename="camel"):
     """The least that a termination message in JSON has."""
 

@@ -12,7 +12,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy import claim_state
 from cdi_async.policy.config import Config
-from cdi_async.policy.pod_report import Report, report
+from cdi_async.policy.pod_report import Report, awaits_volume, is_trouble, report
 from cdi_async.policy.protocol import Result
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import REQUEST_KEYS, Request, count, has_failed, is_filled, is_true, pod_phase, requests
@@ -23,10 +23,11 @@ from cdi_async.transfers import blocks, scratch
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.news import News, age, look_again
-from cdi_async.transfers.pods import WORKER_PODS, in_use_message, users_of
+from cdi_async.transfers.pods import WORKER_PODS, in_use_message, is_about_to_end, users_of
 
 _LONGEST_REPLACEMENT_PAUSE = 300
 _CHECK_UP = Requeue(300)
+_IN_A_MOMENT = Requeue(2)
 
 
 def controlling_claim(item: Resource) -> tuple[Key, ...]:
@@ -195,7 +196,8 @@ class Filler(ABC):
                 raise BlockedError(Why("ErrAlreadyPopulated", message))
         await self.check(context, claim)
         if users := await users_of(context, claim):
-            raise BlockedError(Why(f"{asked[0]}TargetInUse", in_use_message(users[0], claim)))
+            lasting = next((pod for pod in users if not is_about_to_end(pod, context.now())), None)
+            raise BlockedError(Why(f"{asked[0]}TargetInUse", in_use_message(lasting, claim) if lasting else ""))
 
     async def _block(
         self, context: Context, claim: Claim, blocked: BlockedError, notes: Mapping[str, str | None]
@@ -203,6 +205,8 @@ class Filler(ABC):
         news = claim_state.running_why(claim) != blocked.why
         phase = {names.POD_PHASE: "Failed"} if blocked.refused else {}
         await self._annotate(context, claim, {**notes, **phase, **claim_state.not_running(blocked.why)})
+        if not is_trouble(blocked.why):
+            return _IN_A_MOMENT
         if news:
             context.events.warning(claim, *blocked.why)
         return look_again(claim, context.now())
@@ -213,6 +217,8 @@ class Filler(ABC):
         seen = report(pod, trust_exit_status=self.trust_exit_status, warning=warning)
         if seen.outcome:
             return await self._conclude(context, claim, pod, seen)
+        if awaits_volume(seen.why):  # That is routine, and if it lasts, the notes on binding have the cause.
+            seen = seen._replace(why=Why())
         # Only an outcome may make a claim count as filled.
         phase = "Running" if pod.status.phase == "Succeeded" else pod.status.phase
         notes = {**claim_state.of_pod(claim, phase, seen), **await self._binding(context, claim)}

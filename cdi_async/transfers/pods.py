@@ -1,15 +1,19 @@
 """Our own pods, which are cached, and other people's, which are asked for."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Context, Index, Key, Source
+from cdi_async.transfers.news import age
 
 OURS = f"{names.APP_LABEL}={names.APP}"
 WORKER_PODS = Source(Pod, labels=OURS)
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+_ONLY_BINDS = "kubevirt.io/ephemeral-provisioning"
+_BINDING_SECONDS = 120
 
 
 def claims_of(pod: Pod) -> Iterable[Key]:
@@ -28,6 +32,11 @@ async def users_of(context: Context, claim: Claim) -> list[Pod]:
     ours = (context.cache.get(Pod, key) for key in context.cache.lookup(by_mounted_claim, claim.key))
     users = (pod for pod in (*strangers, *ours) if pod and not pod.finished and claim.key in claims_of(pod))
     return sorted(users, key=lambda pod: pod.name)
+
+
+def is_about_to_end(pod: Pod, now: datetime) -> bool:
+    """KubeVirt binds a claim that waits for its consumer with a pod that does nothing. An old one is stuck."""
+    return _ONLY_BINDS in pod.annotations and age(pod, now) < _BINDING_SECONDS
 
 
 def may_write(pod: Pod, claim: Claim) -> bool:

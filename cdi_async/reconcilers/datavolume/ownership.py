@@ -27,9 +27,15 @@ def awaits_populator(claim: Claim) -> bool:
     return bool(source and source.api_group == names.GROUP) and not (claim.bound or is_filled(claim))
 
 
+def _belongs_to_predecessor(volume: DataVolume, claim: Claim) -> bool:
+    """For a claim that it does not control. The garbage collector is about to delete such a one."""
+    owner = claim.controller
+    return bool(owner and (owner.kind, owner.name) == (DataVolume.kind.name, volume.name))
+
+
 def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
     """The patch that makes the claim this DataVolume's. Raises `HoldError` if it may not be taken."""
-    if claim.terminating:
+    if claim.terminating or _belongs_to_predecessor(volume, claim):
         message = f'Resource "{claim.name}" marked for deletion. It is made anew once no pod uses it and it has gone.'
         raise HoldError(Why("ErrResourceMarkedForDeletion", message))
     asked = volume.annotations.get(names.ALLOW_CLAIM_ADOPTION)

@@ -108,7 +108,7 @@ def _running(claim: Claim) -> Why:
 
 
 def _with_remedy(why: Why) -> Why:
-    if why.reason.endswith("InUse"):
+    if why.reason.endswith("InUse") and why.message:
         return why._replace(message=f"{why.message}. The work starts by itself when that pod ends.")
     if why.reason == "ImagePullFailed":
         remedy = "Check the image's name, and that the node may pull it (config.imagePullSecrets in the CDI resource)."
