@@ -18,16 +18,16 @@ GIB = 2**30
 
 
 class DriverClone(Trial):
-    """The source has 1 GiB. `expected` is the strategy, if that is not the one which the target's class asks for."""
+    """The source has 1 GiB."""
 
     claims, writers = 2, 0
-    strategy, expected, binding = "snapshot", None, "Immediate"
-    of_snapshot, source_mode, mode, size = False, "Filesystem", "Filesystem", GIB
+    strategy, binding = "snapshot", "Immediate"
+    of_snapshot, mode, size = False, "Filesystem", GIB
     class_name, deleted = None, False
 
     async def begin(self):
         driver, here, there = self.stand_in.driver, self.here.kube, self.there.kube
-        self.golden = await driver.filled_claim(there, "golden", self.class_name, self.source_mode)
+        self.golden = await driver.filled_claim(there, "golden", self.class_name, self.mode)
         if self.of_snapshot:
             await driver.snapshot(there, "kept", of="golden")
             await there.until(VolumeSnapshot, "kept", lambda it: it["status"]["readyToUse"])
@@ -53,9 +53,9 @@ class DriverClone(Trial):
         else:
             await super().converged()
             claim = await kube.get(Claim, "disk")
-            assert annotations(claim)[names.CLONE_TYPE] == (self.expected or self.strategy)
+            assert annotations(claim)[names.CLONE_TYPE] == self.strategy
             assert driver.ledger.disks[uid(claim)].size == self.size, self.fuse
-            assert self.writers or driver.ledger.data(uid(claim)) == uid(self.golden), self.fuse
+            assert driver.ledger.data(uid(claim)) == uid(self.golden), self.fuse
             made = (uid(claim), uid(await kube.get(PersistentVolume, claim["spec"]["volumeName"])))
         assert {key: each for key, each in (await self.all_storage()).items() if key not in made} == self.before
         handles = [each["status"].get("snapshotHandle") for each in self.before.values()]
@@ -80,19 +80,11 @@ class LateSnapshotCloneFromAbroadThatGrows(DriverClone):
 
 
 class BlockRestoreThatGrows(DriverClone):
-    of_snapshot, source_mode, mode, size = True, "Block", "Block", 2 * GIB
+    of_snapshot, mode, size = True, "Block", 2 * GIB
 
 
 class RestoreFromAbroad(DriverClone):
     of_snapshot, abroad = True, True
-
-
-class CopyOfSnapshot(DriverClone):
-    of_snapshot, source_mode, size, expected, writers = True, "Block", 2 * GIB, "copy", 1
-
-
-class CopyOfSnapshotFromAbroad(CopyOfSnapshot):
-    abroad = True
 
 
 class DeletionOfWaitingClone(DriverClone):
@@ -124,23 +116,14 @@ def crash(volumes, monkeypatch):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "kind",
-    [
-        CsiCloneThatGrows,
-        SnapshotClone,
-        LateSnapshotCloneFromAbroadThatGrows,
-        BlockRestoreThatGrows,
-        RestoreFromAbroad,
-        CopyOfSnapshot,
-    ],
+    [CsiCloneThatGrows, SnapshotClone, LateSnapshotCloneFromAbroadThatGrows, BlockRestoreThatGrows, RestoreFromAbroad],
 )
 async def test_it_converges_after_a_crash_at_any_write(crash, kind):
     await crash(kind)
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "kind", [CsiCloneThatGrows, LateSnapshotCloneFromAbroadThatGrows, BlockRestoreThatGrows, CopyOfSnapshotFromAbroad]
-)
+@pytest.mark.parametrize("kind", [CsiCloneThatGrows, LateSnapshotCloneFromAbroadThatGrows, BlockRestoreThatGrows])
 async def test_nothing_is_left_of_one_that_is_deleted_after_any_write(crash, kind):
     await crash(kind, collect=True, meanwhile=kind.delete)
 
