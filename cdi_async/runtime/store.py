@@ -79,13 +79,13 @@ class Store(Generic[R]):
 
     def remove(self, key: Key) -> None:
         self._removals += 1
-        self._own_writes.pop(key, None)
         self.unreadable.pop(key, None)
+        self._forget_own_write(key)
         if old := self._objects.pop(key, None):
             self._changed(key, old, None)
 
     def keys(self) -> set[Key]:
-        return self._objects.keys() | self.unreadable.keys()
+        return self._objects.keys() | self.unreadable.keys() | self._own_writes.keys()
 
     def expect(self, replaces: str | None) -> Callable[[R], None]:
         """Lets `get` return the outcome of a write until the watch catches up, so that it is not made twice."""
@@ -99,10 +99,17 @@ class Store(Generic[R]):
             behind = cached.metadata.resource_version in older if cached else None in older
             if behind and (cached or removals == self._removals):
                 if not cached:  # It may not match our selector, and then no event will clear it.
-                    self._own_writes = {name: own for name, own in self._own_writes.items() if own.until > now}
+                    for expired in [name for name, own in self._own_writes.items() if own.until <= now]:
+                        self._forget_own_write(expired)
                 self._own_writes[key] = _OwnWrite(result, older, now + _AHEAD_SECONDS)
 
         return record
+
+    def _forget_own_write(self, key: Key) -> None:
+        """An object that no watch has reported may have been read all the same, so its going is a change."""
+        own = self._own_writes.pop(key, None)
+        if own and key not in self._objects and isinstance(own.result, self.kind):
+            self._changed(key, own.result, None)
 
     def _changed(self, key: Key, old: R | None, new: R | None) -> None:
         for index, entries in self._indexes.items():

@@ -9,8 +9,8 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.reconcilers import datavolume, imports
-from cdi_async.runtime import Lease
-from tests.support.gateway import gateway_to
+from cdi_async.runtime import Lease, WatchTiming
+from tests.support.gateway import FAILED, gateway_to
 from tests.support.kube import LEASE, annotations, total
 from tests.support.volumes import uid
 from tests.support.waiting import eventually
@@ -88,3 +88,21 @@ async def test_a_finished_worker_that_has_been_replaced_is_no_success(volumes, s
             second = await volumes.kubelet.replaced(first)
     assert annotations(await kube.get(Claim, "disk"))[names.POD_PHASE] == "Pending"
     assert uid(await kube.get(Pod, POD)) == uid(second)
+
+
+async def test_a_claim_that_came_and_went_between_two_lists_does_not_block_its_name(volumes):
+    """The controller knows of it only from its own write."""
+    kube, listing = volumes.kube, Claim.kind.path()
+    async with gateway_to(kube.sandbox) as gateway:
+        kubeconfig, timing = gateway.kubeconfig_like(volumes.kubeconfig), WatchTiming(longest_backoff=0.2)
+        async with kube.running(datavolume.controller(volumes.settings), kubeconfig=kubeconfig, timing=timing):
+            gateway.fault = lambda request: FAILED if request.path == listing else None
+            gateway.reset()
+            await volumes.data_volume("disk")
+            await volumes.phase("disk", "Pending")
+            await kube.delete(DataVolume, "disk")
+            await kube.delete(Claim, "disk")
+            await volumes.data_volume("disk")
+            await kube.until(DataVolume, "disk", lambda it: it["status"])
+            gateway.fault = lambda _: None
+            await kube.until(Claim, "disk")
