@@ -5,7 +5,6 @@ rounds go on for that long, and the leader's memory, tasks and descriptors must 
 """
 
 import asyncio
-import logging
 import os
 import signal
 import time
@@ -23,9 +22,9 @@ from tests.faults.replicas import metrics_of, replicas
 from tests.faults.tenant import Tenant
 from tests.support.csi import open_driver
 from tests.support.gateway import ANSWER_LOST, CUT, EXPIRED, FAILED, STALLED, THROTTLED, gateway_to
-from tests.support.kube import LEASE, NAMESPACE, idle
+from tests.support.kube import LEASE, NAMESPACE
 from tests.support.stand_in import StandIn
-from tests.support.volumes import RESTRICTED, open_volumes
+from tests.support.volumes import RESTRICTED, open_volumes, writes_due
 from tests.support.waiting import eventually
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
@@ -113,14 +112,8 @@ class Faults:
 
 
 async def nothing_is_due(volumes, caplog):
-    """Whether a fresh start would change nothing. It is a dry run, and so cannot mend what the leader has missed."""
     manager = suite.create_manager(kubeconfig=volumes.kubeconfig, namespace=volumes.home.namespace, dry_run=True)
-    caplog.clear()
-    with caplog.at_level(logging.INFO, "cdi_async.runtime.client"):
-        async with background() as tasks:
-            tasks.start_soon(manager.run)
-            await idle(manager)
-    assert not [vars(record) for record in caplog.records if record.getMessage().startswith("Would")]
+    assert not await writes_due(manager.running(), caplog)
     return True
 
 

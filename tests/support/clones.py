@@ -47,8 +47,8 @@ class Clones:
         self.uploads = Uploads(self.kube, directory)
         self.port = None
 
-    def running(self, *more):
-        return self.volumes.running(datavolume, clone, upload, datasource, *more)
+    def running(self, *more, **options):
+        return self.volumes.running(datavolume, clone, upload, datasource, *more, **options)
 
     @asynccontextmanager
     async def webhook(self):

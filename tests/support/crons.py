@@ -69,8 +69,8 @@ class Crons:
     def __init__(self, volumes):
         self.volumes, self.kube = volumes, volumes.kube
 
-    def running(self, *more):
-        return self.volumes.running(dataimportcron, datavolume, datasource, *more)
+    def running(self, *more, **options):
+        return self.volumes.running(dataimportcron, datavolume, datasource, *more, **options)
 
     async def create(self, name="cron", *, labels=None, notes=None, **spec):
         return await self.kube.create(DataImportCron, name, labels=labels, annotations=notes, spec=cron_spec(**spec))

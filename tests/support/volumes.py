@@ -1,6 +1,7 @@
 """Runs the controllers that fill volumes under their real rights, and plays the kubelet's part."""
 
 import json
+import logging
 from contextlib import asynccontextmanager
 
 from cdi_async.api import names
@@ -16,6 +17,7 @@ from cdi_async.reconcilers.operator import rbac
 from cdi_async.runtime import Kind
 from tests.support.cluster_wide import Scratch, kubeconfig_holding
 from tests.support.kube import annotations, condition, idle, unique
+from tests.support.waiting import eventually
 
 QUOTA = Kind("v1", "ResourceQuota", "resourcequotas")
 HTTP = {"http": {"url": "https://images.example.com/disk.qcow2"}}
@@ -138,15 +140,24 @@ class Volumes:
         found = [item for kind in kinds for item in await self.kube.list(kind)]
         return {uid(item): item["metadata"]["resourceVersion"] for item in found}
 
-    async def assert_restart_changes_nothing(self, running, *kinds):
-        """Judged in this namespace alone: the controllers also work on what other tests have left in theirs."""
-        seen = []
-        for _ in range(2):  # The first finishes whatever was under way when the test stopped its controllers.
-            async with running() as manager:
-                await idle(manager)
-            seen.append(await self.versions(DataVolume, Claim, Pod, *kinds))
-        assert seen[0]
-        assert seen[1] == seen[0]
+    async def until_a_restart_would_write_nothing(self, running, caplog):
+        """Call it while the controllers run. Other tests leave work behind, so only this namespace counts."""
+
+        async def nothing_is_due():
+            due = await writes_due(running(dry_run=True), caplog)
+            assert not [each for each in due if f"{self.kube.namespace}/" in each]
+            return True
+
+        await eventually(nothing_is_due)
+
+
+async def writes_due(dry_run, caplog):
+    """What a fresh start would write. A dry run cannot mend what the running controllers have missed."""
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "cdi_async.runtime.client"):
+        async with dry_run as manager:
+            await idle(manager)
+    return [str(vars(record)) for record in caplog.records if record.getMessage().startswith("Would")]
 
 
 @asynccontextmanager

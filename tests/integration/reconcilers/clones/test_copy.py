@@ -32,7 +32,7 @@ async def running_says(kube, name, reason, text=""):
     return await kube.until(DataVolume, name, holds)
 
 
-async def test_a_copy_from_start_to_end(clones):
+async def test_a_copy_from_start_to_end(clones, caplog):
     kube, volumes = clones.kube, clones.volumes
     golden = await kube.claim("golden", bound=True, labels=PREFERENCE)
     async with clones.running():
@@ -60,13 +60,13 @@ async def test_a_copy_from_start_to_end(clones):
         await kube.event("copy", "CloneSucceeded", f"cloned from {kube.namespace}/golden into {kube.namespace}/copy")
         await kube.event("copy", "NoCSIDriver")
         await clones.nothing_is_left()
+        await volumes.until_a_restart_would_write_nothing(clones.running, caplog)
     for item in (volume, claim):
         assert annotations(item)[names.CLONE_TYPE] == "copy"
         assert "CSI driver" in annotations(item)[names.CLONE_FALLBACK_REASON]
         assert PREFERENCE.items() <= item["metadata"]["labels"].items()
     assert volume["status"]["progress"] == "100.0%"
     assert await kube.get(Claim, "golden") == golden
-    await clones.volumes.assert_restart_changes_nothing(clones.running, Secret)
 
 
 async def test_a_source_is_waited_for_and_named_until_it_can_be_read(clones):

@@ -17,7 +17,7 @@ from tests.support.waiting import eventually
 RBAC = "rbac.authorization.k8s.io"
 
 
-async def test_from_the_first_poll_to_a_restart_that_writes_nothing(crons):
+async def test_from_the_first_poll_to_a_restart_that_writes_nothing(crons, caplog):
     kube, preference = crons.kube, {"instancetype.kubevirt.io/default-preference": "fedora"}
     async with crons.running():
         cron = await crons.create(labels={**preference, "team": "a"}, notes={names.RETAIN_POD: "true"})
@@ -48,7 +48,7 @@ async def test_from_the_first_poll_to_a_restart_that_writes_nothing(crons):
 
         await kube.delete(DataSource, "os")
         await crons.offers(1)
-    await crons.volumes.assert_restart_changes_nothing(crons.running, DataImportCron, DataSource)
+        await crons.volumes.until_a_restart_would_write_nothing(crons.running, caplog)
 
     await kube.annotate(DataImportCron, "cron", {names.NEXT_POLL: "2020-01-01T00:00:00Z"})
     async with crons.running():
