@@ -181,6 +181,8 @@ class Feed:
         self.synced.set()
 
     async def _watch(self, transport: Transport) -> None:
+        for store in self.stores.values():
+            store.forget_unreported()
         seconds = random.randint(max(1, self._timing.watch * 2 // 3), self._timing.watch)
         query: Query = {
             **selectors(self._labels, self._fields),

@@ -30,6 +30,7 @@ class _OwnWrite(NamedTuple):
     result: object
     replaces: tuple[str | None, ...]  # Versions known to be older. None stands for absence.
     until: float
+    readable: bool
 
 
 class Store(Generic[R]):
@@ -47,7 +48,7 @@ class Store(Generic[R]):
         if self.unreadable and key in self.unreadable:
             raise UnreadableError(self.unreadable[key])
         own = self._own_writes.get(key)
-        if own and time.monotonic() < own.until and isinstance(own.result, self.kind):
+        if own and own.readable and time.monotonic() < own.until and isinstance(own.result, self.kind):
             return own.result
         return self._objects.get(key)
 
@@ -97,13 +98,21 @@ class Store(Generic[R]):
             older = (*own.replaces, replaces) if own else (replaces,)
             # Versions have no order. But a guarded write directly follows its guard, and so does a create an absence.
             behind = cached.metadata.resource_version in older if cached else None in older
-            if behind and (cached or removals == self._removals):
-                if not cached:  # It may not match our selector, and then no event will clear it.
-                    for expired in [name for name, own in self._own_writes.items() if own.until <= now]:
-                        self._forget_own_write(expired)
-                self._own_writes[key] = _OwnWrite(result, older, now + _AHEAD_SECONDS)
+            if not behind:
+                return
+            if not cached:  # It may not match our selector, and then no event will clear it.
+                self.forget_unreported()
+            # One that the watch may have removed meanwhile is not to be read. If it has not, somebody must be woken.
+            readable = cached or removals == self._removals
+            self._own_writes[key] = _OwnWrite(result, older, now + _AHEAD_SECONDS, bool(readable))
 
         return record
+
+    def forget_unreported(self) -> None:
+        """Drop the writes of ours that the watch should have reported by now."""
+        now = time.monotonic()
+        for key in [key for key, own in self._own_writes.items() if own.until <= now]:
+            self._forget_own_write(key)
 
     def _forget_own_write(self, key: Key) -> None:
         """An object that no watch has reported may have been read all the same, so its going is a change."""

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
+import msgspec
 import pytest
 from aiohttp import web
 
@@ -219,3 +220,15 @@ async def test_a_server_that_is_still_starting_is_waited_for_aloud(script, follo
     async with following():
         warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     assert warnings == ["The API server answered 503: starting"]
+
+
+async def test_what_we_created_and_no_watch_reports_wakes_its_listeners(script, following, monkeypatch):
+    monkeypatch.setattr("cdi_async.runtime.store._AHEAD_SECONDS", 0)
+    script.answers += [listing()]
+    async with following(watch=1, grace=0.1) as feed:
+        store, heard, created = feed.stores[Widget], [], msgspec.convert(widget("a"), Widget)
+        await watches(script, 1)
+        store.listeners.append(lambda *change: heard.append(change))
+        store.expect(None)(created)
+        assert await eventually(lambda: heard) == [(created, None)]
+    assert len(script.queries(watch=False)) == 1

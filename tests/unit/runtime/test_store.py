@@ -146,6 +146,20 @@ def test_a_write_that_no_watch_reports_is_forgotten(monkeypatch):
     assert store.get(Key("ns", "b")) is None
 
 
+@pytest.mark.parametrize("other_removals", [0, 1])
+def test_a_relist_without_what_we_created_is_a_change(other_removals):
+    store, heard = Store(Widget), []
+    store.listeners.append(lambda *change: heard.append(change))
+    record = store.expect(None)
+    for _ in range(other_removals):
+        store.remove(Key("ns", "b"))
+    record(made(1))
+    assert store.get(KEY) == (None if other_removals else made(1))
+    for key in store.keys():  # noqa: SIM118
+        store.remove(key)
+    assert heard == [(made(1), None)]
+
+
 @pytest.mark.parametrize("broken", [lambda: 1 / 0, lambda: [["unhashable"]]])
 def test_an_index_that_fails_for_one_object_holds_the_others(broken, caplog):
     store, index = Store(Widget), Index(Widget, lambda it: broken() if it.name == "b" else ["x"])
