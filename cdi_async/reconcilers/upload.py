@@ -1,6 +1,7 @@
 """Gives each claim that asks for an upload a server: a pod, its Service and its certificate."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -11,7 +12,7 @@ from cdi_async.policy import names as derived
 from cdi_async.policy import protocol
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import Report
-from cdi_async.policy.requests import Request, requests
+from cdi_async.policy.requests import Request, count, requests
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
 from cdi_async.runtime import Cache, Context, Controller, Json, Key, Requeue, Resource, Source, Watch, owner
@@ -29,6 +30,10 @@ def service_manifest(claim: Claim) -> Json:
         "metadata": receiver.metadata(name, claim),
         "spec": {"clusterIP": "None", "selector": {"service": name}, "ports": [port]},
     }
+
+
+def _sizes(claim: Claim) -> str:
+    return f"{claim.spec.requested_bytes} {count(claim.annotations.get(names.SCRATCH_SIZE))}"
 
 
 class UploadFiller(receiver.Receiver):
@@ -50,7 +55,13 @@ class UploadFiller(receiver.Receiver):
         deadline = await self._issue(context, claim, config)
         scratch, spool = spool_of(claim, scratch_claim)
         job = protocol.UploadJob(volume=volume_of(claim, config), scratch=scratch, deadline=deadline)
-        return receiver.pod_plan(claim, job, self.pod_name(claim), spool)
+        plan = receiver.pod_plan(claim, job, self.pod_name(claim), spool)
+        return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
+
+    def is_outdated(self, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
+        # A server that has refused an image as too large looks well, and would refuse it again.
+        grown = pod.annotations.get(names.POD_SIZES) not in (None, _sizes(claim))
+        return grown or super().is_outdated(claim, pod, seen, config)
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         await self._ensure_service(context, claim)

@@ -78,6 +78,10 @@ class Filler(ABC):
         """Repair what an unfinished pod needs, or raise `BlockedError`. Returns more annotations for the claim."""
         return {}
 
+    def is_outdated(self, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
+        """Whether to replace an unfinished pod: it is stuck, and somebody has changed a setting."""
+        return seen.trouble and pod.annotations.get(names.POD_SETTINGS) != settings_digest(claim, config, self.settings)
+
     def leftovers(self, cache: Cache, claim: Key) -> list[Resource]:
         """Cached companions of a claim of this name. They go last, and so mark a clean-up as unfinished."""
         return []
@@ -223,9 +227,8 @@ class Filler(ABC):
         phase = "Running" if pod.status.phase == "Succeeded" else pod.status.phase
         notes = {**claim_state.of_pod(claim, phase, seen), **await self._binding(context, claim)}
         if not pod.terminating:
-            digest = pod.annotations.get(names.POD_SETTINGS)
-            if seen.trouble and digest != settings_digest(claim, config, self.settings):
-                await context.client.delete(pod, if_unchanged=True)  # It is stuck, and somebody has changed a setting.
+            if self.is_outdated(claim, pod, seen, config):
+                await context.client.delete(pod, if_unchanged=True)
                 return None
             try:
                 if pending and not scratch.owned(context.cache, claim):

@@ -9,7 +9,7 @@ from cdi_async.api.core import ConfigMap, Event, Pod, Secret, Service
 from cdi_async.api.storage import Claim
 from cdi_async.reconcilers import upload
 from tests.support.kube import annotations, idle
-from tests.support.volumes import job_of, uid
+from tests.support.volumes import job_of, size, uid
 
 ASKS = {names.UPLOAD_TARGET: ""}
 POD = "cdi-upload-disk"
@@ -197,6 +197,18 @@ async def test_it_waits_for_a_pod_that_uses_the_claim(volumes):
         await kube.set_status(Pod, "machine", phase="Succeeded")
         await kube.until(Pod, POD)
         await volumes.noted("disk", {f"{RUNNING}.reason": ""})
+
+
+async def test_a_ready_pod_is_replaced_when_it_is_given_more_room(volumes):
+    kube, roomy = volumes.kube, await volumes.storage_class(allowVolumeExpansion=True)
+    async with volumes.running(upload):
+        await kube.claim("disk", annotations=ASKS, spec={"storageClassName": roomy}, bound=True)
+        first = await volumes.kubelet.run(POD)
+        await kube.patch(Claim, "disk", {"spec": size("3Gi")})
+        assert job_of(await volumes.kubelet.replaced(first))["volume"]["requestedBytes"] == 3 << 30
+        second = await volumes.kubelet.run(POD)
+        await kube.annotate(Claim, "disk", {names.REQUIRES_SCRATCH: "true", names.SCRATCH_SIZE: str(1 << 30)})
+        assert "disk-scratch" in str((await volumes.kubelet.replaced(second))["spec"]["volumes"])
 
 
 async def test_a_pod_whose_deadline_passed_is_replaced_and_is_no_success(volumes):
