@@ -68,8 +68,7 @@ def test_a_web_server(imports, cluster, namespace, volumes, uploads, web, author
     assert condition(done, "Running")["message"] == "Import Complete"
     assert ("ImportSucceeded", "Successfully imported into PVC qcow2") in imports.events("qcow2")
     warnings = cluster.list("events", "-n", namespace, "--field-selector=type=Warning,involvedObject.kind=DataVolume")
-    # The scheduler may see a pod before it sees that the pod's claim is bound, and that is passed on.
-    assert not [event["message"] for event in warnings if event["reason"] != "Unschedulable"]
+    assert not [event["message"] for event in warnings]
     eventually(lambda: not imports.names("pods"), "the importers to go")
     said = cluster.kubectl("get", "datavolumes,pvc,events", "-n", namespace, "-o", "json")
     assert not any(text in said for text in (PASSWORD, SECRET_HEADER, '-scratch"'))
