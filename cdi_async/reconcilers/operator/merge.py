@@ -37,7 +37,18 @@ def merged(desired: Json, live: Json) -> Json:
     for webhook in result.get("webhooks", ()):
         if (name := webhook["name"]) in present and before.get(name) == wanted.get(name):
             webhook["namespaceSelector"] = present[name]
+    if desired.get("kind") == "Service":
+        _keep_node_ports(live.get("spec", {}), result["spec"])
     return result
+
+
+def _keep_node_ports(before: Json, after: Json) -> None:
+    """The API server pairs ports by name, so it gives one that is renamed a new number, which no client knows."""
+    given = {port["port"]: port["nodePort"] for port in before.get("ports", ()) if "nodePort" in port}
+    if after.get("type") in ("NodePort", "LoadBalancer"):
+        for port in after.get("ports", ()):
+            if port.get("port") in given:
+                port.setdefault("nodePort", given[port["port"]])
 
 
 def _namespace_selectors(body: Json) -> dict[str, Json]:

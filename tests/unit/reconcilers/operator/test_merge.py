@@ -47,3 +47,25 @@ def test_a_webhooks_namespaces_are_the_clouds_until_a_patch_changes_them():
     assert merged(hook("a"), narrowed) == narrowed
     for changed in (hook("b"), hook()):
         assert merged(changed, narrowed)["webhooks"] == changed["webhooks"]
+
+
+NODE_PORTS = {
+    "it outlives a change to its port": ("NodePort", {"name": "upload"}, 31000),
+    "a load balancer has one too": ("LoadBalancer", {"name": "upload"}, 31000),
+    "one that is asked for wins": ("NodePort", {"nodePort": 32000}, 32000),
+    "another port gets its own": ("NodePort", {"port": 444}, None),
+    "a ClusterIP may not have one": ("ClusterIP", {"name": "upload"}, None),
+}
+
+
+@pytest.mark.parametrize(("type_", "change", "result"), NODE_PORTS.values(), ids=NODE_PORTS)
+def test_the_node_port_that_clients_know(type_, change, result):
+    def service(type_, port):
+        return {"kind": "Service", "metadata": {}, "spec": {"type": type_, "ports": [{"port": 443} | port]}}
+
+    live = merged(service("NodePort", {}), {"metadata": {}}) | {
+        "spec": service("NodePort", {"nodePort": 31000})["spec"]
+    }
+    after = merged(service(type_, change), live)
+    assert after["spec"]["ports"][0].get("nodePort") == result
+    assert merged(service(type_, change), after) == after
