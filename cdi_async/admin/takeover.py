@@ -8,7 +8,7 @@ from cdi_async.admin.waiting import wait_for
 from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import OPERATOR, metadata_only
+from cdi_async.api.installation import CONTROLLER, OPERATOR, metadata_only
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
 from cdi_async.policy.disowning import disown
@@ -26,6 +26,8 @@ _UPSTREAM_OPERATOR = (
     (installation.CLUSTER_ROLE, f"{OPERATOR}-cluster"),
     (installation.SERVICE_ACCOUNT, OPERATOR),
 )
+# CDI's finalizer on a claim, from when its populator begins a clone until it has removed what it made for that.
+_CLONING = f"{names.GROUP}/clonePopulator"
 
 
 async def take_over(client: Client, namespace: str | None, *, timeout: float, say: Callable[[str], None]) -> Json:
@@ -42,12 +44,10 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
         )
     operator = await client.get(metadata_only(installation.DEPLOYMENT), Key(namespace, OPERATOR))
     already_ours = operator is not None and operator.labels.get("app.kubernetes.io/name") == installation.OURS
-    await _check(client, resource, None if already_ours else operator, workers_matter=not already_ours)
-    if stranded := await _awaiting_a_populator(client):
-        say(
-            f"These claims wait for CDI's populators, and under cdi-async will never be filled: {some_of(stranded)}. "
-            "Let them finish before you install the chart, or create their DataVolumes anew afterwards."
-        )
+    await _check(client, resource, None if already_ours else operator)
+    # Once the controller is stopped, as by an earlier run, no transfer would ever end.
+    if not already_ours and await _running_controller(client, namespace):
+        await _check_nothing_is_under_way(client)
 
     async def cut_loose() -> None:
         for each in await disown(client, namespace):
@@ -58,21 +58,42 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
         say(f"cdi-async already runs in {namespace}.")
     else:
         await _remove_operator(client, namespace, timeout, say)
+        await _stop_controller(client, namespace, timeout, say)
         if not client.dry_run:
-            await cut_loose()  # The operator ran until a moment ago.
-            say(f"Install the chart into {namespace} with these values within 12 hours: no certificate is renewed.")
+            await cut_loose()  # Both ran until a moment ago.
+    await _give_up_on_populators(client, say)
+    if not (already_ours or client.dry_run):
+        say(f"Install the chart into {namespace} with these values now. Until then, no DataVolume is filled.")
     whole = await client.get_json(CDI.kind, resource.key) or {}
     return {"cdi": {"name": resource.name, "defaults": None, "spec": whole.get("spec", {})}}
 
 
-async def _awaiting_a_populator(client: Client) -> list[str]:
-    """Such as the disks of virtual machines that were never started. No pod shows that they are unfinished."""
-    unbound = (claim for claim in await client.list(Claim) if not claim.bound)
-    groups = ((claim, origin.api_group or "") for claim in unbound if (origin := claim.spec.data_source_ref))
-    return [str(claim.key) for claim, group in groups if group.endswith(names.GROUP)]
+async def _give_up_on_populators(client: Client, say: Callable[[str], None]) -> None:
+    claims = await client.list(Claim)
+    for claim in filter(_is_being_cloned, claims):  # It began after the check, and could never be deleted.
+        others = [name for name in claim.metadata.finalizers if name != _CLONING]
+        await client.patch(claim, {"metadata": {"finalizers": others}})
+    if stranded := sorted(str(claim.key) for claim in claims if _awaits_a_populator(claim)):
+        say(
+            "These claims wait for CDI's populators, and under cdi-async will never be filled. "
+            f"{'Let them finish first, or create' if client.dry_run else 'Create'} their DataVolumes anew "
+            "once the chart is installed:"
+        )
+        for key in stranded:
+            say(f"  {key}")
 
 
-async def _check(client: Client, resource: CDI, operator: Resource | None, *, workers_matter: bool) -> None:
+def _awaits_a_populator(claim: Claim) -> bool:
+    """Such as the disk of a virtual machine that was never started. No pod shows that it is unfinished."""
+    origin = claim.spec.data_source_ref
+    return bool(origin and (origin.api_group or "").endswith(names.GROUP)) and not claim.bound
+
+
+def _is_being_cloned(claim: Claim) -> bool:
+    return _CLONING in claim.metadata.finalizers
+
+
+async def _check(client: Client, resource: CDI, operator: Resource | None) -> None:
     crds = [crd for crd in await client.list(metadata_only(installation.CRD)) if crd.name.endswith(f".{names.GROUP}")]
     for each in (resource, *crds):
         if each.terminating:
@@ -86,12 +107,17 @@ async def _check(client: Client, resource: CDI, operator: Resource | None, *, wo
                 f"{each.kind.name} {each.name} is managed by {manager}, which would undo a takeover. "
                 "Nothing was changed."
             )
-    workers = await client.list(Pod, labels=installation.WORKER_SELECTOR) if workers_matter else []
-    if running := [str(pod.key) for pod in workers if not pod.finished]:
-        raise UserError(
-            f"Transfers are under way in the pods {some_of(running)}. Nothing was changed. "
-            "Let them end, or delete their volumes, and try again."
-        )
+
+
+async def _check_nothing_is_under_way(client: Client) -> None:
+    pods = [pod for pod in await client.list(Pod, labels=installation.WORKER_SELECTOR) if not pod.finished]
+    clones = list(filter(_is_being_cloned, await client.list(Claim)))  # A storage driver needs no pod to make one.
+    for where, busy in (("in the pods", pods), ("into the claims", clones)):
+        if busy:
+            raise UserError(
+                f"Transfers are under way {where} {some_of([str(each.key) for each in busy])}. Nothing was changed. "
+                "Let them end, or delete their volumes, and try again."
+            )
 
 
 def _manager_of(managed: Resource) -> str:
@@ -103,14 +129,34 @@ def _manager_of(managed: Resource) -> str:
 
 
 async def _remove_operator(client: Client, namespace: str, timeout: float, say: Callable[[str], None]) -> None:
-    async def still_running() -> str:
-        pods = await client.list(Pod, namespace, labels=f"name={OPERATOR}")
-        return next((f"Upstream's operator pod {pod.key} has not ended." for pod in pods if not pod.finished), "")
-
     for kind, name in _UPSTREAM_OPERATOR:
         if found := await client.get(metadata_only(kind), Key(namespace if kind.namespaced else "", name)):
             if not client.dry_run:
                 await client.delete(found)
             say(f"{'Would delete' if client.dry_run else 'Deleted'} {kind.name} {found.key}.")
         if kind == installation.DEPLOYMENT and not client.dry_run:
-            await wait_for(still_running, anyio.current_time() + timeout)
+            await _until_ended(client, namespace, f"name={OPERATOR}", timeout)
+
+
+async def _running_controller(client: Client, namespace: str) -> bool:
+    deployment = await client.get_json(installation.DEPLOYMENT, Key(namespace, CONTROLLER))
+    return bool(deployment and deployment["spec"]["replicas"])
+
+
+async def _stop_controller(client: Client, namespace: str, timeout: float, say: Callable[[str], None]) -> None:
+    """It would go on starting transfers, and on CSI storage ours can finish none of them."""
+    if await _running_controller(client, namespace):
+        if not client.dry_run:
+            path, no_pods = installation.DEPLOYMENT.path(namespace, CONTROLLER), {"spec": {"replicas": 0}}
+            await client.request("PATCH", path, no_pods, content_type="application/merge-patch+json")
+        say(f"{'Would stop' if client.dry_run else 'Stopped'} CDI's controller, Deployment {namespace}/{CONTROLLER}.")
+    if not client.dry_run:
+        await _until_ended(client, namespace, f"{names.ROLE_LABEL}={CONTROLLER}", timeout)
+
+
+async def _until_ended(client: Client, namespace: str, labels: str, timeout: float) -> None:
+    async def still_running() -> str:
+        pods = await client.list(Pod, namespace, labels=labels)
+        return next((f"CDI's pod {pod.key} has not ended." for pod in pods if not pod.finished), "")
+
+    await wait_for(still_running, anyio.current_time() + timeout)

@@ -147,7 +147,7 @@ _OPERATOR = Rights(
         rule("", "pods", f"{READ} patch"),
         rule("apps", "deployments", f"{READ} {WRITE}"),
         rule("apps", "deployments/finalizers", "update"),
-        rule("batch", "cronjobs", "get list delete"),
+        rule("batch", "cronjobs jobs", "get list delete"),
         rule(_RBAC, "roles rolebindings", f"{READ} {WRITE}"),
         rule("route.openshift.io", "routes", f"list {WRITE}"),
         rule("route.openshift.io", "routes/custom-host", "create update"),

@@ -12,7 +12,9 @@ from cdi_async.reconcilers.operator.customize import BadPatchError, customized, 
 from cdi_async.reconcilers.operator.manifests import KINDS, PRUNED, key_of, manifest
 from cdi_async.reconcilers.operator.settings import Settings
 from cdi_async.reconcilers.operator.status import Fault, Findings, ignored_settings
-from cdi_async.runtime import Context, Json, Key
+from cdi_async.runtime import Context, Json, Key, Kind
+
+JOB = Kind("batch/v1", "Job", "jobs")
 
 
 def config_map(namespace: str) -> Json:
@@ -107,8 +109,9 @@ class Rollout:
             await self._prune_upstream_pollers()
 
     async def _prune_upstream_pollers(self) -> None:
-        """Upstream polls for each DataImportCron with a CronJob of its own image."""
-        cron_jobs, namespace = metadata_only(installation.CRON_JOB), self._settings.namespace
-        for found in await self._context.client.list(cron_jobs, namespace, labels=names.CRON_LABEL):
-            if self._resource.controls(found):
-                await self._applier.prune(found, foreground=False)
+        """Upstream polls for each DataImportCron with a CronJob of its own image, and the first time with a Job."""
+        client, namespace = self._context.client, self._settings.namespace
+        for kind in (installation.CRON_JOB, JOB):
+            for found in await client.list(metadata_only(kind), namespace, labels=names.CRON_LABEL):
+                if self._resource.controls(found):
+                    await self._applier.prune(found, foreground=False)

@@ -57,6 +57,7 @@ namespaced:
   - {"apiGroups": ["apps"], "resources": ["deployments"], "verbs": ["create", "delete", "get", "list", "update", "watch"]}
   - {"apiGroups": ["apps"], "resources": ["deployments/finalizers"], "verbs": ["update"]}
   - {"apiGroups": ["batch"], "resources": ["cronjobs"], "verbs": ["delete", "get", "list"]}
+  - {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["delete", "get", "list"]}
   - {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["create"]}
   - {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "update"], "resourceNames": ["cdi-controller-leader-election-helper"]}
   - {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "update"], "resourceNames": ["cdi-operator-leader-election-helper"]}

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -13,13 +14,16 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
+from cdi_async.policy.disowning import disown
+from cdi_async.reconcilers.operator.rollout import JOB
 from cdi_async.runtime import Kind, connect
 from tests.support import program
-from tests.support.installation import RBAC
+from tests.support.installation import RBAC, patch
 from tests.support.kube import open_crd
 
 POD = {"containers": [{"name": "main", "image": "example/upstream:1"}]}
 WORKER = {"app": "containerized-data-importer", "cdi.kubevirt.io": "cdi-upload-server"}
+CLONING = "cdi.kubevirt.io/clonePopulator"
 
 
 def owned_by(owner):
@@ -106,7 +110,8 @@ async def test_remove_workloads_deletes_volumes_only_of_an_installation_that_cam
 @pytest.fixture
 async def upstream(installation, kube):
     """What matters of an upstream installation: its CDI resource owns everything, the CRDs too."""
-    resource = await installation.create(config={"preallocation": True})
+    exposed = patch("Service", "cdi-uploadproxy", {"spec": {"type": "NodePort"}})
+    resource = await installation.create(exposed, config={"preallocation": True})
     await kube.patch(CDI, "cdi", {"metadata": {"finalizers": [kinds.FINALIZER]}})
     await kube.set_status(CDI, "cdi", phase="Deployed", observedVersion="v1.62.0")
     owned, labels = owned_by(resource), {kinds.CREATE_VERSION_LABEL: "v1.62.0"}
@@ -135,10 +140,15 @@ async def upstream(installation, kube):
     await kube.create(kinds.CLUSTER_ROLE_BINDING, "cdi-operator", roleRef=reference)
     await kube.create(kinds.VALIDATING_WEBHOOK, "cdi-api-datavolume-validate", labels={"cdi.kubevirt.io": "cdi-api"})
     job = {"schedule": "0 0 * * *", "jobTemplate": {"spec": {"template": {"spec": POD | {"restartPolicy": "Never"}}}}}
-    await kube.create(
-        kinds.CRON_JOB, "poller", labels={"cdi.kubevirt.io/dataImportCron": "a.b"}, metadata=owned, spec=job
-    )
+    of_a_cron = {"labels": {"cdi.kubevirt.io/dataImportCron": "os"}, "metadata": owned}
+    await kube.create(kinds.CRON_JOB, "poller", spec=job, **of_a_cron)
+    await kube.create(JOB, "first-poll", spec=job["jobTemplate"]["spec"], **of_a_cron)
+    proxy = {"type": "NodePort", "ports": [{"port": 443, "targetPort": 8443}]}
+    await kube.create(kinds.SERVICE, "cdi-uploadproxy", metadata=owned, spec=proxy)
     yield resource
+    await kube.delete(kinds.CLUSTER_ROLE, "cdi-operator-cluster")
+    await kube.delete(kinds.CLUSTER_ROLE_BINDING, "cdi-operator")
+    await disown(kube.client, kube.namespace)  # Or a test that fails early takes the CRDs with it.
     await kube.delete(kinds.CRD, "objecttransfers.cdi.kubevirt.io")
     await kube.gone(kinds.CRD, "objecttransfers.cdi.kubevirt.io")
 
@@ -154,26 +164,40 @@ async def test_a_takeover_and_a_later_uninstall_lose_no_volume(installation, kub
         assert status == 0, output
         return output
 
+    async def controller_replicas():
+        return (await kube.get(kinds.DEPLOYMENT, "cdi-deployment"))["spec"]["replicas"]
+
+    async def node_port():
+        return (await kube.get(kinds.SERVICE, "cdi-uploadproxy"))["spec"]["ports"][0]["nodePort"]
+
+    known_to_clients = await node_port()
     with pytest.raises(UserError, match=r"would delete CRDs that it owns.*cdi-async takeover"):
         await helm_hook(installation)
     await tenant.create(Pod, "worker", labels=WORKER, spec=POD)
     await refuses(f"under way in the pods {tenant.namespace}/worker")
     await tenant.delete(Pod, "worker")
+    await tenant.claim("cloned-by-the-driver", metadata={"finalizers": [CLONING]})
+    await refuses(f"under way into the claims {tenant.namespace}/cloned-by-the-driver")
+    await tenant.patch(Claim, "cloned-by-the-driver", {"metadata": {"finalizers": None}})
     await kube.label(kinds.DEPLOYMENT, "cdi-operator", {"olm.owner": "cdioperator.v1.62.0"})
     await refuses("managed by the Operator Lifecycle Manager")
     await kube.label(kinds.DEPLOYMENT, "cdi-operator", {"olm.owner": None})
 
     populator = {"apiGroup": "cdi.kubevirt.io", "kind": "VolumeImportSource", "name": "source"}
-    await tenant.claim("unfilled", spec={"dataSourceRef": populator})
+    unfilled = [f"unfilled-{number}" for number in range(7)]
+    for name in unfilled:
+        await tenant.claim(name, spec={"dataSourceRef": populator})
     await tenant.claim("filled", spec={"dataSourceRef": populator}, bound=True)
     plan = await takeover("--dry-run")
-    assert f"will never be filled: {tenant.namespace}/unfilled." in plan
+    assert re.findall(rf"^  {tenant.namespace}/(.*)", plan, re.MULTILINE) == unfilled
     assert "Would cut CustomResourceDefinition datavolumes.cdi.kubevirt.io loose" in plan
     assert "Would delete ClusterRole cdi-operator-cluster" in plan
     assert (await kube.get(kinds.CRD, "datavolumes.cdi.kubevirt.io"))["metadata"]["ownerReferences"]
     assert await kube.get(kinds.DEPLOYMENT, "cdi-operator")
+    assert await controller_replicas() == 1
 
     output = await takeover()
+    assert await controller_replicas() == 0
     values = {"cdi": {"name": "cdi", "defaults": None, "spec": upstream["spec"]}}
     assert yaml.safe_load(output[output.index("\ncdi:\n") :]) == values
     assert not await kube.get(kinds.DEPLOYMENT, "cdi-operator")
@@ -186,6 +210,9 @@ async def test_a_takeover_and_a_later_uninstall_lose_no_volume(installation, kub
         assert "volumes" not in await installation.pod_spec("cdi-deployment")
         assert not await kube.get(kinds.VALIDATING_WEBHOOK, "cdi-api-datavolume-validate")
         assert not await kube.get(kinds.CRON_JOB, "poller")
+        assert not await kube.get(JOB, "first-poll")
+        assert await node_port() == known_to_clients
+        assert await controller_replicas() == 1
         await helm_hook(installation)
 
     await kube.gone(kinds.CONFIG_MAP, "cdi-config")  # So the collector has been through what the resource owned.
@@ -195,3 +222,18 @@ async def test_a_takeover_and_a_later_uninstall_lose_no_volume(installation, kub
     assert await kube.get(StorageProfile, kube.namespace)
     assert await kube.get(kinds.SECRET, "cdi-api-signing-key")
     await assert_kept(tenant)
+
+
+async def test_a_takeover_waits_for_the_controller_and_frees_a_clone_that_it_began_last(kube, tenant, upstream):
+    said = []
+    await kube.create(Pod, "controller", labels={"cdi.kubevirt.io": "cdi-deployment"}, spec=POD)
+    with pytest.raises(UserError, match=f"pod {kube.namespace}/controller has not ended"):
+        await take_over(kube.client, kube.namespace, timeout=0, say=said.append)
+
+    populator = {"apiGroup": "cdi.kubevirt.io", "kind": "VolumeCloneSource", "name": "source"}
+    await tenant.claim("late", spec={"dataSourceRef": populator}, metadata={"finalizers": [CLONING, "example.com/a"]})
+    await kube.delete(Pod, "controller")
+    await take_over(kube.client, kube.namespace, timeout=0, say=said.append)
+
+    assert f"  {tenant.namespace}/late" in said
+    assert (await tenant.get(Claim, "late"))["metadata"]["finalizers"] == ["example.com/a"]
