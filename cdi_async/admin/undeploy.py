@@ -61,4 +61,7 @@ async def _check(client: Client, namespace: str, resource: CDI) -> None:
     if rules.guards_workloads(resource):
         volumes = await client.list(metadata_only(DataVolume.kind), labels=rules.WORKLOAD_SELECTOR)
         if refusal := rules.uninstall_refusal(volumes):
-            raise UserError(refusal)
+            raise UserError(
+                f"{refusal} Use `kubectl edit cdi {resource.name}` for that: Helm does not upgrade a release that "
+                "it has begun to uninstall."
+            )
