@@ -102,6 +102,7 @@ STATIC_VOLUMES = f"{GROUP}/storage.persistentVolumeList"
 EXTERNAL_POPULATION = f"{GROUP}/externalPopulation"
 DATA_VOLUME_SIZE = f"{GROUP}/storage.dataVolumeSize"  # The size in the spec that the claim was last made to fit.
 USE_POPULATOR = f"{GROUP}/storage.usePopulator"
+POPULATOR_KIND = f"{GROUP}/storage.populator.kind"
 
 # Annotations that say how a clone is made.
 CLONE_SOURCE = f"{GROUP}/storage.clone.source"  # As `pvc <namespace>/<name>` or `snapshot <namespace>/<name>`.

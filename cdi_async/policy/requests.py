@@ -27,6 +27,8 @@ def requests(claim: Claim) -> set[Request]:
         return set()
     if notes.get(names.USE_POPULATOR) == "true" and claim.spec.data_source_ref:
         return set()
+    if names.POPULATOR_KIND in notes:  # A populator's temporary claim, whose volume nothing would hand on.
+        return set()
     return {request for key, request in REQUEST_KEYS.items() if key in notes}
 
 

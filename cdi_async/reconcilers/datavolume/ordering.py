@@ -23,6 +23,7 @@ NOT_VALID = "ErrClaimNotValid"
 _NOT_PASSED_ON = STATE_KEYS | {
     *REQUEST_KEYS,
     names.POPULATED_FOR,
+    names.POPULATOR_KIND,
     names.STATIC_VOLUMES,
     names.EXTERNAL_POPULATION,
     names.CLONE_TOKEN,

@@ -1,0 +1,20 @@
+import pytest
+
+from cdi_async.api import names
+from cdi_async.api.storage import Claim
+from cdi_async.policy.requests import Request, requests
+from tests.support.structs import make
+
+URL = {names.IMPORT_ENDPOINT: "https://example.com/disk.img"}
+CASES = {
+    "a plain claim": ({}, set()),
+    "a URL": (URL, {Request.IMPORT}),
+    "two at once": (URL | {names.UPLOAD_TARGET: ""}, {Request.IMPORT, Request.UPLOAD}),
+    "a restored claim": (URL | {names.POPULATED_FOR: "disk"}, set()),
+    "the temporary claim of one of CDI's populators": (URL | {names.POPULATOR_KIND: "VolumeImportSource"}, set()),
+}
+
+
+@pytest.mark.parametrize(("annotations", "asked"), CASES.values(), ids=CASES)
+def test_what_a_claim_asks_for(annotations, asked):
+    assert requests(make(Claim, "disk", annotations=annotations)) == asked
