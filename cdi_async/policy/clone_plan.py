@@ -39,11 +39,10 @@ class Original:
     requested: int = 0
 
     @classmethod
-    def of_claim(cls, claim: Claim, storage: Storage) -> "Original":
-        storage_class = storage.storage_class(claim.spec.storage_class_name)
+    def of_claim(cls, claim: Claim, driver: str) -> "Original":
         return cls(
             namespace=claim.namespace,
-            driver=storage_class.provisioner if storage_class else "",
+            driver=driver,
             storage_class=claim.spec.storage_class_name,
             block=claim.spec.block,
             capacity=max(claim.capacity_bytes, claim.spec.requested_bytes),

@@ -2,7 +2,7 @@
 
 The checks are those that external-provisioner makes before it passes a source to a driver, and snapshots are bound,
 protected and deleted as external-snapshotter does it. The driver itself is a strict one: it clones only at the source's
-size. Left out are the finalizers that both put on a source claim for a while.
+size. Left out are the finalizers that both put on a source claim.
 """
 
 from contextlib import asynccontextmanager
@@ -49,6 +49,12 @@ def _mode(claim):
     return claim.spec.volume_mode
 
 
+async def _driver_of(client, claim):
+    """The sidecars go by the volume, whatever its class says."""
+    volume = await client.get_json(PersistentVolume.kind, Key("", claim.spec.volume_name))
+    return volume and volume["spec"].get("csi", {}).get("driver")
+
+
 _by_awaited = Index(Claim, _awaited)
 _by_content = Index(VolumeSnapshot, lambda snapshot: [_content_key(snapshot)])
 _by_holder = Index(PersistentVolume, lambda it: [it.spec.claim_ref.uid if it.spec.claim_ref else None])
@@ -69,9 +75,10 @@ class Driver:
         await kube.set_status(StorageProfile, name, cloneStrategy=strategy, snapshotClass=SNAPSHOT_CLASS)
         return name
 
-    async def filled_claim(self, kube, name, class_name, mode="Filesystem"):
+    async def filled_claim(self, kube, name, class_name, mode="Filesystem", **volume_spec):
         volume, holder = unique("filled"), {"namespace": kube.namespace, "name": name}
-        await kube.create(PersistentVolume, volume, **self._volume(volume, class_name, mode, "1Gi", claimRef=holder))
+        body = self._volume(volume, class_name, mode, "1Gi", claimRef=holder, **volume_spec)
+        await kube.create(PersistentVolume, volume, **body)
         spec = {"storageClassName": class_name, "volumeMode": mode, "volumeName": volume}
         claim = await kube.claim(name, spec=spec, bound=True)
         self.ledger.protect(uid(claim))
@@ -81,6 +88,12 @@ class Driver:
         spec = {"source": {"persistentVolumeClaimName": of}, "volumeSnapshotClassName": SNAPSHOT_CLASS}
         return await kube.create(VolumeSnapshot, name, spec=spec)
 
+    async def begin_binding(self, kube, name):
+        """The first of the two writes that bind a snapshot to the content of its name. The second is to its status."""
+        reference = {"volumeSnapshotRef": {"uid": uid(await kube.until(VolumeSnapshot, name))}}
+        for kind, patch in ((VolumeSnapshot, {}), (VolumeSnapshotContent, {"spec": reference})):
+            await kube.patch(kind, name, {"metadata": {"finalizers": [_PROTECTION]}, **patch})
+
     async def spare_volume(self, class_name):
         """One that an admin has made ahead, or has freed for another use."""
         kube, name = self._volumes.kube, unique("spare")
@@ -88,8 +101,8 @@ class Driver:
         return await kube.set_status(PersistentVolume, name, phase="Available")
 
     def _volume(self, name, class_name, mode, size, **more):
-        spec = {"storageClassName": class_name, "volumeMode": mode, "capacity": {"storage": size}, **more}
-        spec |= {"accessModes": ["ReadWriteOnce"], "csi": {"driver": self.name, "volumeHandle": name}}
+        spec = {"storageClassName": class_name, "volumeMode": mode, "capacity": {"storage": size}}
+        spec |= {"accessModes": ["ReadWriteOnce"], "csi": {"driver": self.name, "volumeHandle": name}, **more}
         return {"metadata": {"name": name, "labels": {_DRIVER: self.name}}, "spec": spec}
 
     def running(self, *only):
@@ -164,6 +177,8 @@ class Driver:
         if not source or source.terminating or not (source.bound if of_claim else source.status.ready_to_use):
             return None
         if of_claim:
+            if source.spec.volume_name and await _driver_of(client, source) != self.name:
+                return None
             return self.ledger.data(source.metadata.uid), source.spec.requested_bytes, _mode(source)
         content = await client.get(VolumeSnapshotContent, _content_key(source))
         if not _is_bound_to(content, source) or content.status.snapshot_handle not in self.snapshots:
@@ -197,7 +212,9 @@ class Driver:
             return
         if not snapshot.metadata.finalizers:
             snapshot = await client.patch(snapshot, {"metadata": {"finalizers": [_PROTECTION]}})
-        if not snapshot.status.ready_to_use and (content := await self._content_for(client, snapshot)):
+        content = await client.get(VolumeSnapshotContent, _content_key(snapshot))
+        replaced = snapshot.spec.source.volume_snapshot_content_name and not _is_bound_to(content, snapshot)
+        if (replaced or not snapshot.status.ready_to_use) and (content := await self._content_for(client, snapshot)):
             size = quantity.from_bytes(content.status.restore_size)
             status = {"boundVolumeSnapshotContentName": content.name, "readyToUse": True, "restoreSize": size}
             await client.patch(snapshot, {"status": {**status, "error": None}})
@@ -206,8 +223,12 @@ class Driver:
         key, source = _content_key(snapshot), snapshot.spec.source
         reference = {**snapshot.key._asdict(), "uid": snapshot.metadata.uid}
         if not (found := await client.get_json(VolumeSnapshotContent.kind, key)):
+            if source.volume_snapshot_content_name:
+                return None
             claim = await client.get(Claim, Key(snapshot.namespace, source.persistent_volume_claim_name))
             if not (claim and claim.bound) or claim.terminating:
+                return None
+            if claim.spec.volume_name and await _driver_of(client, claim) != self.name:
                 return None
             self.snapshots[key.name] = self.ledger.data(claim.metadata.uid), claim.capacity_bytes
             spec = {"driver": self.name, "deletionPolicy": "Delete", "sourceVolumeMode": _mode(claim)}
@@ -220,6 +241,9 @@ class Driver:
         unclaimed = found["spec"]["volumeSnapshotRef"] == snapshot.key._asdict()
         if not unclaimed or found["spec"]["driver"] != self.name or handle not in self.snapshots:
             return None
+        class_name = found["spec"].get("volumeSnapshotClassName")
+        if class_name and not await client.get(VolumeSnapshotClass, Key("", class_name)):
+            return None
         found["spec"]["volumeSnapshotRef"] = reference
         return await client.replace(VolumeSnapshotContent, self._made_ready(found, handle))
 
@@ -228,9 +252,11 @@ class Driver:
         return {**content, "metadata": {**content["metadata"], "finalizers": [_PROTECTION]}, "status": status}
 
     async def _let_go(self, context, snapshot):
-        """A snapshot stays for as long as a claim waits for it."""
+        """A snapshot stays for as long as a claim waits for it. A content made ahead is found only by its status."""
         client = context.client
-        if _is_bound_to(content := await client.get(VolumeSnapshotContent, _content_key(snapshot)), snapshot):
+        known = snapshot.spec.source.persistent_volume_claim_name or snapshot.status.bound_volume_snapshot_content_name
+        content = await client.get(VolumeSnapshotContent, _content_key(snapshot)) if known else None
+        if _is_bound_to(content, snapshot):
             if context.cache.lookup(_by_awaited, snapshot.key):
                 return
             await client.patch(content, {"metadata": {"annotations": {_BEING_DELETED: "yes"}}})

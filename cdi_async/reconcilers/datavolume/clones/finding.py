@@ -3,7 +3,7 @@
 from cdi_async.api import names
 from cdi_async.api.conditions import find_condition
 from cdi_async.api.datasource import DataSource
-from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
+from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by, source_of
 from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.clones.steps import Clone, unfit, waiting
@@ -61,6 +61,16 @@ def check_content_type(clone: Clone, source: Claim | VolumeSnapshot) -> None:
             f"Source contentType ({theirs:.40}) and target contentType ({ours}) do not match. "
             "Create the DataVolume anew with the source's."
         )
+
+
+async def driver_of(clone: Clone, claim: Claim) -> str:
+    """Its class's, unless its volume is not that driver's: one that was made by hand can name any class."""
+    storage_class, name = clone.storage.storage_class(claim.spec.storage_class_name), claim.spec.volume_name
+    if not storage_class:
+        return ""
+    volume = await clone.context.client.get_json(PersistentVolume.kind, Key("", name)) if name else None
+    foreign = volume and volume["spec"].get("csi", {}).get("driver") != storage_class.provisioner
+    return "" if foreign else storage_class.provisioner
 
 
 async def content_of(clone: Clone, snapshot: VolumeSnapshot) -> VolumeSnapshotContent | None:

@@ -56,7 +56,7 @@ async def _order(clone: Clone) -> Order:
         taken = clone.context.cache.get(VolumeSnapshot, Key(source.namespace, temporary_name(clone.volume)))
         if not (taken and taken.status.ready_to_use and not taken.terminating):
             await clone_sources.require_readable(clone.context, source)
-        original = Original.of_claim(source, clone.storage)
+        original = Original.of_claim(source, await finding.driver_of(clone, source))
     else:
         content = await finding.ready_content(clone, source)
         original = Original.of_snapshot(source, content)

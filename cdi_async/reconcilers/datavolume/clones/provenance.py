@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from cdi_async.api.storage import Claim, VolumeSnapshot
+from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import source_of
 from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, Clone, temporary_name
@@ -38,6 +38,9 @@ async def cannot_be_filled(clone: Clone, claim: Claim) -> bool:
         return True
     if not (source := source_of(clone.volume)):
         return False
+    mirrored = source.key.namespace != claim.namespace
+    if mirrored and await _is_lost(clone, VolumeSnapshotContent, Key("", named.name), lambda it: not it.terminating):
+        return True
     # A mirror goes on saying that it is ready when its original, and with that the data, has gone.
     original = source.key if source.snapshot else Key(source.key.namespace, named.name)
     return await _is_lost(clone, VolumeSnapshot, original, lambda it: it.metadata.uid == uid and not it.terminating)

@@ -1,7 +1,15 @@
 """The snapshot from which a driver fills a clone's claim, and the claim from which a snapshot is copied."""
 
 from cdi_async.api import names
-from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, StorageClass, VolumeSnapshot, VolumeSnapshotContent
+from cdi_async.api.storage import (
+    Claim,
+    ClaimSource,
+    ClaimSpec,
+    StorageClass,
+    VolumeSnapshot,
+    VolumeSnapshotClass,
+    VolumeSnapshotContent,
+)
 from cdi_async.policy.clone_plan import Original, existing_volume
 from cdi_async.policy.clone_source import restored_claim
 from cdi_async.policy.refusals import Why
@@ -14,6 +22,9 @@ from cdi_async.transfers.freshness import confirm
 
 TAKING = "SnapshotForSmartCloneInProgress"
 RESTORING = "CloneFromSnapshotSourceInProgress"
+
+# Without it a bound content keeps its finalizer. The snapshot controller forgets it if a mirror is deleted half bound.
+_MAY_GO = {"snapshot.storage.kubernetes.io/volumesnapshot-being-deleted": "yes"}
 
 
 def as_data_source(snapshot: VolumeSnapshot) -> ClaimSource:
@@ -42,6 +53,13 @@ async def take(clone: Clone, source: Claim, snapshot_class: str) -> tuple[Volume
     return snapshot, content
 
 
+async def _surviving_class(clone: Clone, content: VolumeSnapshotContent) -> str:
+    """A mirror may need the credentials that the class names, but never becomes ready with a class that has gone."""
+    name = content.spec.volume_snapshot_class_name
+    found = await clone.context.client.get(VolumeSnapshotClass, Key("", name)) if name else None
+    return name if found and found.driver == content.spec.driver else ""
+
+
 async def bring_home(
     clone: Clone, snapshot: VolumeSnapshot, content: VolumeSnapshotContent, phase: str
 ) -> VolumeSnapshot:
@@ -49,21 +67,25 @@ async def bring_home(
     volume, name = clone.volume, temporary_name(clone.volume)
     if snapshot.namespace == volume.namespace:
         return snapshot
+    class_name = await _surviving_class(clone, content)
     spec = {
         "driver": content.spec.driver,
         "deletionPolicy": "Retain",  # With Delete, removing the mirror would destroy the original.
         "source": {"snapshotHandle": content.status.snapshot_handle},
-        "sourceVolumeMode": content.spec.source_volume_mode or None,
-        "volumeSnapshotClassName": content.spec.volume_snapshot_class_name or None,
+        "sourceVolumeMode": content.spec.source_volume_mode,
+        "volumeSnapshotClassName": class_name,
         "volumeSnapshotRef": {"namespace": volume.namespace, "name": name},
     }
-    body = {"metadata": temporaries.metadata(Key("", name), volume), "spec": spec}
+    metadata = temporaries.metadata(Key("", name), volume)
+    metadata["annotations"] |= _MAY_GO
+    body = {"metadata": metadata, "spec": {key: value for key, value in spec.items() if value}}
     mirrored = await clone.ensure(VolumeSnapshotContent, body, phase)
     metadata = temporaries.metadata(Key(volume.namespace, name), volume)
     body = {"metadata": metadata, "spec": {"source": {"volumeSnapshotContentName": name}}}
     mirror = await clone.ensure(VolumeSnapshot, body, phase)
     moved = mirrored.status.snapshot_handle not in ("", content.status.snapshot_handle)
-    if moved or mirrored.spec.volume_snapshot_ref.uid not in ("", mirror.metadata.uid):
+    lost_class = mirrored.spec.volume_snapshot_class_name not in ("", class_name)
+    if moved or lost_class or mirrored.spec.volume_snapshot_ref.uid not in ("", mirror.metadata.uid):
         raise unfit(f"The mirror of VolumeSnapshot {snapshot.key} no longer matches it, and is made anew.", poll=True)
     await _ready(clone, mirror, phase, f"Making VolumeSnapshot {snapshot.key} available in {volume.namespace}")
     return mirror

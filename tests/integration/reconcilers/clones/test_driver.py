@@ -5,9 +5,9 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.core import Event, Pod
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot
+from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent
 from tests.support.clones import pvc, snapshot, storage
-from tests.support.csi import SNAPSHOTS, open_driver
+from tests.support.csi import SNAPSHOT_CLASS, SNAPSHOTS, open_driver
 from tests.support.kube import annotations
 from tests.support.ledger import Ledger
 from tests.support.volumes import size, uid
@@ -150,6 +150,68 @@ async def test_a_mirror_whose_original_is_deleted_is_made_anew(clones, driver):
                 await volumes.foreign_pod(name, name)
                 await cloned(clones, driver, name, golden, "snapshot")
             await clones.nothing_is_left(*SNAPSHOTS)
+
+
+async def kept_abroad(clones, driver, class_name):
+    golden = await driver.filled_claim(clones.images, "golden", class_name)
+    await driver.snapshot(clones.images, "kept", of="golden")
+    async with driver.running("snapshotter"):
+        await clones.images.until(VolumeSnapshot, "kept", lambda it: it["status"]["readyToUse"])
+    return golden
+
+
+async def test_a_mirror_that_is_deleted_half_bound_leaves_nothing(clones, driver):
+    kube, fast = clones.kube, await driver.storage_class("snapshot")
+    await kept_abroad(clones, driver, fast)
+    async with clones.webhook(), clones.running():
+        volume = await clones.volumes.data_volume(
+            "copy", snapshot(clones.images), storage=storage(storageClassName=fast)
+        )
+        name = f"tmp-snapshot-{uid(volume)}"
+        await driver.begin_binding(kube, name)
+        await kube.delete(DataVolume, "copy")
+        await kube.gone(DataVolume, "copy")
+        async with driver.running():
+            await clones.nothing_is_left(*SNAPSHOTS)
+    assert len(driver.snapshots) == 1
+
+
+async def test_a_mirror_outlives_the_snapshot_class_and_is_made_anew_without_its_content(clones, driver):
+    kube, volumes = clones.kube, clones.volumes
+    await volumes.configure(featureGates=[names.HONOR_WAIT_FOR_FIRST_CONSUMER])
+    lazy = await driver.storage_class("snapshot", volumeBindingMode="WaitForFirstConsumer")
+    golden = await kept_abroad(clones, driver, lazy)
+    async with clones.webhook(), clones.running():
+        volume = await volumes.data_volume("copy", snapshot(clones.images), storage=storage(storageClassName=lazy))
+        name = f"tmp-snapshot-{uid(volume)}"
+        content = await kube.until(VolumeSnapshotContent, name)
+        assert content["spec"]["volumeSnapshotClassName"] == SNAPSHOT_CLASS
+        await kube.delete(VolumeSnapshotClass, SNAPSHOT_CLASS)
+        async with driver.running():
+            await volumes.phase("copy", "WaitForFirstConsumer")
+            first = await kube.get(Claim, "copy")
+            await kube.delete(VolumeSnapshotContent, name)
+            await kube.until(Claim, "copy", lambda it: uid(it) != uid(first))
+            await volumes.foreign_pod("guest", "copy")
+            await cloned(clones, driver, "copy", golden, "snapshot")
+            await clones.nothing_is_left(*SNAPSHOTS)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "volume_spec"),
+    [
+        ("csi-clone", {"csi": None, "nfs": {"server": "example.com", "path": "/golden"}}),
+        ("snapshot", {"csi": {"driver": "another", "volumeHandle": "golden"}}),
+    ],
+)
+async def test_a_volume_that_only_has_the_name_of_the_drivers_class_is_copied(clones, driver, strategy, volume_spec):
+    kube, fast = clones.kube, await driver.storage_class(strategy)
+    await driver.filled_claim(kube, "golden", fast, **volume_spec)
+    async with clones.running(), driver.running():
+        await clones.volumes.data_volume("copy", pvc(kube), storage=storage("1Gi", storageClassName=fast))
+        await kube.event("copy", "IncompatibleProvisioners")
+        await clones.copy("copy", kube)
+        await clones.volumes.phase("copy", "Succeeded")
 
 
 @pytest.mark.parametrize(
