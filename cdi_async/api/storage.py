@@ -152,7 +152,12 @@ class VolumeSnapshotClass(Resource, frozen=True, kw_only=True):
     parameters: dict[str, str] = {}
 
 
+class ContentSource(Model, frozen=True, kw_only=True):
+    snapshot_handle: str = ""
+
+
 class VolumeSnapshotContentSpec(Model, frozen=True, kw_only=True):
+    source: ContentSource = ContentSource()
     driver: str = ""
     deletion_policy: str = ""
     source_volume_mode: str = ""

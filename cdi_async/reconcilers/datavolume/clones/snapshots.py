@@ -83,7 +83,7 @@ async def bring_home(
     metadata = temporaries.metadata(Key(volume.namespace, name), volume)
     body = {"metadata": metadata, "spec": {"source": {"volumeSnapshotContentName": name}}}
     mirror = await clone.ensure(VolumeSnapshot, body, phase)
-    moved = mirrored.status.snapshot_handle not in ("", content.status.snapshot_handle)
+    moved = mirrored.spec.source.snapshot_handle != content.status.snapshot_handle
     lost_class = mirrored.spec.volume_snapshot_class_name not in ("", class_name)
     if moved or lost_class or mirrored.spec.volume_snapshot_ref.uid not in ("", mirror.metadata.uid):
         raise unfit(f"The mirror of VolumeSnapshot {snapshot.key} no longer matches it, and is made anew.", poll=True)

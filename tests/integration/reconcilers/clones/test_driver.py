@@ -176,6 +176,25 @@ async def test_a_mirror_that_is_deleted_half_bound_leaves_nothing(clones, driver
     assert len(driver.snapshots) == 1
 
 
+async def test_an_unbound_mirror_is_made_anew_when_its_snapshot_is(clones):
+    kube, images, served = clones.kube, clones.images, {clones.images.namespace}
+    async with open_driver(clones.volumes, Ledger(), served) as driver, clones.webhook(), clones.running():
+        fast = await driver.storage_class("snapshot")
+        golden = await driver.filled_claim(images, "golden", fast)
+        volume = await clones.volumes.data_volume("copy", pvc(images), storage=storage(storageClassName=fast))
+        name = f"tmp-snapshot-{uid(volume)}"
+        async with driver.running():
+            await kube.until(VolumeSnapshot, name)
+            first = await images.get(VolumeSnapshot, name)
+            await images.delete(VolumeSnapshot, name)
+            await images.until(VolumeSnapshot, name, lambda it: uid(it) != uid(first))
+            await eventually(lambda: f"snapcontent-{uid(first)}" not in driver.snapshots)
+        served.add(kube.namespace)
+        async with driver.running():
+            await cloned(clones, driver, "copy", golden, "snapshot")
+            await clones.nothing_is_left(*SNAPSHOTS)
+
+
 async def test_a_mirror_outlives_the_snapshot_class_and_is_made_anew_without_its_content(clones, driver):
     kube, volumes = clones.kube, clones.volumes
     await volumes.configure(featureGates=[names.HONOR_WAIT_FOR_FIRST_CONSUMER])
