@@ -2,6 +2,7 @@
 
 Each row has a new API server. The figures:
 
+ceiling_s       the benchmark making the same writes itself, on a twin of the DataSource CRD
 ready_s         process start until every DataSource is Ready
 cpu_s           until the controller is idle
 peak_rss_mib    its high-water mark, in the larger of its two lives
@@ -18,9 +19,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
 
-from benchmarks.datasources.measure import GROUP, Observer, each, open_load
+from benchmarks.datasources.measure import GROUP, Observer, each, install, open_load, populate
 from benchmarks.datasources.processes import running
-from cdi_async.api.crds import crds
 from cdi_async.cli import process
 from cdi_async.sandbox.control_plane import free_ports, open_sandbox
 
@@ -59,9 +59,7 @@ async def measure(count, strangers):
     (port,) = free_ports(1)
     command = [sys.executable, "-m", "cdi_async", "run", f"--health-address=127.0.0.1:{port}"]
     async with open_sandbox() as sandbox, open_load(sandbox) as load, asyncio.TaskGroup() as tasks:
-        await sandbox.install(crds())
-        for namespace in "cdi", "bench":
-            await load.call("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})
+        await install(sandbox, load)
 
         async def create(plural, name):
             body = {"metadata": {"name": name}, **STRANGERS[plural]}
@@ -71,11 +69,10 @@ async def measure(count, strangers):
             await each(partial(create, plural), (f"theirs-{number}" for number in range(strangers)))
         names, seen = [f"disk-{number:06}" for number in range(count)], Observer()
         watch = tasks.create_task(seen.watch(load.http, GROUP))
-        await each(load.claim, names)
-        await each(load.data_source, names)
+        figures = await populate(load, names, tasks)
         with probing(port) as answers:
             async with running(command, sandbox.kubeconfig, tasks) as cold:
-                figures = {"ready_s": await seen.reached(*names) - cold.started, "cpu_s": (await load.idle(cold))[0]}
+                figures |= {"ready_s": await seen.reached(*names) - cold.started, "cpu_s": (await load.idle(cold))[0]}
             await load.data_source("while-down", names[0])
             async with running(command, sandbox.kubeconfig, tasks) as warm:
                 figures["warm_s"] = await seen.reached("while-down") - warm.started

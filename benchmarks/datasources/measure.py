@@ -150,38 +150,44 @@ class Observer:
 
 async def measure(command, count):
     """The figures of one run. `command` gets KUBECONFIG."""
-    async with open_sandbox() as sandbox:
-        ours = next(crd for crd in crds() if crd["metadata"]["name"] == f"datasources.{GROUP}")
-        twin = {**ours, "metadata": {"name": f"datasources.{TWIN}"}, "spec": {**ours["spec"], "group": TWIN}}
-        await sandbox.install([*crds(), twin])
-        async with open_load(sandbox) as load, asyncio.TaskGroup() as tasks:
-            http, seen, twins = load.http, Observer(), Observer()
-            watches = [tasks.create_task(seen.watch(http, GROUP)), tasks.create_task(twins.watch(http, TWIN))]
-            names = [f"disk-{number:06}" for number in range(count)]
-            figures = await _prepare(load, twins, names)
-            async with running(command, sandbox.kubeconfig, tasks) as cold:
-                figures |= await _backlog(load, seen, cold, names)
-                figures |= await _steady(load, seen, cold, names)
-            await load.call("DELETE", "/apis/coordination.k8s.io/v1/namespaces/cdi/leases")
-            await load.data_source("while-down", names[0])  # Sorts after every other name.
-            before = await load.writes()
-            async with running(command, sandbox.kubeconfig, tasks) as warm:
-                figures["warm_s"] = await seen.reached("while-down") - warm.started
-                figures["warm_cpu_s"], after = await load.idle(warm)
-            for watch in watches:
-                watch.cancel()
+    async with open_sandbox() as sandbox, open_load(sandbox) as load, asyncio.TaskGroup() as tasks:
+        await install(sandbox, load)
+        names, seen = [f"disk-{number:06}" for number in range(count)], Observer()
+        watch = tasks.create_task(seen.watch(load.http, GROUP))
+        figures = await populate(load, names, tasks)
+        async with running(command, sandbox.kubeconfig, tasks) as cold:
+            figures |= await _backlog(load, seen, cold, names)
+            figures |= await _steady(load, seen, cold, names)
+        await load.call("DELETE", "/apis/coordination.k8s.io/v1/namespaces/cdi/leases")
+        await load.data_source("while-down", names[0])  # Sorts after every other name.
+        before = await load.writes()
+        async with running(command, sandbox.kubeconfig, tasks) as warm:
+            figures["warm_s"] = await seen.reached("while-down") - warm.started
+            figures["warm_cpu_s"], after = await load.idle(warm)
+        watch.cancel()
     return figures | {"warm_writes": after - before - 1, "peak_rss_mib": max(cold.peak_mib, warm.peak_mib)}
 
 
-async def _prepare(load, twins, names):
+async def install(sandbox, load):
+    ours = next(crd for crd in crds() if crd["metadata"]["name"] == f"datasources.{GROUP}")
+    twin = {**ours, "metadata": {"name": f"datasources.{TWIN}"}, "spec": {**ours["spec"], "group": TWIN}}
+    await sandbox.install([*crds(), twin])
     for namespace in "cdi", "bench":
         await load.call("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})
+
+
+async def populate(load, names, tasks):
+    """Create the DataSources and their claims, and measure the ceiling on as many twins."""
+    twins = Observer()
+    watch = tasks.create_task(twins.watch(load.http, TWIN))
     await each(load.claim, names)
     await each(load.data_source, names)
     await each(lambda name: load.data_source(name, group=TWIN), names)
     start = monotonic()
     await each(load.make_twin_ready, names)
-    return {"ceiling_s": await twins.reached(*names) - start}
+    ceiling = await twins.reached(*names) - start
+    watch.cancel()
+    return {"ceiling_s": ceiling}
 
 
 async def _backlog(load, seen, process, names):
