@@ -240,11 +240,11 @@ class Tenant:
         assert not [each for each in (*volumes, *claims) if "finalizers" in each["metadata"]]
         wanted = {*BARE_CLAIMS, *map(name_of, volumes)}
         left = [
-            (kind.kind.name, name_of(item))
+            (kind.kind.name, item)
             for kind, item in await self._objects()
             if uid(item) not in self._foreign and not (kind is Claim and name_of(item) in wanted)
         ]
-        assert not left, "left over"
+        assert not left, f"left over: {left}"
         assert self._driver.snapshots.keys() == self._kept_data
         return True
 
