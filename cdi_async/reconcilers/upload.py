@@ -18,6 +18,7 @@ from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
 from cdi_async.runtime import Cache, Context, Controller, Json, Key, Requeue, Resource, Source, Watch, owner
 from cdi_async.transfers import blocks, companions, receiver
 from cdi_async.transfers.filler import controlling_claim
+from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.pods import OURS
 
 _SERVICES = Source(Service, labels=f"{OURS},{names.ROLE_LABEL}={names.UPLOAD_SERVER_ROLE}")
@@ -66,6 +67,7 @@ class UploadFiller(receiver.Receiver):
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         await self._ensure_service(context, claim)
         if not await companions.exists(context.client, Secret, pod.key):
+            await confirm(context.client, claim, unchanged=True)  # If it is filled by now, the Secret would stay.
             await self._issue(context, claim, config)
         return {}
 

@@ -281,7 +281,8 @@ class Filler(ABC):
         doomed = [each for each in (mine, None if kept else pod, *last) if each and not each.terminating]
         # The pod's name is noted before anything is made, so it goes last: it tells of companions that no cache shows.
         asked_of_us = any(key in claim.annotations for key, request in REQUEST_KEYS.items() if request in self.serves)
-        called_off = self.pod_name_key in claim.annotations and not (asked_of_us or ended or claim.terminating)
+        by_us = ended and not requests(claim)  # With another request, it is that one's worker that has ended.
+        called_off = self.pod_name_key in claim.annotations and not (asked_of_us or by_us or claim.terminating)
         if self._is_asked(claim) or (self.pod_name_key in claim.annotations and not requests(claim)):
             notes: dict[str, str | None] = {}
             if any(is_true(claim.annotations.get(key)) for key in (names.POD_READY, names.RUNNING_CONDITION)):

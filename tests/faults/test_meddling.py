@@ -60,6 +60,19 @@ async def test_the_secret_of_an_upload_that_was_called_off_goes_even_if_all_else
         await volumes.noted("disk", {names.RUNNING_CONDITION: "false"})
 
 
+async def test_the_secret_of_an_upload_goes_even_if_an_import_has_filled_the_claim_since(volumes):
+    kube = volumes.kube
+    await kube.claim("disk", annotations=UPLOAD, bound=True)
+    async with volumes.running(upload):
+        await kube.until(Pod, SERVER)
+    await kube.annotate(Claim, "disk", {names.UPLOAD_TARGET: None, **IMPORT, names.POD_PHASE: "Succeeded"})
+    await kube.delete(Pod, SERVER)
+    await kube.delete(Service, SERVER)
+    async with volumes.running(upload):
+        await volumes.noted("disk", {names.UPLOAD_POD_NAME: None})
+    assert not await kube.get(Secret, SERVER)
+
+
 async def test_a_worker_that_still_runs_on_a_filled_claim_is_not_retained(volumes):
     async with volumes.running(imports):
         await volumes.kube.claim("disk", annotations={**IMPORT, names.RETAIN_POD: "true"}, bound=True)

@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 
 from cdi_async.api import names
-from cdi_async.api.core import Pod
+from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.reconcilers import datavolume, imports
+from cdi_async.reconcilers import datavolume, imports, upload
 from cdi_async.runtime import Lease, WatchTiming
 from tests.support.gateway import FAILED, gateway_to
 from tests.support.kube import LEASE, annotations, total
@@ -106,3 +106,16 @@ async def test_a_claim_that_came_and_went_between_two_lists_does_not_block_its_n
             await kube.until(DataVolume, "disk", lambda it: it["status"])
             gateway.fault = lambda _: None
             await kube.until(Claim, "disk")
+
+
+async def test_no_secret_is_issued_for_an_upload_that_has_ended_since(volumes, stalled_standby):
+    kube, server = volumes.kube, "cdi-upload-disk"
+    await kube.claim("disk", annotations={names.UPLOAD_TARGET: ""}, bound=True)
+    async with volumes.running(upload):
+        await volumes.kubelet.run(server)
+        await volumes.noted("disk", {names.POD_READY: "true"})
+    async with stalled_standby(Claim, upload) as gateway, volumes.running(upload):
+        gateway.hold(Pod.kind.plural)
+        await volumes.kubelet.finish(server)
+        await kube.gone(Pod, server)
+    assert not await kube.get(Secret, server)

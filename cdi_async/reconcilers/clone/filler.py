@@ -21,6 +21,7 @@ from cdi_async.reconcilers.clone.sender import SENDERS
 from cdi_async.runtime import AlreadyExistsError, Context, Key, Requeue
 from cdi_async.transfers import blocks, clone_sources, companions, permits, receiver
 from cdi_async.transfers.blocks import BlockedError
+from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.news import age, look_again
 from cdi_async.transfers.pods import claims_of
 from cdi_async.transfers.receiver import Receiver
@@ -97,6 +98,7 @@ class CloneFiller(Receiver):
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         if report(pod).why != RUNNING or not pod.status.pod_ip:
             if pod.status.phase == "Pending" and not await companions.exists(context.client, Secret, pod.key):
+                await confirm(context.client, claim, unchanged=True)  # If it is filled by now, the Secret would stay.
                 await self.prepare(context, claim, config, None)
             return _source_notes(None)
         try:
