@@ -84,6 +84,9 @@ class StandIn:
         if not pod or pod.finished or pod.labels.get(names.APP_LABEL) != names.APP:
             return None
         mounted = {each.name: self._get(context, Claim, each) for each in claims_of(pod)}
+        if pod.status.phase == "Running":  # A real cluster keeps a deleted scratch claim until the pod has ended.
+            spool = _claim_volume(pod, SCRATCH_VOLUME)
+            mounted.pop(spool and spool.claim_name, None)
         if not all(claim and claim.bound for claim in mounted.values()):
             return None
         if any(claim.capacity_bytes < claim.spec.requested_bytes for claim in mounted.values()) and _idles(pod):
