@@ -12,9 +12,7 @@ from cdi_async.reconcilers.operator.customize import BadPatchError, customized, 
 from cdi_async.reconcilers.operator.manifests import KINDS, PRUNED, key_of, manifest
 from cdi_async.reconcilers.operator.settings import Settings
 from cdi_async.reconcilers.operator.status import Fault, Findings, ignored_settings
-from cdi_async.runtime import Context, Json, Key, Kind
-
-JOB = Kind("batch/v1", "Job", "jobs")
+from cdi_async.runtime import Context, Json, Key
 
 
 def config_map(namespace: str) -> Json:
@@ -111,7 +109,7 @@ class Rollout:
     async def _prune_upstream_pollers(self) -> None:
         """Upstream polls for each DataImportCron with a CronJob of its own image, and the first time with a Job."""
         client, namespace = self._context.client, self._settings.namespace
-        for kind in (installation.CRON_JOB, JOB):
+        for kind in (installation.CRON_JOB, installation.JOB):
             for found in await client.list(metadata_only(kind), namespace, labels=names.CRON_LABEL):
                 if self._resource.controls(found):
                     await self._applier.prune(found, foreground=False)

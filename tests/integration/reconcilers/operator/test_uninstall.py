@@ -15,7 +15,6 @@ from cdi_async.api.storage import Claim
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
 from cdi_async.policy.disowning import disown
-from cdi_async.reconcilers.operator.rollout import JOB
 from cdi_async.runtime import Kind, connect
 from tests.support import program
 from tests.support.installation import RBAC, patch
@@ -142,7 +141,7 @@ async def upstream(installation, kube):
     job = {"schedule": "0 0 * * *", "jobTemplate": {"spec": {"template": {"spec": POD | {"restartPolicy": "Never"}}}}}
     of_a_cron = {"labels": {"cdi.kubevirt.io/dataImportCron": "os"}, "metadata": owned}
     await kube.create(kinds.CRON_JOB, "poller", spec=job, **of_a_cron)
-    await kube.create(JOB, "first-poll", spec=job["jobTemplate"]["spec"], **of_a_cron)
+    await kube.create(kinds.JOB, "first-poll", spec=job["jobTemplate"]["spec"], **of_a_cron)
     proxy = {"type": "NodePort", "ports": [{"port": 443, "targetPort": 8443}]}
     await kube.create(kinds.SERVICE, "cdi-uploadproxy", metadata=owned, spec=proxy)
     yield resource
@@ -210,7 +209,7 @@ async def test_a_takeover_and_a_later_uninstall_lose_no_volume(installation, kub
         assert "volumes" not in await installation.pod_spec("cdi-deployment")
         assert not await kube.get(kinds.VALIDATING_WEBHOOK, "cdi-api-datavolume-validate")
         assert not await kube.get(kinds.CRON_JOB, "poller")
-        assert not await kube.get(JOB, "first-poll")
+        assert not await kube.get(kinds.JOB, "first-poll")
         assert await node_port() == known_to_clients
         assert await controller_replicas() == 1
         await helm_hook(installation)
