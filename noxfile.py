@@ -42,7 +42,7 @@ def tests(session: nox.Session) -> None:
     """The unit tests, and the integration tests on a real API server. Arguments after -- go to pytest."""
     need_programs(session, {"qemu-img": "qemu-utils"})
     install(session)
-    session.run("pytest", *(session.posargs or ["--numprocesses=3", "--dist=loadfile"]))
+    session.run("pytest", *(session.posargs or ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]))
 
 
 @nox.session
