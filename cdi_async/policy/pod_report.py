@@ -1,6 +1,7 @@
 """What a worker pod's status means."""
 
 import re
+from datetime import datetime, timedelta
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -16,6 +17,8 @@ NEEDS_SCRATCH = Why("Scratch space required", "scratch space required and none f
 QUEUED = "CloneQueued"
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "RegistryUnavailable")
 _MISSING = re.compile(r'(secret|configmap) "([^"]+)" not found')
+_UNSEEN_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
+_PATIENCE = timedelta(seconds=30)  # After a failed start, the kubelet rests for up to 15 s.
 _LONGEST_MESSAGE = 1000
 _Message = TypeVar("_Message")
 
@@ -50,14 +53,19 @@ class _Said(msgspec.Struct, rename="camel"):
     preallocation_applied: bool = False
 
 
-def report(pod: Pod, *, trust_exit_status: bool = False, warning: Event | None = None) -> Report:
-    """With `trust_exit_status`, a worker that ends well and names no result is complete."""
+def report(
+    pod: Pod, *, trust_exit_status: bool = False, warning: Event | None = None, now: datetime | None = None
+) -> Report:
+    """With `trust_exit_status`, a worker that ends well and names no result is complete.
+
+    With `now`, a failure that Kubernetes usually mends by trying again is told only once it has lasted.
+    """
     statuses = pod.status.container_statuses
     worker_name = pod.spec.containers[0].name if pod.spec.containers else ""
     worker = next((each for each in statuses if each.name == worker_name), ContainerStatus())
     outcome = _outcome(pod, worker.state.terminated, trust_exit_status=trust_exit_status)
     return Report(
-        why=_why_ended(outcome) if outcome else _why(pod, worker, warning),
+        why=_why_ended(outcome) if outcome else _why(pod, worker, warning, now),
         ready=bool(statuses) and all(each.ready for each in statuses) and not (pod.terminating or pod.finished),
         restarts=worker.restart_count,
         outcome=outcome,
@@ -96,7 +104,7 @@ def _why_ended(outcome: Outcome) -> Why:
     return Why(outcome.reason or ("Completed" if fine else "Error"), outcome.message[:_LONGEST_MESSAGE])
 
 
-def _why(pod: Pod, worker: ContainerStatus, warning: Event | None) -> Why:
+def _why(pod: Pod, worker: ContainerStatus, warning: Event | None, now: datetime | None) -> Why:
     statuses = (*pod.status.init_container_statuses, *pod.status.container_statuses)
     for status in statuses:
         if (waiting := status.state.waiting) and waiting.reason in _PULL_FAILURES:
@@ -113,20 +121,28 @@ def _why(pod: Pod, worker: ContainerStatus, warning: Event | None) -> Why:
         return RUNNING
     if ended := worker.state.terminated:
         return Why(ended.reason)
-    if (scheduled := find_condition(pod.status.conditions, "PodScheduled")) and scheduled.status == "False":
+    scheduled = find_condition(pod.status.conditions, "PodScheduled")
+    since = (scheduled and scheduled.last_transition_time) or pod.metadata.creation_timestamp
+    early = bool(now and since and now - datetime.fromisoformat(since) < _PATIENCE)
+    if scheduled and scheduled.status == "False":
+        if early and (scheduled.reason == "SchedulerError" or _UNSEEN_CLAIM.search(scheduled.message)):
+            return Why()  # The scheduler lost a race, or its cache is behind.
         who = "Importer" if pod.name.startswith("importer") else "Worker"
         cause = scheduled.message.partition(" preemption:")[0].strip(" .")[:700]
         remedy = "Check the nodes against the volume and spec.workload of the CDI resource."
         return Why("Unschedulable", f"{who} pod cannot be scheduled: {cause}. {remedy}")
     waiting = worker.state.waiting
-    if warning and not (waiting and waiting.message) and not _is_routine(warning):
+    if warning and not (waiting and waiting.message) and _is_worth_telling(warning, pod, early=early):
         return Why(warning.reason, _with_remedy(warning.message, pod.namespace))
     return Why(waiting.reason, _with_remedy(waiting.message, pod.namespace)) if waiting else Why()
 
 
-def _is_routine(warning: Event) -> bool:
-    """The pod has a node by now; and a busy kubelet misses its own deadline for reading a Secret once or twice."""
-    return warning.reason == "FailedScheduling" or ("failed to sync" in warning.message and warning.count < 3)
+def _is_worth_telling(warning: Event, pod: Pod, *, early: bool) -> bool:
+    """On a busy cluster a first try fails in many ways. Only what the user has yet to create is sure to last."""
+    if warning.reason == "FailedScheduling":  # The pod has a node by now.
+        return False
+    missing = _MISSING.search(warning.message)
+    return not early or bool(missing and missing[2] != pod.name)  # What has the pod's name is made by us.
 
 
 def _why_failed(ended: Terminated) -> Why:

@@ -37,7 +37,12 @@ class News:
         self._lock = anyio.Lock()
 
     async def about(self, item: Resource, client: Client, now: datetime) -> Event | None:
-        """For a pod, only warnings count. A new object has none, since most never need to be explained."""
+        """A new object has none, since most never need to be explained.
+
+        For a pod, only warnings count, and only while it waits on its node: at other times its status says why.
+        """
+        if isinstance(item, Pod) and not (item.status.phase == "Pending" and item.spec.node_name):
+            return None
         if age(item, now) < _GRACE_SECONDS:
             return None
         fields = f"involvedObject.kind={item.kind.name}" + (",type=Warning" if isinstance(item, Pod) else "")

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
-from cdi_async.api.core import Pod
+from cdi_async.api.core import Event, Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
@@ -67,6 +67,18 @@ class Kubelet:
         ended = {"exitCode": 1, "reason": "Error", "message": json.dumps({"result": "retry", "message": message})}
         waiting = {"waiting": {"reason": "CrashLoopBackOff", "message": "back-off 10s"}}
         return await self.report(name, "Running", waiting, restarts=restarts, last={"terminated": ended})
+
+    async def fail_to_mount(self, name, message, *, lasting=False):
+        """Give a pod a node that cannot start it. With `lasting`, that was long ago."""
+        kube = self._kube
+        binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": "node"}}
+        await kube.client.request("POST", Pod.kind.path(kube.namespace, name, "binding"), binding)
+        pod = await self.report(name, "Pending", {"waiting": {"reason": "ContainerCreating"}})
+        if lasting:
+            placed = {"type": "PodScheduled", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"}
+            await kube.set_status(Pod, name, conditions=[placed])
+        about = {"kind": "Pod", "namespace": kube.namespace, "name": name, "uid": uid(pod)}
+        await kube.create(Event, name, involvedObject=about, type="Warning", reason="FailedMount", message=message)
 
     async def evict(self, name, message):
         return await self._kube.set_status(Pod, name, phase="Failed", reason="Evicted", message=message)

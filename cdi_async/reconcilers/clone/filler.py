@@ -155,9 +155,9 @@ class CloneFiller(Receiver):
             await SENDERS.remove(context, pod)
             return Why(), {}
         pending = pod.status.phase == "Pending"
-        warning = await self._news.about(pod, context.client, context.now()) if pending and pod.spec.node_name else None
+        warning = await self._news.about(pod, context.client, context.now())
         secret_was_late = warning and f'secret "{pod.name}" not found' in warning.message
-        seen = report(pod, warning=None if secret_was_late else warning)
+        seen = report(pod, warning=None if secret_was_late else warning, now=context.now())
         if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
             return RUNNING, {}  # The target has the last word.
         why = Why(seen.why.reason, f"Source pod {pod.key}: {seen.why.message}") if seen.trouble else seen.why

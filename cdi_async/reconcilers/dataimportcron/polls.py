@@ -75,9 +75,9 @@ def failed(cron: DataImportCron, message: str, now: datetime) -> Notes:
     }
 
 
-def answer(pod: Pod, warning: Event | None, *, by_node: bool, late: bool) -> Version | str | Report:
+def answer(pod: Pod, warning: Event | None, now: datetime, *, by_node: bool, late: bool) -> Version | str | Report:
     """The version that a poller found, why it never will, or how it is getting on."""
-    seen = report(pod, warning=warning)
+    seen = report(pod, warning=warning, now=now)
     statuses = pod.status.container_statuses
     if by_node and (image_id := next((each.image_id for each in statuses if each.image_id), "")):
         if found := re.search(f"@({_SHA256})$", image_id):

@@ -56,7 +56,7 @@ class Reconciler:
             if volume.status.claim_name or volume.status.phase == "Succeeded":
                 return await self._start_over(context, volume)
             volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
-        clone = Clone(context, volume, storage, self._settings)
+        clone = Clone(context, volume, storage, self._settings, self._news)
         try:
             if not claim:
                 claim = await self._create(clone)
@@ -120,7 +120,7 @@ class Reconciler:
         volume = await client.patch(volume, ownership.volume_upkeep(volume, claim))
         not_grown = obstacle = None
         if finishing.has_work(volume, claim):
-            clone = Clone(context, volume, storage, self._settings)
+            clone = Clone(context, volume, storage, self._settings, self._news)
             claim, obstacle = await finishing.advance(clone, claim)
             volume = clone.volume
         if growth.wants_more(volume, claim):

@@ -1,4 +1,5 @@
 import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -57,10 +58,44 @@ def test_a_pod_says_why_it_is_not_running(given, reason, text):
     assert seen.trouble == bool(text)
 
 
-@pytest.mark.parametrize(("count", "reason"), [(1, "ContainerCreating"), (3, "FailedMount")])
-def test_a_kubelet_that_is_slow_to_read_a_secret_is_reported_only_if_that_lasts(count, reason):
-    warning = make(Event, reason="FailedMount", message="failed to sync secret cache: timed out", count=count)
-    assert report(pod("Pending", waiting("ContainerCreating")), warning=warning).why.reason == reason
+PLACED = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+def scheduled(status, **more):
+    return [{"type": "PodScheduled", "status": status, "lastTransitionTime": PLACED.isoformat(), **more}]
+
+
+def warned(reason, message):
+    starting = pod("Pending", waiting("ContainerCreating"), conditions=scheduled("True"))
+    return starting, make(Event, reason=reason, message=message)
+
+
+def refused(reason, message):
+    return pod("Pending", conditions=scheduled("False", reason=reason, message=message)), None
+
+
+NOT_YET_ALLOWED = (
+    "Unable to attach or mount volumes: unmounted volumes=[cdi-data-vol], unattached volumes=[]: "
+    "persistentvolumeclaims \"disk\" is forbidden: no relationship found between node 'node' and this object"
+)
+STUMBLES = {  # Whether each is told at once, and once it has lasted.
+    "the node's rights lag": (*warned("FailedMount", NOT_YET_ALLOWED), False, True),
+    "the kubelet's cache lags": (*warned("FailedMount", "failed to sync secret cache: timed out"), False, True),
+    "the volume leaves another node": (*warned("FailedAttachVolume", "Multi-Attach error for volume"), False, True),
+    "the network is not up": (*warned("FailedCreatePodSandBox", "failed to setup network"), False, True),
+    "our own Secret is late": (*warned("FailedMount", 'secret "importer-disk" not found'), False, True),
+    "the user's Secret is missing": (*warned("FailedMount", 'secret "login" not found'), True, True),
+    "it once had no node": (*warned("FailedScheduling", "0/3 nodes are available"), False, False),
+    "the scheduler lost a race": (*refused("SchedulerError", "the object has been modified"), False, True),
+    "the scheduler's cache lags": (*refused("Unschedulable", 'persistentvolumeclaim "disk" not found'), False, True),
+    "no node has room": (*refused("Unschedulable", "1 Insufficient cpu"), True, True),
+}
+
+
+@pytest.mark.parametrize(("given", "warning", "at_once", "later"), STUMBLES.values(), ids=STUMBLES)
+def test_what_may_mend_itself_is_trouble_only_if_it_lasts(given, warning, at_once, later):
+    told = [report(given, warning=warning, now=PLACED + timedelta(seconds=wait)).trouble for wait in (20, 30)]
+    assert told == [at_once, later]
 
 
 COMPLETE = {"result": "complete"}

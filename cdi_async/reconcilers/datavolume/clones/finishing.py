@@ -8,7 +8,6 @@ from cdi_async.policy import sizes
 from cdi_async.policy.claim_state import waits_for_binding
 from cdi_async.policy.clone_plan import Original
 from cdi_async.policy.clone_source import CloneSource, copied_from, is_driver_clone, restored_claim, source_of
-from cdi_async.policy.pod_report import report
 from cdi_async.policy.refusals import Why, is_refusal, refusal
 from cdi_async.policy.requests import count, is_filled
 from cdi_async.policy.worker_pod import PodPlan, Program, claim_mount
@@ -98,5 +97,5 @@ async def _mount(clone: Clone, claim: Claim) -> Why | None:
     if pod.finished:
         await TEMPORARIES.remove(clone.context, pod)
         return None
-    seen = report(pod)
+    seen = await clone.report(pod)
     return seen.why if seen.trouble else None

@@ -4,7 +4,6 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.policy import protocol
-from cdi_async.policy.pod_report import report
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import count
 from cdi_async.reconcilers.datavolume.clones.steps import SCHEDULED, TEMPORARIES, Clone, UnderwayError
@@ -28,7 +27,7 @@ async def disk_bytes(clone: Clone, source: Claim) -> int:
     job = protocol.MeasureJob(volume=clone_sources.volume_of(source))
     plan = clone_sources.reader_plan(source, "measure", job, clone.storage.config)
     pod = await clone.ensure(Pod, temporaries.pod(key, plan, volume, clone.storage.config, clone.settings))
-    seen = report(pod)
+    seen = await clone.report(pod)
     if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
         await clone.note({names.CLONE_DISK_SIZE: f"{uid} {seen.outcome.disk_bytes}"})
         return seen.outcome.disk_bytes

@@ -7,6 +7,7 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import CloneSource
+from cdi_async.policy.pod_report import Report, report
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.rendering import Storage
 from cdi_async.policy.settings import Settings
@@ -15,6 +16,7 @@ from cdi_async.runtime import Context, Json, metadata_patch
 from cdi_async.runtime.objects import R
 from cdi_async.transfers import permits
 from cdi_async.transfers.blocks import BlockedError
+from cdi_async.transfers.news import News
 from cdi_async.transfers.temporaries import Temporaries
 
 SCHEDULED = "CloneScheduled"
@@ -47,6 +49,7 @@ class Clone:
     volume: DataVolume
     storage: Storage
     settings: Settings
+    news: News
 
     async def note(self, annotations: dict[str, str | None], labels: dict[str, str] | None = None) -> None:
         patch = metadata_patch(self.volume, annotations=annotations, labels=labels)
@@ -62,3 +65,7 @@ class Clone:
         except BlockedError as blocked:
             raise UnderwayError(blocked.why, phase=phase, poll=True) from blocked
         return made
+
+    async def report(self, pod: Pod) -> Report:
+        now = self.context.now()
+        return report(pod, warning=await self.news.about(pod, self.context.client, now), now=now)

@@ -128,6 +128,16 @@ async def test_sizes_are_measured_when_they_must_be(clones):
         await kube.until(Claim, "small")
 
 
+async def test_a_source_that_cannot_be_mounted_for_measuring_says_so(clones):
+    kube, volumes = clones.kube, clones.volumes
+    golden = await kube.claim("golden", bound=True)
+    async with clones.running():
+        await volumes.data_volume("sizeless", pvc(kube), storage=storage(volumeMode="Block"))
+        pod = await kube.until(Pod, f"size-detection-{uid(golden)}")
+        await volumes.kubelet.fail_to_mount(pod["metadata"]["name"], "Multi-Attach error", lasting=True)
+        await volumes.says("sizeless", "Bound", "FailedMount", "is measuring the source's disk. Multi-Attach error")
+
+
 async def test_the_source_pod_is_replaced_when_it_fails_or_its_target_or_a_writer_interrupts(clones):
     kube, volumes = clones.kube, clones.volumes
     await kube.claim("golden", bound=True)

@@ -117,19 +117,18 @@ async def test_a_stuck_worker_is_replaced_when_a_setting_changes_but_a_running_o
     assert uid(await volumes.kube.get(Pod, "importer-busy")) == uid(busy)
 
 
-async def test_a_missing_secret_is_named_from_the_kubelets_event(volumes):
-    kube = volumes.kube
+@pytest.mark.parametrize(
+    ("warning", "lasting", "told"),
+    [
+        ('SetUp failed for volume "credentials" : secret "login" not found', False, "Secret login does not exist in"),
+        ("MountDevice failed: wrong fs type", True, "wrong fs type"),
+    ],
+)
+async def test_what_keeps_the_kubelet_from_starting_a_worker_is_passed_on(volumes, warning, lasting, told):
     async with volumes.running():
-        pod = await started(volumes)
-        binding = {"metadata": {"name": POD}, "target": {"kind": "Node", "name": "node"}}
-        await kube.client.request("POST", Pod.kind.path(kube.namespace, POD, "binding"), binding)
-        await volumes.kubelet.report(POD, "Pending", {"waiting": {"reason": "ContainerCreating"}})
-        about = {"kind": "Pod", "namespace": kube.namespace, "name": POD, "uid": uid(pod)}
-        message = 'MountVolume.SetUp failed for volume "credentials" : secret "login" not found'
-        await kube.create(Event, "mount", involvedObject=about, type="Warning", reason="FailedMount", message=message)
-        await volumes.says(
-            "disk", "Running", "FailedMount", f"Secret login does not exist in namespace {kube.namespace}"
-        )
+        await started(volumes)
+        await volumes.kubelet.fail_to_mount(POD, warning, lasting=lasting)
+        await volumes.says("disk", "Running", "FailedMount", told)
 
 
 async def test_a_pod_that_quota_refuses_is_explained_and_made_later(volumes):

@@ -75,7 +75,7 @@ ANSWERS = {
 
 @pytest.mark.parametrize(("poller", "options", "expected"), ANSWERS.values(), ids=ANSWERS)
 def test_what_a_poller_says(poller, options, expected):
-    found = polls.answer(poller, None, **{"by_node": False, "late": False, **options})
+    found = polls.answer(poller, None, NOW, **{"by_node": False, "late": False, **options})
     if isinstance(expected, str):
         assert isinstance(found, str)
         assert expected in found
