@@ -45,7 +45,15 @@ class News:
             return None
         if age(item, now) < _GRACE_SECONDS:
             return None
-        fields = f"involvedObject.kind={item.kind.name}" + (",type=Warning" if isinstance(item, Pod) else "")
+        if not isinstance(item, Pod):
+            return await self._find(item, client)
+        if not (warning := await self._find(item, client, "type=Warning")):
+            return None
+        pull = await self._find(item, client, "reason=Pulling")  # It comes after the mounts, and can take minutes.
+        return None if pull and pull.time >= warning.time else warning
+
+    async def _find(self, item: Resource, client: Client, *only: str) -> Event | None:
+        fields = ",".join((f"involvedObject.kind={item.kind.name}", *only))
         async with self._lock:
             began = time.monotonic()
             self._digests = {key: digest for key, digest in self._digests.items() if digest.expires > began}

@@ -73,12 +73,17 @@ class Kubelet:
         kube = self._kube
         binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": "node"}}
         await kube.client.request("POST", Pod.kind.path(kube.namespace, name, "binding"), binding)
-        pod = await self.report(name, "Pending", {"waiting": {"reason": "ContainerCreating"}})
+        await self.report(name, "Pending", {"waiting": {"reason": "ContainerCreating"}})
         if lasting:
             placed = {"type": "PodScheduled", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"}
             await kube.set_status(Pod, name, conditions=[placed])
-        about = {"kind": "Pod", "namespace": kube.namespace, "name": name, "uid": uid(pod)}
-        await kube.create(Event, name, involvedObject=about, type="Warning", reason="FailedMount", message=message)
+        await self.record(name, "Warning", "FailedMount", message)
+
+    async def record(self, name, type_, reason, message):
+        kube = self._kube
+        about = {"kind": "Pod", "namespace": kube.namespace, "name": name, "uid": uid(await kube.get(Pod, name))}
+        event_name = f"{name}.{reason.lower()}"
+        await kube.create(Event, event_name, involvedObject=about, type=type_, reason=reason, message=message)
 
     async def evict(self, name, message):
         return await self._kube.set_status(Pod, name, phase="Failed", reason="Evicted", message=message)

@@ -124,11 +124,15 @@ async def test_a_stuck_worker_is_replaced_when_a_setting_changes_but_a_running_o
         ("MountDevice failed: wrong fs type", True, "wrong fs type"),
     ],
 )
-async def test_what_keeps_the_kubelet_from_starting_a_worker_is_passed_on(volumes, warning, lasting, told):
+async def test_what_keeps_the_kubelet_from_starting_a_worker_is_told_until_it_ends(volumes, warning, lasting, told):
     async with volumes.running():
         await started(volumes)
         await volumes.kubelet.fail_to_mount(POD, warning, lasting=lasting)
         await volumes.says("disk", "Running", "FailedMount", told)
+        await volumes.kubelet.record(POD, "Normal", "Pulling", "Pulling image")
+        await volumes.kube.until(
+            DataVolume, "disk", lambda it: condition(it, "Running")["reason"] == "ContainerCreating"
+        )
 
 
 async def test_a_pod_that_quota_refuses_is_explained_and_made_later(volumes):
