@@ -121,7 +121,6 @@ class Event(Resource, frozen=True, kw_only=True):
     type: str = ""
     reason: str = ""
     message: str = ""
-    count: int = 0
     last_timestamp: str | None = None
     event_time: str | None = None
     reporting_component: str = ""

@@ -217,8 +217,7 @@ class Filler(ABC):
 
     async def _follow(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Requeue | None:
         now, pending = context.now(), pod.status.phase == "Pending"
-        warning = await self._news.about(pod, context.client, now)
-        seen = report(pod, trust_exit_status=self.trust_exit_status, warning=warning, now=now)
+        seen = await self._news.report_on(pod, context.client, now, trust_exit_status=self.trust_exit_status)
         if seen.outcome:
             return await self._conclude(context, claim, pod, seen)
         if awaits_volume(seen.why):  # That is routine, and if it lasts, the notes on binding have the cause.

@@ -83,9 +83,9 @@ class Poller:
 
     async def _follow(self, context: Context, cron: DataImportCron, pod: Pod) -> Poll:
         now = context.now()
-        warning = await self._news.about(pod, context.client, now)
+        seen = await self._news.report_on(pod, context.client, now)
         late = age(pod, now) > manifests.poll_seconds(cron)
-        found = polls.answer(pod, warning, now, by_node=manifests.by_node(cron), late=late)
+        found = polls.answer(pod, seen, by_node=manifests.by_node(cron), late=late)
         if isinstance(found, Report):
             return Poll({names.POLL_ERROR: found.why.message} if found.trouble else {}, look_again(pod, now).after)
         return _concluded(cron, found, now)

@@ -5,11 +5,11 @@ from datetime import UTC, datetime, timedelta
 
 from cdi_async.api import names
 from cdi_async.api.conditions import find_condition
-from cdi_async.api.core import Event, Pod
+from cdi_async.api.core import Pod
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.policy.claim_state import Notes
-from cdi_async.policy.pod_report import Report, report
+from cdi_async.policy.pod_report import Report
 from cdi_async.policy.protocol import Version
 from cdi_async.policy.requests import count
 from cdi_async.reconcilers.dataimportcron.schedule import next_time
@@ -75,9 +75,8 @@ def failed(cron: DataImportCron, message: str, now: datetime) -> Notes:
     }
 
 
-def answer(pod: Pod, warning: Event | None, now: datetime, *, by_node: bool, late: bool) -> Version | str | Report:
+def answer(pod: Pod, seen: Report, *, by_node: bool, late: bool) -> Version | str | Report:
     """The version that a poller found, why it never will, or how it is getting on."""
-    seen = report(pod, warning=warning, now=now)
     statuses = pod.status.container_statuses
     if by_node and (image_id := next((each.image_id for each in statuses if each.image_id), "")):
         if found := re.search(f"@({_SHA256})$", image_id):

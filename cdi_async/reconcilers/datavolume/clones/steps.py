@@ -7,7 +7,7 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import CloneSource
-from cdi_async.policy.pod_report import Report, report
+from cdi_async.policy.pod_report import Report
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.rendering import Storage
 from cdi_async.policy.settings import Settings
@@ -67,5 +67,4 @@ class Clone:
         return made
 
     async def report(self, pod: Pod) -> Report:
-        now = self.context.now()
-        return report(pod, warning=await self.news.about(pod, self.context.client, now), now=now)
+        return await self.news.report_on(pod, self.context.client, self.context.now())

@@ -6,7 +6,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.policy.pod_report import Report
+from cdi_async.policy.pod_report import Report, report
 from cdi_async.policy.protocol import Version
 from cdi_async.reconcilers.dataimportcron import polls
 from tests.support.crons import cron_value, digest
@@ -75,7 +75,7 @@ ANSWERS = {
 
 @pytest.mark.parametrize(("poller", "options", "expected"), ANSWERS.values(), ids=ANSWERS)
 def test_what_a_poller_says(poller, options, expected):
-    found = polls.answer(poller, None, NOW, **{"by_node": False, "late": False, **options})
+    found = polls.answer(poller, report(poller, now=NOW), **{"by_node": False, "late": False, **options})
     if isinstance(expected, str):
         assert isinstance(found, str)
         assert expected in found
