@@ -9,6 +9,13 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 
+# The default tests are bound by CPU, so they spend disk and memory to save it.
+THRIFTY = {
+    "PYTHONDONTWRITEBYTECODE": None,  # uv compiles nothing, so each program that a test starts would, over again.
+    "GOGC": "400",
+    "GOMEMLIMIT": "768MiB",
+}
+
 
 def install(session: nox.Session, *more: str) -> None:
     session.install("--editable", ".[dev]", *more)
@@ -42,7 +49,8 @@ def tests(session: nox.Session) -> None:
     """The unit tests, and the integration tests on a real API server. Arguments after -- go to pytest."""
     need_programs(session, {"qemu-img": "qemu-utils"})
     install(session)
-    session.run("pytest", *(session.posargs or ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]))
+    arguments = session.posargs or ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
+    session.run("pytest", *arguments, env=THRIFTY)
 
 
 @nox.session

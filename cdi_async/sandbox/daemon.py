@@ -10,6 +10,8 @@ from cdi_async.sandbox.programs import SandboxError
 
 # The guard waits on a pipe from us, which closes however we die, and then kills its own process group.
 _GUARD = ("/bin/sh", "-c", "read -r _; kill -KILL 0")
+# How a Go program trades memory for time.
+_INHERITED = ("GOGC", "GOMEMLIMIT")
 
 
 class Daemon:
@@ -18,7 +20,8 @@ class Daemon:
     def __init__(self, command: Sequence[str | Path], log: Path, variables: Mapping[str, str] | None = None) -> None:
         self.name, self._log = Path(command[0]).name, log
         # Variables such as ETCD_DATA_DIR or HTTPS_PROXY are meant for the user's own servers.
-        environment = {"PATH": os.environ.get("PATH", os.defpath), **(variables or {})}
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        environment = {"PATH": os.environ.get("PATH", os.defpath), **inherited, **(variables or {})}
         with log.open("ab") as output:
             common: dict[str, Any] = {"stdout": output, "stderr": output, "env": environment}
             self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0, **common)

@@ -56,12 +56,19 @@ def test_its_certificates_pass_the_strict_checks_of_other_clients(sandbox):
         assert tls.getpeercert()["subject"] == ((("commonName", "kube-apiserver"),),)
 
 
-async def test_a_program_that_fails_is_quoted(tmp_path, monkeypatch):
-    for name, does in ("etcd", "echo no room; exit 3"), ("kube-apiserver", "exec sleep 600"):
+@pytest.mark.parametrize(
+    ("says", "quoted"),
+    [("no room", "no room"), ("$GOGC,$GOMEMLIMIT,$ETCD_DATA_DIR.", "50,1GiB,.")],
+    ids=["its last words", "it inherits Go's tuning but not the user's servers"],
+)
+async def test_a_program_that_fails_is_quoted(tmp_path, monkeypatch, says, quoted):
+    for name, does in ("etcd", f"echo {says}; exit 3"), ("kube-apiserver", "exec sleep 600"):
         (tmp_path / name).write_text(f"#!/bin/sh\n{does}\n")
         (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("KUBEBUILDER_ASSETS", str(tmp_path))
-    with pytest.raises(SandboxError, match="etcd exited with 3: no room"):
+    variables = {"KUBEBUILDER_ASSETS": str(tmp_path), "GOGC": "50", "GOMEMLIMIT": "1GiB", "ETCD_DATA_DIR": "theirs"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SandboxError, match=re.escape(f"etcd exited with 3: {quoted}")):
         async with open_sandbox():
             pass
 
