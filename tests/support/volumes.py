@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
@@ -14,7 +14,7 @@ from cdi_async.policy.protocol import JOB_VARIABLE
 from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers import datavolume, imports, storageprofile, upload
 from cdi_async.reconcilers.operator import rbac
-from cdi_async.runtime import Kind
+from cdi_async.runtime import Kind, NotFoundError
 from tests.support.cluster_wide import Scratch, kubeconfig_holding
 from tests.support.kube import annotations, condition, idle, unique
 from tests.support.waiting import eventually
@@ -38,13 +38,19 @@ def job_of(pod):
     return json.loads(variables[JOB_VARIABLE].replace("$$", "$"))
 
 
+def _completed(outcome):
+    return {"terminated": {"exitCode": 0, "reason": "Completed", "message": json.dumps(outcome) if outcome else ""}}
+
+
 class Kubelet:
     def __init__(self, kube):
         self._kube = kube
 
-    async def report(self, name, phase, state, *, ready=False, restarts=0, last=None):
-        pod = await self._kube.until(Pod, name)
-        container = pod["spec"]["containers"][0]
+    async def report(self, name, phase, state, **details):
+        return await self._report_on(await self._kube.until(Pod, name), phase, state, **details)
+
+    async def _report_on(self, pod, phase, state, *, ready=False, restarts=0, last=None):
+        name, container = pod["metadata"]["name"], pod["spec"]["containers"][0]
         status = {
             "name": container["name"],
             "image": container["image"],
@@ -60,8 +66,13 @@ class Kubelet:
         return await self.report(name, "Running", {"running": {}}, ready=ready, restarts=restarts)
 
     async def finish(self, name, outcome=COMPLETE):
-        ended = {"exitCode": 0, "reason": "Completed", "message": json.dumps(outcome) if outcome else ""}
-        return await self.report(name, "Succeeded", {"terminated": ended})
+        return await self.report(name, "Succeeded", _completed(outcome))
+
+    async def finish_if_there(self, name, outcome):
+        """For a pod that the controller may delete at any moment."""
+        if pod := await self._kube.get(Pod, name):
+            with suppress(NotFoundError):
+                await self._report_on(pod, "Succeeded", _completed(outcome))
 
     async def crash(self, name, message, *, restarts=1):
         ended = {"exitCode": 1, "reason": "Error", "message": json.dumps({"result": "retry", "message": message})}

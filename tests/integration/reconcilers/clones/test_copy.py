@@ -114,8 +114,8 @@ async def test_sizes_are_measured_when_they_must_be(clones):
         await volumes.says("disk", "Bound", "CloneValidationFailed", "Source contentType (archive)")
 
         async def measured():
-            if await kube.get(Pod, pod := f"size-detection-{uid(golden)}"):
-                await volumes.kubelet.finish(pod, {"result": "complete", "diskBytes": 2**31})
+            outcome = {"result": "complete", "diskBytes": 2**31}
+            await volumes.kubelet.finish_if_there(f"size-detection-{uid(golden)}", outcome)
             both = [await kube.get(DataVolume, name) for name in ("sizeless", "small")]
             return all(names.CLONE_DISK_SIZE in annotations(volume) for volume in both)
 
