@@ -57,6 +57,7 @@ IMPORT_ENDPOINT = f"{GROUP}/storage.import.endpoint"
 IMPORT_SECRET = f"{GROUP}/storage.import.secretName"
 IMPORT_CERT_CONFIG_MAP = f"{GROUP}/storage.import.certConfigMap"
 IMPORT_CHECKSUM = f"{GROUP}/storage.import.checksum"
+IMPORT_FORMAT = f"{GROUP}/storage.import.format"
 IMPORT_INSECURE = f"{GROUP}/storage.import.insecureSkipVerify"
 IMPORT_HEADERS = f"{GROUP}/storage.import.extraHeaders"  # Followed by `.0`, `.1` and so on, as is the next.
 IMPORT_SECRET_HEADERS = f"{GROUP}/storage.import.secretExtraHeaders"
