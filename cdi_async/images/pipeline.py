@@ -171,7 +171,7 @@ class _Transfer:
             self._readers.append(reader)
         return reader
 
-    def _open_content(self) -> tuple[Reader, list[str]] | None:
+    def _open_content(self, *, verbatim: bool = False) -> tuple[Reader, list[str]] | None:
         chunks: Iterable[Chunk] = self._pipe
         for checksum in self._checksums:
             chunks = verified(chunks, checksum)
@@ -182,6 +182,8 @@ class _Transfer:
                 self._verify()
                 return None
             reader = self._enter(image)
+        if verbatim:
+            return reader, []
         reader, compressions = decompressed(reader, self._crew)
         return self._enter(reader), compressions
 
@@ -225,7 +227,7 @@ class _Transfer:
 
     def _convert(self, target: DiskTarget) -> Imported | None:
         with open_disk(target, self._crew.stopped) as disk:
-            if not (content := self._open_content()):
+            if not (content := self._open_content(verbatim=target.verbatim)):
                 return None
             reader, compressions = content
             is_bare = len(self._readers) == 1
@@ -240,7 +242,7 @@ class _Transfer:
                 read_at=self._read_at if is_bare and self._stream.read_at else None,
                 local_fd=self._stream.local_fd if is_bare else None,
             )
-            match name := sniff.format_of(reader):
+            match name := "raw" if target.verbatim else sniff.format_of(reader):
                 case "raw":
                     virtual_size = raw.convert(job)
                 case "qcow2":

@@ -7,8 +7,8 @@ from cdi_async.api import names
 from cdi_async.api.datavolume import Source
 from cdi_async.policy import protocol
 from cdi_async.policy.config import Config
+from cdi_async.policy.containers import Mount
 from cdi_async.policy.requests import count, is_true
-from cdi_async.policy.worker_pod import Mount
 
 _KINDS = ("http", "s3", "gcs", "registry", "none", "imageio", "vddk")
 _WITHOUT_NETWORK = ("none", "node")
@@ -49,6 +49,11 @@ def origin_kind(notes: Mapping[str, str]) -> str:
     if kind == "registry" and notes.get(names.REGISTRY_PULL_METHOD) == "node":
         return "node"
     return kind if kind in _KINDS else "http"
+
+
+def image_format(notes: Mapping[str, str]) -> str:
+    """Cut short, since a value that long is only there to be refused."""
+    return notes.get(names.IMPORT_FORMAT, "").strip().lower()[:64]
 
 
 def unsupported(notes: Mapping[str, str]) -> str | None:

@@ -40,6 +40,7 @@ class Volume(Message, frozen=True, kw_only=True):
     requested_bytes: int = 0
     overhead: float = 0.0  # The share of a filesystem that the disk must leave free.
     preallocate: bool = False
+    format: str = ""  # "raw" takes any bytes as they are. Empty or "auto": the content tells.
 
 
 class Scratch(Message, frozen=True, kw_only=True):

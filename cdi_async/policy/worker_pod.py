@@ -3,14 +3,15 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import msgspec
 
 from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim
-from cdi_async.policy import protocol
+from cdi_async.policy import node_pull, origins, protocol
 from cdi_async.policy.config import Config
+from cdi_async.policy.containers import Mount as Mount
+from cdi_async.policy.containers import Program as Program
 from cdi_async.policy.requests import is_archive, is_true
 from cdi_async.policy.settings import Settings
 from cdi_async.runtime import Json, Resource
@@ -26,27 +27,6 @@ _NETWORK_ANNOTATIONS = {
     "k8s.v1.cni.cncf.io/networks": None,
     "v1.multus-cni.io/default-network": None,
 }
-
-
-class Mount(NamedTuple):
-    name: str
-    path: str
-    source: Json  # As in a pod's `volumes`, less the name.
-    read_only: bool = False
-    device: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Program:
-    """One container. Without an `image` it is ours."""
-
-    name: str
-    command: Sequence[str]
-    job: protocol.Message | None = None
-    mounts: Sequence[Mount] = ()
-    environment: Mapping[str, str] = field(default_factory=dict)
-    image: str = ""
-    extra: Json = field(default_factory=dict)  # More fields of the container.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +57,7 @@ def volume_of(claim: Claim, config: Config) -> protocol.Volume:
         requested_bytes=claim.spec.requested_bytes,
         overhead=config.overhead(claim.spec.storage_class_name, block=claim.spec.block),
         preallocate=bool(config.spec.preallocation) if asked is None else is_true(asked),
+        format=origins.image_format(claim.annotations),
     )
 
 
@@ -94,26 +75,23 @@ def spool_of(claim: Claim, scratch_claim: str | None) -> tuple[protocol.Scratch,
 
 
 def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
-    """Changes with whatever a person might change to get a failing worker going."""
-    asked = {key: value for key, value in claim.annotations.items() if key in _ASKED_OF_A_POD}
-    pod = (config.pod_resources, config.cdi.workload, config.status.image_pull_secrets)
-    network = (config.status.import_proxy, config.spec.insecure_registries)
-    inputs = (asked, volume_of(claim, config), pod, network, settings.worker_image, settings.worker_pull_policy)
-    return hashlib.sha256(msgspec.json.encode(inputs, order="deterministic")).hexdigest()[:16]
+    """Changes with whatever a person might change to get a failing worker going.
 
-
-_ASKED_OF_A_POD = frozenset(
-    (
-        names.IMPORT_SOURCE,
-        names.IMPORT_ENDPOINT,
-        names.IMPORT_SECRET,
-        names.IMPORT_CERT_CONFIG_MAP,
-        names.IMPORT_INSECURE,
-        names.SCRATCH_SIZE,
-        names.POD_PRIORITY_CLASS,
-        names.POD_SERVICE_ACCOUNT,
+    It is the digest of a pod that uses every setting, built by the functions that build real ones. So an annotation
+    counts as soon as one of them reads it, and those that report a state never do.
+    """
+    notes = claim.annotations
+    origin, mounts, environment = origins.access(notes, config, None)
+    scratch, spool = spool_of(claim, None)
+    job = protocol.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch)
+    worker = Program(name="", command=(), job=job, mounts=(spool, *mounts), environment=environment)
+    plan = PodPlan(
+        role="", programs=(worker, node_pull.disk_server(notes)), node_selector=node_pull.node_selector(notes)
     )
-)
+    pod = worker_pod("", plan, claim, config, settings)
+    beside_the_pod = (notes.get(names.SCRATCH_SIZE), config.status.import_proxy)  # The scratch claim, and the CAs.
+    inputs = (pod["spec"], pod["metadata"]["annotations"], beside_the_pod)
+    return hashlib.sha256(msgspec.json.encode(inputs, order="deterministic")).hexdigest()[:16]
 
 
 def companion_metadata(name: str, owner: Resource, role: str) -> Json:

@@ -51,8 +51,19 @@ def disk_target(volume: Volume) -> images.DiskTarget:
 
 
 def target(volume: Volume) -> images.Target:
+    """Where an image goes, and how its bytes are taken."""
+    if volume.format not in ("", "auto", "raw"):
+        raise images.SettingError(
+            f"The PVC's annotation {names.IMPORT_FORMAT} cannot be {volume.format!r}. "
+            "Remove it to have the format detected, or set it to raw to have the bytes written as they are."
+        )
+    verbatim = volume.format == "raw"
     if not volume.archive:
-        return disk_target(volume)
+        return msgspec.structs.replace(disk_target(volume), verbatim=verbatim)
+    if verbatim:
+        raise images.SettingError(
+            f"An archive is unpacked, so it cannot be raw. Remove the PVC's annotation {names.IMPORT_FORMAT}."
+        )
     if volume.block:
         raise images.SettingError("An archive cannot be unpacked onto a Block volume. Use volumeMode Filesystem.")
     return images.DirectoryTarget(Path(volume.path), existing="discard", max_size=volume.requested_bytes or None)

@@ -25,6 +25,7 @@ class FileTarget(msgspec.Struct, frozen=True):
     grow_to: GrowTo = None
     preallocate: bool = False
     mode: int | None = None  # None: that of the file it replaces, or what the umask leaves.
+    verbatim: bool = False  # The image is raw, whatever it looks like: nothing is decompressed, converted or refused.
 
 
 class DeviceTarget(msgspec.Struct, frozen=True):
@@ -38,6 +39,7 @@ class DeviceTarget(msgspec.Struct, frozen=True):
     max_size: int | None = None
     grow_to: GrowTo = None
     preallocate: bool = False
+    verbatim: bool = False  # As for a file.
 
 
 class DirectoryTarget(msgspec.Struct, frozen=True):

@@ -22,6 +22,18 @@ def test_an_archive_needs_a_filesystem():
         target(Volume(block=True, archive=True))
 
 
+@pytest.mark.parametrize("block", [False, True])
+@pytest.mark.parametrize(("asked", "verbatim"), [("", False), ("auto", False), ("raw", True)])
+def test_raw_is_taken_as_it_is(block, asked, verbatim):
+    assert target(Volume(block=block, format=asked)).verbatim is verbatim
+
+
+@pytest.mark.parametrize("volume", [Volume(format="qcow2"), Volume(format="raw", archive=True)])
+def test_a_format_that_cannot_be_followed_is_refused(volume):
+    with pytest.raises(images.SettingError, match=r"annotation cdi\.kubevirt\.io/storage\.import\.format"):
+        target(volume)
+
+
 @pytest.mark.parametrize("labels", [0, 3, 200])
 def test_a_termination_message_is_whole_json_within_the_kubelets_limit(labels):
     many = {f"label-{number}": "v" * 60 for number in range(labels)}
