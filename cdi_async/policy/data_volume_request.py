@@ -1,0 +1,70 @@
+"""Whether a DataVolume's claim still asks for what the DataVolume does. Anyone can edit a claim, but not a spec."""
+
+from cdi_async.api import names
+from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.storage import Claim
+from cdi_async.policy import origins
+from cdi_async.policy.clone_source import is_driver_clone, restored_claim, source_of
+from cdi_async.policy.refusals import Why
+from cdi_async.policy.requests import REQUEST_KEYS, is_unfinished
+
+EDITED = "ErrRequestEdited"
+
+# Where the spec leaves one of these open, the DataVolume's annotation of that name is passed on.
+_IMPORT_DETAILS = (
+    names.IMPORT_SECRET,
+    names.IMPORT_CERT_CONFIG_MAP,
+    names.IMPORT_CHECKSUM,
+    names.IMPORT_INSECURE,
+    names.IMPORT_HEADERS,
+    names.IMPORT_SECRET_HEADERS,
+    names.IMPORT_VALIDATOR,
+    names.REGISTRY_PULL_METHOD,
+    names.REGISTRY_IMAGE_STREAM,
+    names.REGISTRY_ARCHITECTURE,
+)
+
+
+def was_made_for(volume: DataVolume, claim: Claim) -> bool:
+    return claim.annotations.get(names.CREATED_FOR_DATA_VOLUME) == volume.metadata.uid
+
+
+def _import_details(annotations: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in annotations.items() if key.startswith(_IMPORT_DETAILS)}
+
+
+def _request(volume: DataVolume, claim: Claim) -> dict[str, str]:
+    source = volume.spec.source
+    if is_driver_clone(claim):
+        return {}
+    if original := source_of(volume):
+        return {names.CLONE_REQUEST: str(restored_claim(volume, original.key) if original.snapshot else original.key)}
+    if volume.spec.source_ref:  # A clone that CDI began has no pin to compare with.
+        return {key: value for key, value in claim.annotations.items() if key == names.CLONE_REQUEST}
+    if source and source.upload is not None:
+        return {names.UPLOAD_TARGET: ""}
+    return origins.import_annotations(source) if source else {}
+
+
+def corrections(volume: DataVolume, claim: Claim) -> dict[str, str | None]:
+    """The annotations to put back, or with None to remove. An adopted or detached claim has a request of its own."""
+    if not (volume.controls(claim) and was_made_for(volume, claim) and is_unfinished(claim)):
+        return {}
+    wanted = _import_details(volume.annotations) | _request(volume, claim)
+    if origins.unsupported(wanted):  # CDI made it, and nothing here fills it.
+        return {}
+    wanted[names.CONTENT_TYPE] = volume.spec.content_type or "kubevirt"
+    found = {names.CONTENT_TYPE: "kubevirt"} | claim.annotations
+    keys = {*wanted, *REQUEST_KEYS, *_import_details(found)}
+    return {key: wanted.get(key) for key in sorted(keys) if found.get(key) != wanted.get(key)}
+
+
+def edited_request(volume: DataVolume, claim: Claim) -> Why | None:
+    """Why no worker may be made from this version of the claim. It quotes no value: one may hold a password."""
+    if not (edited := corrections(volume, claim)):
+        return None
+    return Why(
+        EDITED,
+        f"PVC {claim.name} differs from its DataVolume in {', '.join(edited):.500}, which is put back. The DataVolume "
+        "alone says what is written: for another source, create it anew.",
+    )
