@@ -12,8 +12,13 @@ class ClaimVolume(Model, frozen=True, kw_only=True):
     read_only: bool = False
 
 
+class SecretVolume(Model, frozen=True, kw_only=True):
+    secret_name: str = ""
+
+
 class PodVolume(Model, frozen=True, kw_only=True):
     name: str = ""
+    secret: SecretVolume | None = None
     persistent_volume_claim: ClaimVolume | None = None
 
 
@@ -31,8 +36,13 @@ class Container(Model, frozen=True, kw_only=True):
     volume_devices: tuple[VolumeUse, ...] = ()
 
 
+class SchedulingGate(Model, frozen=True, kw_only=True):
+    name: str = ""
+
+
 class PodSpec(Model, frozen=True, kw_only=True):
     node_name: str = ""
+    scheduling_gates: tuple[SchedulingGate, ...] = ()
     containers: tuple[Container, ...] = ()
     volumes: tuple[PodVolume, ...] = ()
 

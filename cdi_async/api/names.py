@@ -114,6 +114,9 @@ CLONE_SIZE = f"{GROUP}/storage.clone.size"  # What a claim is grown to once the 
 TEMPORARY_FOR = f"{GROUP}/storage.clone.temporaryFor"  # As `<kind>/<namespace>/<name>`.
 CLONE_RECEIVER = f"{GROUP}/storage.clone.receiver"  # On a source pod: the run of the server that it sends to.
 
+# Keeps a pod that writes from starting until a controller has checked that its claim is still empty.
+SCHEDULING_GATE = f"{GROUP}/claim-check"
+
 # Finalizers, held while a clone has objects outside its own namespace.
 CLAIM_FINALIZER = f"{GROUP}/cloneSource"
 DATA_VOLUME_FINALIZER = f"{GROUP}/dataVolumeFinalizer"

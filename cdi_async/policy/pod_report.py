@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from cdi_async.api import names
 from cdi_async.api.conditions import find_condition
 from cdi_async.api.core import ContainerStatus, Event, Pod, Terminated
 from cdi_async.policy.protocol import Outcome, Result
@@ -124,7 +125,10 @@ def _why(pod: Pod, worker: ContainerStatus, warning: Event | None, now: datetime
     scheduled = find_condition(pod.status.conditions, "PodScheduled")
     since = (scheduled and scheduled.last_transition_time) or pod.metadata.creation_timestamp
     early = bool(now and since and now - datetime.fromisoformat(since) < _PATIENCE)
-    if scheduled and scheduled.status == "False":
+    if gates := [gate.name for gate in pod.spec.scheduling_gates if gate.name != names.SCHEDULING_GATE]:
+        message = f"Worker pod is held by the scheduling gate {gates[0]}. Ask the controller that set it."
+        return Why() if early else Why("Unschedulable", message)
+    if scheduled and scheduled.status == "False" and scheduled.reason != "SchedulingGated":
         if early and (scheduled.reason == "SchedulerError" or _UNSEEN_CLAIM.search(scheduled.message)):
             return Why()  # The scheduler lost a race, or its cache is behind.
         who = "Importer" if pod.name.startswith("importer") else "Worker"
@@ -142,7 +146,7 @@ def _is_worth_telling(warning: Event, pod: Pod, *, early: bool) -> bool:
     if warning.reason == "FailedScheduling":  # The pod has a node by now.
         return False
     missing = _MISSING.search(warning.message)
-    return not early or bool(missing and missing[2] != pod.name)  # What has the pod's name is made by us.
+    return not early or bool(missing and not missing[2].startswith(pod.name))  # What is named after the pod is ours.
 
 
 def _why_failed(ended: Terminated) -> Why:

@@ -40,6 +40,7 @@ class PodPlan:
     annotations: Mapping[str, str] = field(default_factory=dict)
     node_selector: Mapping[str, str] = field(default_factory=dict)
     extra: Json = field(default_factory=dict)  # More fields of the pod's spec.
+    secrets: Sequence[Json] = field(default=(), repr=False)  # Created after the pod, which owns them.
 
 
 def claim_mount(claim: Claim, *, read_only: bool = False) -> Mount:

@@ -2,7 +2,7 @@
 
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import ImportProxy
-from cdi_async.api.core import ConfigMap, Pod
+from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
 from cdi_async.policy import node_pull, origins, protocol
@@ -78,11 +78,11 @@ class ImportFiller(Filler):
             await companions.copy_cluster_authorities(context.client, claim, name, _ROLE, config, home)
         return {}
 
-    async def remove_companions(self, context: Context, claim: Key, claim_uid: str, pod_name: str) -> None:
+    async def remove_companions(self, context: Context, claim: Key, claim_uid: str) -> None:
         # With no CA configured there is no copy to remove; one from an earlier setting goes with its claim.
         if (Config.cached(context.cache).status.import_proxy or ImportProxy()).trusted_ca_proxy:
             copy = Key(claim.namespace, derived.proxy_authorities(claim.name))
-            await companions.remove(context.client, ConfigMap, copy, claim_uid)
+            await companions.remove_config_map(context.client, copy, claim_uid)
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
         if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cdi_async.api import names
-from cdi_async.api.core import Pod, Secret, Service
+from cdi_async.api.core import Pod, Service
 from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
 from cdi_async.policy import protocol
@@ -16,10 +15,12 @@ from cdi_async.policy.requests import Request, count, requests
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
 from cdi_async.runtime import Cache, Context, Controller, Json, Key, Requeue, Resource, Source, Watch, owner
-from cdi_async.transfers import blocks, companions, receiver
+from cdi_async.transfers import blocks, receiver
 from cdi_async.transfers.filler import controlling_claim
-from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.pods import OURS
+
+if TYPE_CHECKING:
+    from cdi_async.pki.certificates import Identity
 
 _SERVICES = Source(Service, labels=f"{OURS},{names.ROLE_LABEL}={names.UPLOAD_SERVER_ROLE}")
 
@@ -53,10 +54,10 @@ class UploadFiller(receiver.Receiver):
 
     async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
         await self._ensure_service(context, claim)
-        deadline = await self._issue(context, claim, config)
+        secret, deadline = await self.new_secret(context, claim, config)
         scratch, spool = spool_of(claim, scratch_claim)
         job = protocol.UploadJob(volume=volume_of(claim, config), scratch=scratch, deadline=deadline)
-        plan = receiver.pod_plan(claim, job, self.pod_name(claim), spool)
+        plan = receiver.pod_plan(claim, job, secret, spool)
         return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
 
     def is_outdated(self, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
@@ -66,9 +67,7 @@ class UploadFiller(receiver.Receiver):
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         await self._ensure_service(context, claim)
-        if not await companions.exists(context.client, Secret, pod.key):
-            await confirm(context.client, claim, unchanged=True)  # If it is filled by now, the Secret would stay.
-            await self._issue(context, claim, config)
+        await self.restore_secret(context, claim, pod, config)
         return {}
 
     def leftovers(self, cache: Cache, claim: Key) -> list[Resource]:
@@ -87,11 +86,10 @@ class UploadFiller(receiver.Receiver):
         if not await blocks.own_or_absent(context.client, Service, derived.upload_service(claim.name), claim):
             await blocks.create(context.client, Service, service_manifest(claim))
 
-    async def _issue(self, context: Context, claim: Claim, config: Config) -> datetime:
+    def identity(self, claim: Claim) -> "Identity":
         from cdi_async.pki.certificates import Identity
 
-        identity = Identity.of_service(derived.upload_service(claim.name), claim.namespace)
-        return await self.issue(context, claim, config, identity)
+        return Identity.of_service(derived.upload_service(claim.name), claim.namespace)
 
 
 def controller(settings: Settings) -> Controller:

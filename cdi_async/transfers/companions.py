@@ -1,12 +1,13 @@
 """The Secrets and ConfigMaps that a worker mounts.
 
-We may not get or list a tenant's Secrets, so ours are told by a label that holds their owner's UID.
+Outside the install namespace we may only create Secrets: even a delete can return a Secret's content. So each is owned
+by its pod, and the garbage collector removes it.
 """
 
 from contextlib import suppress
 
 from cdi_async.api import names
-from cdi_async.api.core import ConfigMap, Secret
+from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.policy.config import Config
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.worker_pod import companion_metadata
@@ -14,12 +15,6 @@ from cdi_async.runtime import AlreadyExistsError, ApiError, Client, Json, Key, R
 from cdi_async.transfers import blocks
 
 Companion = type[Secret] | type[ConfigMap]
-
-
-async def remove(client: Client, kind: Companion, key: Key, owner_uid: str) -> None:
-    """Delete it only if it is ours."""
-    query = {"labelSelector": f"{names.OWNER_UID_LABEL}={owner_uid}", "fieldSelector": f"metadata.name={key.name}"}
-    await client.request("DELETE", kind.kind.path(key.namespace), query=query)
 
 
 async def exists(client: Client, kind: Companion, key: Key) -> bool:
@@ -31,17 +26,32 @@ async def exists(client: Client, kind: Companion, key: Key) -> bool:
     return True
 
 
-async def put(client: Client, kind: Companion, body: Json, owner: Resource) -> None:
+async def create_secret(client: Client, pod: Pod, body: Json) -> None:
+    """Create a Secret that lives as long as the pod, unless it exists."""
+    owners = [pod.as_owner() | {"blockOwnerDeletion": False}]
+    with suppress(AlreadyExistsError):
+        await blocks.create(client, Secret, body | {"metadata": body["metadata"] | {"ownerReferences": owners}})
+
+
+async def remove_config_map(client: Client, key: Key, owner_uid: str) -> None:
+    """Delete it only if it was made for this owner."""
+    found = await client.get(ConfigMap, key)
+    if found and found.labels.get(names.OWNER_UID_LABEL) == owner_uid:
+        await client.delete(found)
+
+
+async def remove(client: Client, _: type[ConfigMap], key: Key, owner_uid: str) -> None:
+    await remove_config_map(client, key, owner_uid)
+
+
+async def _replace_config_map(client: Client, body: Json, owner: Resource) -> None:
     """Create it, in place of an earlier one of ours. A stranger's blocks the work."""
     key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
-    with suppress(AlreadyExistsError):
-        await blocks.create(client, kind, body)
-        return
-    await remove(client, kind, key, owner.metadata.uid)
+    await remove_config_map(client, key, owner.metadata.uid)
     try:
-        await blocks.create(client, kind, body)
+        await blocks.create(client, ConfigMap, body)
     except AlreadyExistsError:
-        raise blocks.taken(kind, key) from None
+        raise blocks.taken(ConfigMap, key) from None
 
 
 async def copy_cluster_authorities(
@@ -58,5 +68,5 @@ async def copy_cluster_authorities(
         )
         raise blocks.BlockedError(Why(blocks.STARTING, message))
     content = {"data": original.data, "binaryData": original.binary_data}
-    await put(client, ConfigMap, {"metadata": companion_metadata(name, owner, role), **content}, owner)
+    await _replace_config_map(client, {"metadata": companion_metadata(name, owner, role), **content}, owner)
     return name

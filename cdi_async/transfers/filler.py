@@ -19,7 +19,7 @@ from cdi_async.policy.requests import REQUEST_KEYS, Request, count, has_failed, 
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, settings_digest, worker_pod
 from cdi_async.runtime import Cache, Context, Controller, Index, Key, Requeue, Resource, Watch, metadata_patch, owner
-from cdi_async.transfers import blocks, scratch
+from cdi_async.transfers import blocks, companions, gate, scratch
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.news import News, age, look_again
@@ -65,22 +65,23 @@ class Filler(ABC):
         """Create what the pod needs, or raise `BlockedError`."""
 
     @abstractmethod
-    async def remove_companions(self, context: Context, claim: Key, claim_uid: str, pod_name: str) -> None: ...
-
-    @abstractmethod
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
         """Record Events for a state that the claim has just entered."""
 
     async def check(self, context: Context, claim: Claim) -> None:  # noqa: B027
         """Before anything is created: raise `BlockedError` if it must not be."""
 
+    async def remove_companions(self, context: Context, claim: Key, claim_uid: str) -> None:  # noqa: B027
+        """Delete what was made for the pod and is in no cache."""
+
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         """Repair what an unfinished pod needs, or raise `BlockedError`. Returns more annotations for the claim."""
         return {}
 
     def is_outdated(self, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
-        """Whether to replace an unfinished pod: it is stuck, and somebody has changed a setting."""
-        return seen.trouble and pod.annotations.get(names.POD_SETTINGS) != settings_digest(claim, config, self.settings)
+        """Whether to replace an unfinished pod: it is stuck or has yet to start, and a setting has changed."""
+        idle = seen.trouble or gate.is_gated(pod)
+        return idle and pod.annotations.get(names.POD_SETTINGS) != settings_digest(claim, config, self.settings)
 
     def leftovers(self, cache: Cache, claim: Key) -> list[Resource]:
         """Cached companions of a claim of this name. They go last, and so mark a clean-up as unfinished."""
@@ -172,7 +173,7 @@ class Filler(ABC):
             if self.pod_name_key not in claim.annotations:
                 notes |= claim_state.of_pod(claim, "Pending", Report(Why()))
             written = await self._annotate(context, claim, notes)
-            # A stale claim could be one that has been filled since, so it is either written under guard or read live.
+            # Nothing is made for a stale claim, so it is either written under guard or read live.
             live = written if written is not claim else await client.get(Claim, claim.key)
             if not live or live.metadata.resource_version != written.metadata.resource_version:
                 return Requeue(1)
@@ -183,13 +184,17 @@ class Filler(ABC):
                 names.POD_SETTINGS: settings_digest(claim, config, self.settings),
                 names.POD_REPLACEMENTS: claim.annotations.get(names.POD_REPLACEMENTS, "0"),
             }
-            await blocks.create(client, Pod, body)
+            pod = await blocks.create(client, Pod, gate.gated(body))
+            for secret in plan.secrets:
+                await companions.create_secret(client, pod, secret)
+            await gate.lift(client, pod, claim)
         except BlockedError as blocked:
             return await self._block(context, claim, blocked, notes)
         context.log.info("Started a worker", extra={"object": str(claim.key), "pod": name})
         return None
 
-    async def _check(self, context: Context, claim: Claim) -> None:
+    async def _check(self, context: Context, claim: Claim, pod: Pod | None = None) -> None:
+        """Raise `BlockedError` unless a worker, or `pod` if there is one, may start."""
         asked = sorted(requests(claim))
         if len(asked) > 1:
             raise BlockedError(_conflict(claim))
@@ -199,8 +204,8 @@ class Filler(ABC):
                 message = f"DataVolume {volume.name} has succeeded, so its PVC is not written again. Use a new one."
                 raise BlockedError(Why("ErrAlreadyPopulated", message))
         await self.check(context, claim)
-        if users := await users_of(context, claim):
-            lasting = next((pod for pod in users if not is_about_to_end(pod, context.now())), None)
+        if users := [each for each in await users_of(context, claim) if not pod or each.name != pod.name]:
+            lasting = next((each for each in users if not is_about_to_end(each, context.now())), None)
             raise BlockedError(Why(f"{asked[0]}TargetInUse", in_use_message(lasting, claim) if lasting else ""))
 
     async def _block(
@@ -233,6 +238,9 @@ class Filler(ABC):
                 if pending and not scratch.owned(context.cache, claim):
                     await scratch.ensure(context, claim, self.role, config)
                 notes |= await self.maintain(context, claim, pod, config)
+                if gate.is_gated(pod):
+                    await self._check(context, claim, pod)
+                    await gate.lift(context.client, pod, claim)
             except BlockedError as blocked:
                 return await self._block(context, claim, BlockedError(blocked.why), notes)
         news = claim_state.running_why(claim) != seen.why
@@ -252,7 +260,7 @@ class Filler(ABC):
         if final:
             await confirm(context.client, pod)  # Had it gone unnoticed, its successor could be writing by now.
             # First: if somebody deleted the pod after the claim was written, nothing would tell of these.
-            await self.remove_companions(context, claim.key, claim.metadata.uid, self.pod_name(claim))
+            await self.remove_companions(context, claim.key, claim.metadata.uid)
         if not (final or pod.terminating):
             notes[names.POD_REPLACEMENTS] = str(replaced + 1)
         labels = {key: value for key, value in seen.outcome.labels.items() if key not in claim.labels}
@@ -292,7 +300,7 @@ class Filler(ABC):
                 notes |= claim_state.unbound(None)
             claim = await self._annotate(context, claim, notes)
         if (doomed and not (ended and harmless)) or called_off:
-            await self.remove_companions(context, claim.key, claim.metadata.uid, self.pod_name(claim))
+            await self.remove_companions(context, claim.key, claim.metadata.uid)
         for each in doomed:
             await context.client.delete(each)
         if called_off:
@@ -303,8 +311,7 @@ class Filler(ABC):
         orphans = [each for each in (*pods, *self.leftovers(context.cache, key)) if not each.terminating]
         if not orphans or await context.client.get(Claim, key):
             return
-        name = pods[0].name if pods else self.default_pod_name(key.name)
         for uid in {each.controller.uid for each in orphans if each.controller}:
-            await self.remove_companions(context, key, uid, name)
+            await self.remove_companions(context, key, uid)
         for each in orphans:
             await context.client.delete(each, if_unchanged=True)

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from cdi_async.api import names
-from cdi_async.api.core import Pod, Secret
+from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy.config import Config
@@ -18,7 +18,7 @@ from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, worker_pod
 from cdi_async.runtime import Cache, Context, Index, Json, Key, ObjectMeta, Resource
 from cdi_async.runtime.objects import R
-from cdi_async.transfers import blocks, companions
+from cdi_async.transfers import blocks
 
 Owner = TypeVar("Owner", bound=Resource)
 
@@ -89,11 +89,8 @@ class Temporaries(Generic[Owner]):
         return owner, await blocks.create(context.client, kind, body, blocks.STARTING if kind is Pod else "ErrCloning")
 
     async def remove(self, context: Context, item: Resource) -> None:
-        if item.terminating:
-            return
-        if isinstance(item, Pod) and names.CLONE_RECEIVER in item.annotations:
-            await companions.remove(context.client, Secret, item.key, item.labels[names.OWNER_UID_LABEL])
-        await context.client.delete(item)
+        if not item.terminating:
+            await context.client.delete(item)
 
     async def tidy(self, context: Context, key: Key, *, in_progress: bool) -> Owner | None:
         """Remove this owner's unless they are `in_progress`, and those of an earlier one of its name. Returns it."""

@@ -26,7 +26,7 @@ BARE_CLAIMS = ["bare-0", "bare-1"]
 UPLOAD, BLANK = {"upload": {}}, {"blank": {}}
 CLASS = "disks"
 # DataVolumes that need a name which a stranger's object has.
-IN_THE_WAY = {"theirs": HTTP, "no-pod": HTTP, "no-service": UPLOAD, "no-secret": UPLOAD, "no-scratch": HTTP}
+IN_THE_WAY = {"theirs": HTTP, "no-pod": HTTP, "no-service": UPLOAD, "no-scratch": HTTP}
 _OURS = f"{names.APP_LABEL}={names.APP}"
 _KINDS = (Claim, Pod, Service, Secret, ConfigMap, VolumeSnapshot, VolumeSnapshotContent)
 
@@ -50,7 +50,7 @@ class Tenant:
             self._ledger.protect(uid(await kube.claim(name, bound=True)))
         await self._volumes.foreign_pod("importer-no-pod")
         await kube.create(Service, "cdi-upload-no-service", spec={"ports": [{"port": 80}]})
-        await kube.create(Secret, "cdi-upload-no-secret", stringData={"password": "theirs"})
+        await kube.create(Secret, "cdi-upload-disk-0", stringData={"password": "theirs"})
         self._key = await signing_key(self._volumes.home)
         self._ledger.protect(uid(await self._library.claim("theirs", bound=True)))
         await self._stock_the_driver()
@@ -166,7 +166,8 @@ class Tenant:
             doomed = found[int(draw * len(found))]
             await self._kube.delete(kind, name_of(doomed))
             if kind is Secret:  # Secrets are not watched, so the loss is noticed with the next change to the pod.
-                await self._kube.annotate(Pod, name_of(doomed), {"example.com/nudged": str(draw)})
+                pod = doomed["metadata"]["ownerReferences"][0]["name"]
+                await self._kube.annotate(Pod, pod, {"example.com/nudged": str(draw)})
 
     async def _evict(self):
         """Only a first worker: each further one waits twice as long."""

@@ -3,9 +3,10 @@
 import pytest
 
 from cdi_async.api import names
-from cdi_async.api.core import Pod, Secret, Service
+from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.reconcilers import imports, upload
+from cdi_async.runtime import ApiError
 from tests.support.crashes import Fuse, install_fuses, mortal
 from tests.support.kube import annotations, idle
 from tests.support.waiting import eventually
@@ -44,33 +45,6 @@ async def test_an_upload_that_was_called_off_does_not_fight_the_import_after_it(
         await volumes.noted("disk", {names.POD_PHASE: "Running", names.UPLOAD_POD_NAME: None})
     await assert_rests(volumes)
     assert annotations(await kube.get(Claim, "disk"))[names.POD_READY] == "true"
-
-
-async def test_the_secret_of_an_upload_that_was_called_off_goes_even_if_all_else_has_gone(volumes):
-    kube = volumes.kube
-    await kube.claim("disk", annotations=UPLOAD, bound=True)
-    async with volumes.running(upload):
-        await volumes.kubelet.run(SERVER, ready=False)
-        await volumes.noted("disk", {names.RUNNING_CONDITION: "true"})
-    await kube.annotate(Claim, "disk", {names.UPLOAD_TARGET: None})
-    await kube.delete(Pod, SERVER)
-    await kube.delete(Service, SERVER)
-    async with volumes.running(upload):
-        await kube.gone(Secret, SERVER)
-        await volumes.noted("disk", {names.RUNNING_CONDITION: "false"})
-
-
-async def test_the_secret_of_an_upload_goes_even_if_an_import_has_filled_the_claim_since(volumes):
-    kube = volumes.kube
-    await kube.claim("disk", annotations=UPLOAD, bound=True)
-    async with volumes.running(upload):
-        await kube.until(Pod, SERVER)
-    await kube.annotate(Claim, "disk", {names.UPLOAD_TARGET: None, **IMPORT, names.POD_PHASE: "Succeeded"})
-    await kube.delete(Pod, SERVER)
-    await kube.delete(Service, SERVER)
-    async with volumes.running(upload):
-        await volumes.noted("disk", {names.UPLOAD_POD_NAME: None})
-    assert not await kube.get(Secret, SERVER)
 
 
 async def test_a_worker_that_still_runs_on_a_filled_claim_is_not_retained(volumes):
@@ -114,18 +88,26 @@ async def test_servers_whose_deadline_passes_at_once_are_not_replaced_in_a_loop(
     assert second["metadata"]["annotations"][names.POD_REPLACEMENTS] == "1"  # Which is what earns a pause.
 
 
-async def test_a_secret_is_not_left_if_the_finished_worker_is_deleted_by_somebody_else(volumes, monkeypatch):
+async def test_a_worker_that_is_created_late_cannot_start_on_a_filled_claim(volumes, monkeypatch):
+    """A leader freezes just before its create, another fills the claim, and the create lands with nobody running."""
     install_fuses(monkeypatch)
-    kube, fuse = volumes.kube, Fuse(1)
+    kube, late = volumes.kube, []
 
-    def judge(_method, _path, body):
-        return fuse if fuse.writes or "Succeeded" in str(body) else None
+    def judge(method, path, body):
+        if method == "POST" and path.endswith("/pods"):
+            late.append(body)
+            return Fuse(0)
+        return None
 
-    await kube.claim("disk", annotations=UPLOAD, bound=True)
-    async with mortal(volumes.running(upload, drain=0), judge):
-        await volumes.kubelet.finish(SERVER)
-        await eventually(lambda: fuse.blown)
-    await kube.delete(Pod, SERVER)
-    await kube.delete(Service, SERVER)
-    async with volumes.running(upload):
-        await kube.gone(Secret, SERVER)
+    await kube.claim("disk", annotations=IMPORT, bound=True)
+    async with mortal(volumes.running(imports, drain=0), judge):
+        await eventually(lambda: late)
+    async with volumes.running(imports):
+        await volumes.kubelet.finish(IMPORTER)
+        await kube.gone(Pod, IMPORTER)
+    await kube.client.create(Pod, late[0])
+    binding = {"metadata": {"name": IMPORTER}, "target": {"name": "node"}}
+    with pytest.raises(ApiError, match="schedulingGates"):
+        await kube.client.request("POST", Pod.kind.path(kube.namespace, IMPORTER, "binding"), binding)
+    async with volumes.running(imports):
+        await kube.gone(Pod, IMPORTER)

@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 
 from cdi_async.api import names
-from cdi_async.api.core import Pod, Secret
+from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.reconcilers import datavolume, imports, upload
+from cdi_async.reconcilers import datavolume, imports
 from cdi_async.runtime import Lease, WatchTiming
 from tests.support.gateway import FAILED, gateway_to
 from tests.support.kube import LEASE, annotations, total
@@ -108,14 +108,15 @@ async def test_a_claim_that_came_and_went_between_two_lists_does_not_block_its_n
             await kube.until(Claim, "disk")
 
 
-async def test_no_secret_is_issued_for_an_upload_that_has_ended_since(volumes, stalled_standby):
-    kube, server = volumes.kube, "cdi-upload-disk"
-    await kube.claim("disk", annotations={names.UPLOAD_TARGET: ""}, bound=True)
-    async with volumes.running(upload):
-        await volumes.kubelet.run(server)
-        await volumes.noted("disk", {names.POD_READY: "true"})
-    async with stalled_standby(Claim, upload) as gateway, volumes.running(upload):
-        gateway.hold(Pod.kind.plural)
-        await volumes.kubelet.finish(server)
-        await kube.gone(Pod, server)
-    assert not await kube.get(Secret, server)
+async def test_a_gate_is_not_lifted_on_a_claim_that_has_been_filled_since(volumes, stalled_standby):
+    kube = volumes.kube
+    await kube.claim("disk", annotations={names.IMPORT_ENDPOINT: "http://example.com/a.img"}, bound=True)
+    async with volumes.running(imports):
+        pod = await volumes.kubelet.released(POD)
+    await kube.delete(Pod, POD)
+    gates = [{"name": names.SCHEDULING_GATE}]
+    kept = {part: pod["metadata"][part] for part in ("labels", "annotations", "ownerReferences")}
+    late = await kube.create(Pod, POD, metadata=kept, spec=pod["spec"] | {"schedulingGates": gates})
+    async with stalled_standby(Claim, imports):
+        await kube.annotate(Claim, "disk", {names.POD_PHASE: "Succeeded"})
+    assert await kube.get(Pod, POD) == late

@@ -42,6 +42,13 @@ class Ledger:
         disk.writers.append(pod.metadata.uid)
         disk.whole, disk.origin = False, ""
 
+    def write(self, pod, claim_uid):
+        """A worker that has begun writes some more."""
+        disk = self.disks[claim_uid]
+        if disk.finished or disk.writers[-1:] != [pod.metadata.uid]:
+            self.violations.add(f"Pod {pod.key} was still writing when its claim was given to another")
+        disk.whole = False
+
     def complete(self, pod, claim):
         disk = self.disks[claim.metadata.uid]
         if disk.writers[-1:] == [pod.metadata.uid]:

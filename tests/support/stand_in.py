@@ -2,23 +2,24 @@
 
 import json
 import time
+from contextlib import suppress
 from functools import partial
 
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret, Service
-from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.policy.requests import is_filled
 from cdi_async.policy.worker_pod import DATA_VOLUME, SCRATCH_VOLUME
-from cdi_async.runtime import Controller, Index, Key, Requeue, Watch, same_name, via
+from cdi_async.runtime import ConflictError, Controller, Key, NotFoundError, Requeue, Watch, same_name, via
 from cdi_async.transfers.pods import by_mounted_claim, claims_of
+from tests.support.garbage_collector import collector
 from tests.support.ledger import Ledger
 
 FATE = "example.com/fate"  # A label, which a worker inherits from its DataVolume or claim.
 NEEDS_SCRATCH, FATAL, ENDLESS = "needs-scratch", "fatal", "endless"
 DIGEST = f"sha256:{'1' * 64}"  # What every poll finds.
-_OWNERS = {kind.kind.name: kind for kind in (DataImportCron, DataVolume, Claim, Pod)}
+_GRACE_SECONDS = 0.3
 _SOON = Requeue(0.2)
 
 
@@ -50,18 +51,19 @@ class StandIn:
     def __init__(self, *namespaces, patience=2.0):
         self.namespaces, self.ledger, self._patience = set(namespaces), Ledger(), patience
         self.driver = None  # A `csi.Driver`, which binds the claims of its own classes.
-        self._started, self._sent_to = {}, set()
+        self._started, self._sent_to, self._stopping = {}, set(), {}
 
     def controllers(self, *, collect=False):
-        """With `collect`, objects go when their owner has gone."""
+        """With `collect`, objects go when their owner has gone. A pod's Secrets always do."""
         of_claim, of_pod = via(by_mounted_claim), lambda _, pod: claims_of(pod)
         on_node = [Watch(Claim, of_claim), Watch(DataVolume, of_claim)]
         controller = partial(Controller, when=lambda item: item.namespace in self.namespaces)
+        collected = (Claim, Pod, Service, Secret, ConfigMap) if collect else (Secret,)
         return [
             controller(Pod, self._run, name="kubelet", watches=on_node),
             controller(Claim, self._bind, name="binder", watches=[Watch(Pod, of_pod)], reads=[StorageClass]),
             controller(Claim, self._audit, name="auditor", watches=[Watch(DataVolume, same_name)]),
-            *(self._collector(kind) for kind in (Claim, Pod, Service, Secret, ConfigMap) if collect),
+            *(collector(kind, where=self.namespaces.__contains__) for kind in collected),
             *(self.driver.controllers() if self.driver else ()),
         ]
 
@@ -80,8 +82,12 @@ class StandIn:
             await context.client.patch(claim, {"status": status}, subresource="status")
 
     async def _run(self, context, key):
-        pod = self._get(context, Pod, key)
-        if not pod or pod.finished or pod.labels.get(names.APP_LABEL) != names.APP:
+        pod = context.cache.get(Pod, key) if key.namespace in self.namespaces else None
+        if not pod or pod.labels.get(names.APP_LABEL) != names.APP or pod.spec.scheduling_gates:
+            return None
+        if pod.terminating:
+            return await self._stop(context, pod)
+        if pod.finished:
             return None
         mounted = {each.name: self._get(context, Claim, each) for each in claims_of(pod)}
         if pod.status.phase == "Running":  # A real cluster keeps a deleted scratch claim until the pod has ended.
@@ -97,6 +103,10 @@ class StandIn:
             self.ledger.read(pod, mounted[data.claim_name])
         if target and pod.controller and pod.controller.name == target.name and not target.controls(pod):
             return None  # It was made for an earlier claim of this name, and is the collector's.
+        if target and not pod.spec.node_name:  # With a node, it stays after a delete until its kubelet has stopped it.
+            binding = {"metadata": {"name": pod.name, "uid": pod.metadata.uid}, "target": {"name": "node"}}
+            await context.client.request("POST", Pod.kind.path(*pod.key, "binding"), binding)
+            return None
         step = self._start if pod.status.phase == "Pending" else self._finish
         patch = await step(context, pod, target)
         if not isinstance(patch, dict):
@@ -104,12 +114,25 @@ class StandIn:
         await context.client.patch(pod, patch, subresource="status")
         return None
 
+    async def _stop(self, context, pod):
+        """A worker that has been told to stop goes on writing for a moment."""
+        if pod.status.phase == "Running":
+            left = self._stopping.setdefault(pod.metadata.uid, time.monotonic()) + _GRACE_SECONDS - time.monotonic()
+            if left > 0:
+                return Requeue(left)
+            live = await context.client.get(Pod, pod.key)
+            if live and live.metadata.uid == pod.metadata.uid:  # A forced delete gives up the right to be waited for.
+                self.ledger.write(pod, pod.controller.uid)
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.metadata.uid}}
+        with suppress(NotFoundError, ConflictError):
+            await context.client.request("DELETE", Pod.kind.path(*pod.key), options)
+        return None
+
     async def _start(self, context, pod, target):
-        needs_secret = (
-            pod.labels[names.ROLE_LABEL] == names.UPLOAD_SERVER_ROLE or names.CLONE_RECEIVER in pod.annotations
-        )
-        if needs_secret and not await context.client.get(Secret, pod.key):
-            return _SOON
+        for volume in pod.spec.volumes:
+            name = volume.secret.secret_name if volume.secret else ""
+            if volume.name == "tls-config" and not await context.client.get(Secret, Key(pod.namespace, name)):
+                return _SOON
         if target:
             self.ledger.begin(pod, target)
         return _status(pod, "Running", {"running": {}})
@@ -148,26 +171,6 @@ class StandIn:
             if not (_vouches_for(volume, claim) and still and still.metadata.uid == claim.metadata.uid):
                 return
         self.ledger.reported(volume, claim)
-
-    def _collector(self, kind):
-        by_owner = Index(kind, lambda item: [each.uid for each in item.metadata.owner_references])
-
-        async def collect(context, key):
-            item = self._get(context, kind, key)
-            if not (item and item.controller and (owner_kind := _OWNERS.get(item.controller.kind))):
-                return None
-            owner_key, wanted = Key(key.namespace, item.controller.name), item.controller.uid
-            if (cached := context.cache.get(owner_kind, owner_key)) and cached.metadata.uid == wanted:
-                return None
-            if (live := await context.client.get(owner_kind, owner_key)) and live.metadata.uid == wanted:
-                return _SOON  # It could go before the cache has seen it come.
-            return await context.client.delete(item, if_unchanged=True)
-
-        def dependents(cache, owner):
-            return cache.lookup(by_owner, owner.metadata.uid)
-
-        watches = [Watch(owner, dependents, on=lambda _: None) for owner in _OWNERS.values()]
-        return Controller(kind, collect, name=f"collector-{kind.kind.plural}", watches=watches, workers=2)
 
 
 def _vouches_for(volume, claim):

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
-from cdi_async.api.core import Event, Pod
+from cdi_async.api.core import Event, Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
@@ -16,6 +16,7 @@ from cdi_async.reconcilers import datavolume, imports, storageprofile, upload
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.runtime import Kind, NotFoundError
 from tests.support.cluster_wide import Scratch, kubeconfig_holding
+from tests.support.garbage_collector import collector
 from tests.support.kube import annotations, condition, idle, unique
 from tests.support.waiting import eventually
 
@@ -46,8 +47,12 @@ class Kubelet:
     def __init__(self, kube):
         self._kube = kube
 
+    async def released(self, name):
+        """The pod, once no scheduling gate holds it."""
+        return await self._kube.until(Pod, name, lambda pod: "schedulingGates" not in pod["spec"])
+
     async def report(self, name, phase, state, **details):
-        return await self._report_on(await self._kube.until(Pod, name), phase, state, **details)
+        return await self._report_on(await self.released(name), phase, state, **details)
 
     async def _report_on(self, pod, phase, state, *, ready=False, restarts=0, last=None):
         name, container = pod["metadata"]["name"], pod["spec"]["containers"][0]
@@ -82,6 +87,7 @@ class Kubelet:
     async def fail_to_mount(self, name, message, *, lasting=False):
         """Give a pod a node that cannot start it. With `lasting`, that was long ago."""
         kube = self._kube
+        await self.released(name)
         binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": "node"}}
         await kube.client.request("POST", Pod.kind.path(kube.namespace, name, "binding"), binding)
         await self.report(name, "Pending", {"waiting": {"reason": "ContainerCreating"}})
@@ -97,10 +103,12 @@ class Kubelet:
         await kube.create(Event, event_name, involvedObject=about, type=type_, reason=reason, message=message)
 
     async def evict(self, name, message):
+        await self.released(name)
         return await self._kube.set_status(Pod, name, phase="Failed", reason="Evicted", message=message)
 
     async def replaced(self, old):
-        return await self._kube.until(Pod, old["metadata"]["name"], lambda pod: uid(pod) != uid(old))
+        await self._kube.until(Pod, old["metadata"]["name"], lambda pod: uid(pod) != uid(old))
+        return await self.released(old["metadata"]["name"])
 
 
 class Volumes:
@@ -192,7 +200,7 @@ async def writes_due(dry_run, caplog):
 async def open_volumes(home, directory):
     kube = await home.elsewhere(RESTRICTED)
     kubeconfig = await kubeconfig_holding(home, rbac.CONTROLLER, directory / "controller")
-    async with Scratch(home) as cluster_wide:
+    async with Scratch(home) as cluster_wide, home.running(collector(Secret, [Pod]), drain=0):
         try:
             yield Volumes(kube, home, cluster_wide, kubeconfig)
         finally:  # Or every later test's controllers would work on them.

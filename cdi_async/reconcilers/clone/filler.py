@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from cdi_async.api import names
 from cdi_async.api.core import Pod, Secret
@@ -18,13 +18,15 @@ from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, volume_of
 from cdi_async.reconcilers.clone import sender, turns
 from cdi_async.reconcilers.clone.sender import SENDERS
-from cdi_async.runtime import AlreadyExistsError, Context, Key, Requeue
-from cdi_async.transfers import blocks, clone_sources, companions, permits, receiver
+from cdi_async.runtime import Context, Key, Requeue
+from cdi_async.transfers import clone_sources, companions, permits, receiver
 from cdi_async.transfers.blocks import BlockedError
-from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.news import age, look_again
 from cdi_async.transfers.pods import claims_of
 from cdi_async.transfers.receiver import Receiver
+
+if TYPE_CHECKING:
+    from cdi_async.pki.certificates import Identity
 
 GIVING_WAY_SECONDS = 20.0
 
@@ -78,16 +80,17 @@ class CloneFiller(Receiver):
         await clone_sources.require_readable(context, await self._source(context, claim))
 
     async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
+        secret, deadline = await self.new_secret(context, claim, config)
+        job = protocol.UploadJob(
+            volume=volume_of(claim, config), client_name=sender.client_name(claim), deadline=deadline, clone=True
+        )
+        return receiver.pod_plan(claim, job, secret)
+
+    def identity(self, claim: Claim) -> "Identity":
         from cdi_async.pki.certificates import Identity
 
         name = sender.server_name(claim)
-        job = protocol.UploadJob(
-            volume=volume_of(claim, config),
-            client_name=sender.client_name(claim),
-            deadline=await self.issue(context, claim, config, Identity(name, (name,))),
-            clone=True,
-        )
-        return receiver.pod_plan(claim, job, self.pod_name(claim))
+        return Identity(name, (name,))
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
         if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
@@ -97,9 +100,8 @@ class CloneFiller(Receiver):
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         if report(pod).why != RUNNING or not pod.status.pod_ip:
-            if pod.status.phase == "Pending" and not await companions.exists(context.client, Secret, pod.key):
-                await confirm(context.client, claim, unchanged=True)  # If it is filled by now, the Secret would stay.
-                await self.prepare(context, claim, config, None)
+            if pod.status.phase == "Pending":
+                await self.restore_secret(context, claim, pod, config)
             return _source_notes(None)
         try:
             why, more = await self._send(context, claim, pod, config)
@@ -149,7 +151,7 @@ class CloneFiller(Receiver):
             files = await self._credentials(context, claim, config)
             body = sender.manifest(claim, source, server, config, self.settings)
             _, pod = await SENDERS.ensure(context, Pod, body, claim)
-            await companions.put(context.client, Secret, sender.secret_manifest(pod, claim, files), claim)
+            await companions.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
             return Why(), {}
         if pod.terminating or pod.annotations.get(names.CLONE_RECEIVER) != sender.run_of(server):
             await SENDERS.remove(context, pod)
@@ -171,8 +173,7 @@ class CloneFiller(Receiver):
         await self._stop_if_disturbed(context, pod)
         if pending and (secret_was_late or not await companions.exists(context.client, Secret, pod.key)):
             files = await self._credentials(context, claim, config)
-            with suppress(AlreadyExistsError):  # Any other refusal is the real cause.
-                await blocks.create(context.client, Secret, sender.secret_manifest(pod, claim, files))
+            await companions.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
         return why, {}
 
     async def _stop_if_disturbed(self, context: Context, pod: Pod) -> None:

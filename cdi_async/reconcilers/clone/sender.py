@@ -48,5 +48,4 @@ def manifest(target: Claim, source: Claim, server: Pod, config: Config, settings
 
 
 def secret_manifest(sender: Pod, target: Claim, files: dict[str, bytes]) -> Json:
-    owner = sender.as_owner() | {"blockOwnerDeletion": False}
-    return {"metadata": temporaries.metadata(sender.key, target) | {"ownerReferences": [owner]}, "data": files}
+    return {"metadata": temporaries.metadata(sender.key, target), "data": files}

@@ -39,11 +39,11 @@ CONTROLLER = Rights(
         rule("", "persistentvolumeclaims", f"{READ} create patch delete"),
         rule("", "persistentvolumes", READ),
         rule("", "pods services", f"{READ} create delete"),
+        rule("", "pods", "patch"),  # To remove a worker's scheduling gate.
         rule("", "pods/log", "get"),  # Workers report their progress there.
-        # What workers mount. A delete by label is how it spares a stranger's object without reading it.
-        rule("", "secrets configmaps", "create deletecollection"),
-        # OpenShift's trusted CAs are in another namespace, under a name of the admin's choice.
-        rule("", "configmaps", "get"),
+        rule("", "secrets", "create"),  # A worker's certificate. Any other verb, even delete, can reveal a Secret.
+        # The trusted CAs are copied beside workers, and OpenShift's are in another namespace.
+        rule("", "configmaps", "get create delete"),
         rule("storage.k8s.io", "storageclasses csidrivers", READ),
         # A clone mirrors a snapshot into its own namespace.
         rule("snapshot.storage.k8s.io", "volumesnapshotcontents", f"{READ} create delete"),

@@ -1,15 +1,15 @@
 # Made by `python -m cdi_async.reconcilers.operator.rbac`. Edit that module, not this file.
 cluster:
-  - {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["create", "deletecollection", "get"]}
+  - {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["create", "delete", "get"]}
   - {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "list", "watch"], "resourceNames": ["extension-apiserver-authentication"]}
   - {"apiGroups": [""], "resources": ["events"], "verbs": ["create", "list", "patch"]}
   - {"apiGroups": [""], "resources": ["namespaces"], "verbs": ["get"]}
   - {"apiGroups": [""], "resources": ["persistentvolumeclaims"], "verbs": ["create", "delete", "get", "list", "patch", "watch"]}
   - {"apiGroups": [""], "resources": ["persistentvolumeclaims/finalizers"], "verbs": ["update"]}
   - {"apiGroups": [""], "resources": ["persistentvolumes"], "verbs": ["get", "list", "watch"]}
-  - {"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "delete", "get", "list", "watch"]}
+  - {"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "delete", "get", "list", "patch", "watch"]}
   - {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]}
-  - {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create", "deletecollection"]}
+  - {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create"]}
   - {"apiGroups": [""], "resources": ["services"], "verbs": ["create", "delete", "get", "list", "watch"]}
   - {"apiGroups": ["admissionregistration.k8s.io"], "resources": ["mutatingwebhookconfigurations"], "verbs": ["create", "delete", "get", "list", "update", "watch"]}
   - {"apiGroups": ["admissionregistration.k8s.io"], "resources": ["validatingwebhookconfigurations"], "verbs": ["create", "delete", "get", "list", "update", "watch"]}

@@ -31,10 +31,8 @@ async def test_an_upload_from_start_to_end(volumes):
     async with volumes.running(upload):
         claim = await kube.claim("disk", annotations=ASKS, labels={"team": "a"})
         pod, service, secret = [await kube.until(kind, POD) for kind in (Pod, Service, Secret)]
-        for made in (pod, service, secret):
-            assert [(owner["uid"], owner["controller"]) for owner in made["metadata"]["ownerReferences"]] == [
-                (uid(claim), True)
-            ]
+        for made, owner in ((pod, claim), (service, claim), (secret, pod)):
+            assert [(it["uid"], it["controller"]) for it in made["metadata"]["ownerReferences"]] == [(uid(owner), True)]
             assert made["metadata"]["labels"]["cdi.kubevirt.io"] == "cdi-upload-server"
             assert annotations(made)[names.CREATED_BY_UPLOAD_CONTROLLER] == "yes"
         assert service["spec"]["clusterIP"] == "None"
@@ -142,7 +140,7 @@ async def test_a_retained_pod_stays_and_its_service_goes(volumes):
     assert await volumes.kube.get(Pod, POD)
 
 
-@pytest.mark.parametrize("kind", [Pod, Service, Secret])
+@pytest.mark.parametrize("kind", [Pod, Service])
 async def test_a_strangers_object_of_the_same_name_is_left_alone(volumes, kind):
     kube, labels = volumes.kube, {"app": names.APP, names.ROLE_LABEL: names.UPLOAD_SERVER_ROLE}
     earlier = {"apiVersion": "v1", "kind": Claim.kind.name, "name": "disk", "uid": "another", "controller": True}
@@ -161,6 +159,19 @@ async def test_a_strangers_object_of_the_same_name_is_left_alone(volumes, kind):
     assert await kube.get(kind, POD) == theirs
 
 
+async def test_a_strangers_secret_of_the_same_name_is_neither_used_nor_touched(volumes):
+    kube = volumes.kube
+    theirs = await kube.create(Secret, POD)
+    async with volumes.running(upload):
+        await kube.claim("disk", annotations=ASKS)
+        pod = await volumes.kubelet.released(POD)
+        (ours,) = (each["secret"]["secretName"] for each in pod["spec"]["volumes"] if "secret" in each)
+        assert "tls.key" in (await kube.get(Secret, ours))["data"]
+        await volumes.kubelet.finish(POD, DONE)
+        await kube.gone(Secret, ours)
+    assert await kube.list(Secret) == [theirs]
+
+
 async def test_long_and_dotted_names_work(volumes):
     claims = ["a.b", "x" * 63, "y" * 252 + "1", "y" * 252 + "2", "z" * 235 + "." + "z" * 17]
     async with volumes.running(upload):
@@ -168,7 +179,7 @@ async def test_long_and_dotted_names_work(volumes):
             await volumes.kube.claim(name, annotations={**ASKS, names.REQUIRES_SCRATCH: "true"})
         for name in claims:
             claim = await volumes.noted(name, phase("Pending"))
-            await volumes.kube.until(Pod, annotations(claim)[names.UPLOAD_POD_NAME])
+            await volumes.kubelet.released(annotations(claim)[names.UPLOAD_POD_NAME])
     assert [len(await volumes.kube.list(kind)) for kind in (Pod, Service, Secret, Claim)] == [5, 5, 5, 10]
 
 
