@@ -12,6 +12,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy import claim_state
 from cdi_async.policy.config import Config
+from cdi_async.policy.data_volume_request import edited_request
 from cdi_async.policy.pod_report import Report, awaits_volume, is_trouble, report
 from cdi_async.policy.protocol import Result
 from cdi_async.policy.refusals import Why
@@ -203,6 +204,8 @@ class Filler(ABC):
             if volume and volume.controls(claim) and volume.status.phase == "Succeeded":
                 message = f"DataVolume {volume.name} has succeeded, so its PVC is not written again. Use a new one."
                 raise BlockedError(Why("ErrAlreadyPopulated", message))
+            if volume and (edited := edited_request(volume, claim)):
+                raise BlockedError(edited)
         await self.check(context, claim)
         if users := [each for each in await users_of(context, claim) if not pod or each.name != pod.name]:
             lasting = next((each for each in users if not is_about_to_end(each, context.now())), None)

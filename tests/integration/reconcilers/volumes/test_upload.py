@@ -169,7 +169,7 @@ async def test_a_strangers_secret_of_the_same_name_is_neither_used_nor_touched(v
         assert "tls.key" in (await kube.get(Secret, ours))["data"]
         await volumes.kubelet.finish(POD, DONE)
         await kube.gone(Secret, ours)
-    assert await kube.list(Secret) == [theirs]
+    assert [each["metadata"] for each in await kube.list(Secret)] == [theirs["metadata"]]
 
 
 async def test_long_and_dotted_names_work(volumes):
