@@ -20,9 +20,15 @@ def _values(directory: str) -> dict[str, str]:
         raise SettingError(f"Cannot read the Secret that is mounted at {directory}: {error.strerror}.") from error
 
 
+def _credentials(directory: str) -> dict[str, str]:
+    """Blank values are empty, and a Secret that has only such values is none."""
+    secret = {key: value if value.strip() else "" for key, value in _values(directory).items()}
+    return secret if any(secret.values()) else {}
+
+
 def _login(secret: dict[str, str], *other_keys: str) -> Login | None:
     for user, password in (("accessKeyId", "secretKey"), ("username", "password")):
-        if user in secret and password in secret:
+        if user in secret and password in secret and (secret[user] or secret[password]):
             return Login(secret[user], secret[password])
     if secret and not any(key in secret for key in other_keys):
         wanted = " or ".join(("the keys accessKeyId and secretKey", *other_keys))
@@ -31,7 +37,7 @@ def _login(secret: dict[str, str], *other_keys: str) -> Login | None:
 
 
 def source_of(origin: Origin) -> Remote:
-    secret, pin = _values(origin.secret_directory), origin.pin or None
+    secret, pin = _credentials(origin.secret_directory), origin.pin or None
     network = Network(ca_paths=tuple(map(Path, origin.authority_directories)), insecure=origin.insecure)
     match origin.kind:
         case "s3":

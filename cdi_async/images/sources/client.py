@@ -1,5 +1,6 @@
 """The HTTP client under every remote source: trust, proxies, redirects, retries, and errors without secrets."""
 
+import codecs
 import logging
 import os
 import re
@@ -80,10 +81,12 @@ def _read_authorities(network: Network) -> str:
     for path in network.ca_paths:
         try:
             files = sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]
-            certificates = [each for file in files for each in _PEM.findall(file.read_bytes())]
+            contents = [file.read_bytes().removeprefix(codecs.BOM_UTF8).strip() for file in files]
         except OSError as error:
             raise SettingError(f"Cannot read the CA certificates in {path}: {error.strerror}.") from error
-        if not certificates:
+        certificates = [each for content in contents for each in _PEM.findall(content)]
+        # Empty means none: KubeVirt's export writes an empty ca.pem when it knows no certificate for its host.
+        if any(contents) and not certificates:
             raise SettingError(f"{path} holds no PEM certificate. Give the CA's certificate in PEM form.")
         found += certificates
     return "\n".join(line.strip() for line in b"\n".join(found).decode().splitlines())
