@@ -10,7 +10,9 @@ from cdi_async.api.conditions import set_condition
 from cdi_async.api.datasource import DataSource, DataSourceSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
+from cdi_async.policy.clone_source import is_driver_clone
 from cdi_async.policy.labels import inheritable
+from cdi_async.policy.requests import has_failed, is_filled, requests
 from cdi_async.policy.settings import Settings
 from cdi_async.runtime import Cache, Context, Controller, Index, Json, Key, Resource, Source, Watch, metadata_patch, via
 
@@ -51,15 +53,41 @@ def judge(data_source: DataSource, cache: Cache) -> Verdict:
 
 
 def _judge_claim(source: DataSourceSource, volume: DataVolume | None, claim: Claim | None) -> Verdict:
-    """A DataVolume speaks for its claim; a claim without one only has to exist."""
+    """A DataVolume speaks for the claim that it controls. A claim that asks for nothing only has to exist."""
     if volume and volume.status.phase != "Succeeded":
         return Verdict(volume.status.phase, f"Import DataVolume phase {volume.status.phase}")
-    return _ready(source, volume, claim) if volume or claim else Verdict("NotFound", "PVC not found")
+    if not claim and (not volume or volume.status.claim_name):  # A DataVolume takes a moment to notice the loss.
+        return Verdict("NotFound", "PVC not found")
+    for each in (claim, volume):
+        if each and each.terminating:
+            return _being_deleted(each)
+    if claim and not (volume and volume.controls(claim)) and (unfinished := _unfinished(claim)):
+        return unfinished
+    return _ready(source, volume, claim)
+
+
+def _unfinished(claim: Claim) -> Verdict | None:
+    """Why the data that a claim asks for is not there, with the phase that a DataVolume would have as the reason."""
+    if not claim.bound and (claim.spec.data_source or claim.spec.data_source_ref):
+        return Verdict("Pending", "PVC is not filled from its data source yet")
+    if not claim.annotations or is_filled(claim):
+        return None
+    if not (work := "Clone" if is_driver_clone(claim) else min(requests(claim), default="")):
+        return None
+    if has_failed(claim):
+        return Verdict("Failed", f"The PVC's {work.lower()} has failed")
+    return Verdict("Pending", f"The PVC's {work.lower()} is not finished")
+
+
+def _being_deleted(item: Resource) -> Verdict:
+    return Verdict("ErrResourceMarkedForDeletion", f"{item.kind.name} is being deleted")
 
 
 def _judge_snapshot(source: DataSourceSource, snapshot: VolumeSnapshot | None) -> Verdict:
     if not snapshot:
         return Verdict("NotFound", "Snapshot not found")
+    if snapshot.terminating:
+        return _being_deleted(snapshot)
     if not snapshot.status.ready_to_use:
         return Verdict("SnapshotNotReady", "Snapshot phase is not ready")
     return _ready(source, snapshot)
@@ -104,6 +132,11 @@ def _users(index: Index[DataSource], cache: Cache, changed: Resource) -> Iterabl
         yield from cache.lookup(by_reference, key)
 
 
+def _common(item: Resource) -> tuple[object, ...]:
+    """What a verdict reads of every kind of source."""
+    return item.terminating, item.metadata.owner_references, inheritable(item.labels)
+
+
 def controller(_: Settings) -> Controller:
     claim_users, snapshot_users = partial(_users, by_claim), partial(_users, by_snapshot)
     return Controller(
@@ -111,13 +144,13 @@ def controller(_: Settings) -> Controller:
         reconcile,
         watches=(
             Watch(DataSource, via(by_reference), on=lambda it: it.spec.source),
-            Watch(Claim, claim_users, on=lambda it: inheritable(it.labels)),
+            Watch(Claim, claim_users, on=lambda it: (_unfinished(it), *_common(it))),
             # A DataVolume has the same name as its claim.
-            Watch(DataVolume, claim_users, on=lambda it: (it.status.phase, inheritable(it.labels))),
+            Watch(DataVolume, claim_users, on=lambda it: (it.status.phase, it.status.claim_name, *_common(it))),
             Watch(
                 Source(VolumeSnapshot, optional=True),
                 snapshot_users,
-                on=lambda it: (it.status.ready_to_use, inheritable(it.labels)),
+                on=lambda it: (it.status.ready_to_use, *_common(it)),
             ),
         ),
     )

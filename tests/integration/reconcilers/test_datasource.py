@@ -18,6 +18,7 @@ READY = "True", "Ready", "DataSource is ready to be consumed"
 NO_CLAIM = "False", "NotFound", "PVC not found"
 NO_SNAPSHOT = "False", "NotFound", "Snapshot not found"
 NOT_READY = "False", "SnapshotNotReady", "Snapshot phase is not ready"
+LEAVING = "False", "ErrResourceMarkedForDeletion", "PersistentVolumeClaim is being deleted"
 TOO_DEEP = "False", "MaxReferenceDepthReached", "DataSource reference chain exceeds maximum depth of 1"
 
 
@@ -69,7 +70,7 @@ async def test_the_decision_table_for_claims_and_references(kube):
         "busy": (to("pvc", "busy"), ("False", "UploadReady", "Import DataVolume phase UploadReady")),
         "new": (to("pvc", "new"), ("False", None, "Import DataVolume phase ")),
         "bare": (to("pvc", "bare"), READY, to("pvc", "bare")),
-        "leaving": (to("pvc", "leaving"), READY, to("pvc", "leaving")),
+        "leaving": (to("pvc", "leaving"), LEAVING),
         "far": (to("pvc", "far", far.namespace), READY, to("pvc", "far", far.namespace)),
         "absent": (to("pvc", "far"), NO_CLAIM),
         "empty": ({}, ("False", "NoSource", "No source PVC set")),
@@ -100,10 +101,16 @@ async def test_changes_reach_a_data_source_and_its_referrers_across_namespaces(k
         await both_say(("False", "Failed", "Import DataVolume phase Failed"))
         await far.delete(DataVolume, "disk")
         await both_say(READY, disk)
-        await kube.claim("near")
+        await far.annotate(Claim, "disk", {names.UPLOAD_TARGET: ""})
+        await both_say(("False", "Pending", "The PVC's upload is not finished"))
+        await far.annotate(Claim, "disk", {names.POD_PHASE: "Succeeded"})
+        await both_say(READY, disk)
+        await kube.claim("near", metadata={"finalizers": ["test.example/hold"]})
         await kube.patch(DataSource, "direct", {"spec": {"source": to("pvc", "near")}})
         await both_say(READY, to("pvc", "near"))
         await kube.delete(Claim, "near")
+        await both_say(LEAVING)
+        await kube.patch(Claim, "near", {"metadata": {"finalizers": None}})
         await both_say(NO_CLAIM)
         await kube.delete(DataSource, "direct")
         await says(kube, "alias", ("False", "NotFound", 'DataSource.cdi.kubevirt.io "direct" not found'))
