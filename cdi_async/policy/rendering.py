@@ -12,7 +12,7 @@ from cdi_async.errors import UserError
 from cdi_async.policy import sizes
 from cdi_async.policy.config import Config
 
-# What nearly every provisioner can give.
+# What nearly every provisioner can give, and so what is assumed of a class whose modes are not known.
 SAFE_MODES = (ClaimPropertySet(access_modes=("ReadWriteOnce",), volume_mode="Filesystem"),)
 
 
@@ -54,6 +54,15 @@ def complete_sets(sets: Iterable[ClaimPropertySet]) -> tuple[ClaimPropertySet, .
     return tuple(each for each in sets if each.access_modes and each.volume_mode)
 
 
+def known_modes(profile: StorageProfile) -> tuple[ClaimPropertySet, ...]:
+    return complete_sets(profile.spec.claim_property_sets) or profile.status.claim_property_sets
+
+
+def is_filled_in(profile: StorageProfile) -> bool:
+    """Whether the controller has written its status, which has no modes if none are known."""
+    return bool(profile.status.storage_class or profile.status.claim_property_sets)
+
+
 def with_modes(spec: ClaimSpec, storage: Storage, *, archive: bool = False) -> ClaimSpec:
     """`spec` with its class, access modes and volume mode filled in."""
     if spec.volume_mode == "FromStorageProfile":
@@ -74,7 +83,7 @@ def with_modes(spec: ClaimSpec, storage: Storage, *, archive: bool = False) -> C
         return spec
     if not known:
         return _modes_from_volumes(spec, storage.volumes)
-    offered = profile and (complete_sets(profile.spec.claim_property_sets) or profile.status.claim_property_sets)
+    offered = profile and (known_modes(profile) or (SAFE_MODES if is_filled_in(profile) else ()))
     if not offered:
         raise ProfilePendingError(
             f"StorageProfile {spec.storage_class_name} has no claimPropertySets yet. If this lasts, set them in its "

@@ -7,7 +7,7 @@ from cdi_async.api import names
 from cdi_async.api.conditions import set_condition
 from cdi_async.api.storage import PersistentVolume, StorageClass, VolumeSnapshotClass
 from cdi_async.api.storageprofile import ClaimPropertySet, StorageProfile, StorageProfileSpec, StorageProfileStatus
-from cdi_async.policy.rendering import SAFE_MODES, complete_sets
+from cdi_async.policy.rendering import complete_sets
 from cdi_async.reconcilers.storageprofile.provisioners import Advice, advice_for, has_modes_for
 
 NO_PROVISIONER = "kubernetes.io/no-provisioner"
@@ -45,7 +45,8 @@ def status_for(
     return StorageProfileStatus(
         storage_class=storage_class.name,
         provisioner=storage_class.provisioner,
-        claim_property_sets=chosen or advice.claim_property_sets or static or SAFE_MODES,
+        # Never an assumption: KubeVirt takes these for facts when it chooses the modes of a machine's state.
+        claim_property_sets=chosen or advice.claim_property_sets or static,
         snapshot_class=snapshot_class,
         clone_strategy=_first_of(
             _CLONE_STRATEGIES,

@@ -37,7 +37,7 @@ async def reconcile(context: Context, key: Key) -> None:
             await client.delete(profile, if_unchanged=True)
         return
 
-    # Annotations go first: whoever finds claimPropertySets in the status may take the profile for complete.
+    # Annotations go first: whoever finds a status may take the profile for complete.
     snapshot_classes = cache.list(VolumeSnapshotClass, skip_unreadable=True)
     annotations = annotations_for(profile or StorageProfile(), storage_class, snapshot_classes)
     if profile:

@@ -39,9 +39,11 @@ async def complete_claim(request: admission.Request, context: admission.Context)
     profiles, volumes, warnings = [], [], []
     if name := next((each.name for each in classes if each.name == spec.storage_class_name), None):
         profile = await _awaited_profile(client, name)
-        if not profile.status.claim_property_sets:
+        if not rendering.is_filled_in(profile):
             profile = replace(profile, status=_ASSUMED)
             warnings.append(f"StorageProfile {name} is not filled in yet, so safe defaults stood in for it.")
+        elif not (spec.access_modes or rendering.known_modes(profile)):
+            warnings.append(f"StorageProfile {name} has no claimPropertySets, so ReadWriteOnce was assumed.")
         profiles.append(profile)
     elif not spec.access_modes or spec.volume_mode == "FromStorageProfile":
         volumes = await client.list(PersistentVolume)
@@ -71,7 +73,7 @@ async def _awaited_profile(client: Client, name: str) -> StorageProfile:
     deadline = time.monotonic() + PROFILE_WAIT_SECONDS
     while True:
         profile = await client.get(StorageProfile, Key("", name)) or StorageProfile(metadata=ObjectMeta(name=name))
-        if profile.status.claim_property_sets or time.monotonic() >= deadline:
+        if rendering.is_filled_in(profile) or time.monotonic() >= deadline:
             return profile
         await anyio.sleep(0.1)
 

@@ -40,13 +40,17 @@ async def shows(kube, name, **fields):
     return await kube.until(StorageProfile, name, lambda it: {key: it["status"].get(key) for key in fields} == fields)
 
 
-async def test_an_unknown_provisioner_gets_safe_defaults_until_the_admin_says_otherwise(kube, scratch, name, running):
+async def test_an_unknown_provisioner_gets_no_modes_until_the_admin_says_otherwise(kube, scratch, name, running):
     async with running(PROFILES):
         await scratch.create(StorageClass, name, provisioner="rancher.io/local-path")
-        profile = await shows(kube, name, claimPropertySets=modes("ReadWriteOnce Filesystem"), cloneStrategy="copy")
+        profile = await shows(kube, name, claimPropertySets=None, cloneStrategy="copy")
         assert "ownerReferences" not in profile["metadata"]
         assert condition(profile, "Recognized")["status"] == "False"
         assert "assumed" in condition(profile, "Recognized")["message"]
+
+        # Earlier releases wrote their assumption there.
+        await kube.set_status(StorageProfile, name, claimPropertySets=modes("ReadWriteOnce Filesystem"))
+        await shows(kube, name, claimPropertySets=None)
 
         await kube.delete(StorageProfile, name)
         await kube.until(StorageProfile, name, lambda it: it["status"])

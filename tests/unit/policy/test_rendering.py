@@ -32,12 +32,13 @@ PROFILES = [
     profile("garbled", f"{RWO} Block", minimum="plenty"),
     profile("edited", f"{RWO} Filesystem", claimPropertySets=modes("Filesystem", f"{RWX} Block")),
     profile("unfilled"),
+    make(StorageProfile, "unknown", status={"storageClass": "unknown"}),
 ]
 STORAGE = Storage(
     classes=[
         make(StorageClass, "san", annotations=VIRT),
         make(StorageClass, "nas", annotations=DEFAULT),
-        *(make(StorageClass, name) for name in ("large", "garbled", "edited", "unfilled", "new")),
+        *(make(StorageClass, name) for name in ("large", "garbled", "edited", "unfilled", "unknown", "new")),
     ],
     profiles=PROFILES,
     volumes=[
@@ -73,6 +74,8 @@ CASES = {
     "the minimum is not inflated": ({"storage_class": "large"}, ("large", RWO, "Filesystem", str(4 << 30))),
     "an unreadable minimum is none": ({"storage_class": "garbled"}, ("garbled", RWO, "Block", "1Gi")),
     "the spec's first whole entry wins": ({"storage_class": "edited"}, ("edited", RWX, "Block", "1Gi")),
+    "unknown modes are assumed": ({"storage_class": "unknown"}, ("unknown", RWO, "Filesystem", INFLATED)),
+    "but not a given one": ({"storage_class": "unknown", "access": RWX}, ("unknown", RWX, "Filesystem", INFLATED)),
     "a free volume that fits lends writable modes": ({"storage_class": "static"}, ("static", RWO, "Block", "1Gi")),
     "a volume must match": ({"storage_class": "static", "access": RWX}, ("static", RWX, "Filesystem", INFLATED)),
     "no class has no overhead": ({"storage_class": "", "access": RWO}, ("", RWO, "", "1Gi")),

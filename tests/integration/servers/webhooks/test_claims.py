@@ -144,6 +144,11 @@ async def test_a_missing_profile_is_waited_for_and_then_done_without(kube, tmp_p
             await profile(kube, scratch, name, f"{RWX} Block")
         assert early.result() == (name, RWX, "Block", "1Gi")
 
+        # One that knows no modes is complete. Waiting for it would outlast the webhook's time.
+        monkeypatch.setattr(claims, "PROFILE_WAIT_SECONDS", 60)
+        await kube.set_status(StorageProfile, name, storageClass=name, claimPropertySets=None)
+        assert await admitted(kube, storageClassName=name, **FROM_PROFILE) == (name, RWO, "Filesystem", INFLATED)
+
 
 async def test_without_a_class_object_a_free_volume_lends_its_modes(kube, tmp_path):
     async with webhook(kube, tmp_path) as scratch:

@@ -38,10 +38,10 @@ def status(provisioner, spec=None, *, volumes=(), snapshots=(), annotations=None
 
 MODES = {
     "known": (status("nfs.csi.k8s.io"), ["ReadWriteMany Filesystem"], "RecognizedProvisioner", "is recognized"),
-    "unknown": (status("rancher.io/local-path"), ["ReadWriteOnce Filesystem"], "UnrecognizedProvisioner", "assumed"),
+    "unknown": (status("rancher.io/local-path"), [], "UnrecognizedProvisioner", "assumed"),
     "unknown parameters": (
         status("csi.trident.netapp.io"),
-        ["ReadWriteOnce Filesystem"],
+        [],
         "UnrecognizedStorageClassParameters",
         "assumed",
     ),
@@ -68,13 +68,13 @@ MODES = {
     ),
     "no static volumes yet": (
         status(NO_PROVISIONER),
-        ["ReadWriteOnce Filesystem"],
+        [],
         "UnrecognizedProvisioner",
         "assumed",
     ),
     "provisioned volumes do not count": (
         status(UNKNOWN, volumes=["ReadWriteMany Block"]),
-        ["ReadWriteOnce Filesystem"],
+        [],
         "UnrecognizedProvisioner",
         "assumed",
     ),
