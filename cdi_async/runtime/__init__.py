@@ -1,8 +1,12 @@
 """A controller runtime for any Kubernetes kind. What this module exports is public; the modules beneath it are not."""
 
-from cdi_async.runtime.cache import Cache
-from cdi_async.runtime.client import Client, connect
-from cdi_async.runtime.controller import Context, Controller, Requeue, Watch, always, owner, same_name, via
+from cdi_async.runtime.cache.cache import Cache
+from cdi_async.runtime.cache.informer import WatchTiming
+from cdi_async.runtime.cache.informers import Source
+from cdi_async.runtime.cache.store import Index
+from cdi_async.runtime.client.client import Client, connect
+from cdi_async.runtime.client.patches import merge_patch, metadata_patch
+from cdi_async.runtime.controller.controller import Context, Controller, Requeue, Watch, always, owner, same_name, via
 from cdi_async.runtime.errors import (
     AlreadyExistsError,
     ApiError,
@@ -19,13 +23,9 @@ from cdi_async.runtime.errors import (
     UnreadableError,
 )
 from cdi_async.runtime.events import Recorder
-from cdi_async.runtime.feed import WatchTiming
-from cdi_async.runtime.lease import Lease
+from cdi_async.runtime.leader_election import Lease
 from cdi_async.runtime.manager import Manager
-from cdi_async.runtime.multiplexer import Source
 from cdi_async.runtime.objects import Json, Key, Kind, Model, ObjectMeta, OwnerReference, Resource, timestamp
-from cdi_async.runtime.patches import merge_patch, metadata_patch
-from cdi_async.runtime.store import Index
 
 __all__ = [
     "AlreadyExistsError",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import tenacity
 
-from cdi_async.runtime.client import Client
+from cdi_async.runtime.client.client import Client
 from cdi_async.runtime.errors import (
     AlreadyExistsError,
     ApiError,

@@ -13,20 +13,20 @@ from prometheus_client import CollectorRegistry
 from yarl import URL
 
 from cdi_async.errors import UserError
-from cdi_async.runtime.cache import Cache
-from cdi_async.runtime.client import Client, open_transport
-from cdi_async.runtime.cluster import Cluster
-from cdi_async.runtime.controller import Context, Controller, sources_of
+from cdi_async.runtime.auth.cluster import Cluster
+from cdi_async.runtime.auth.locate import Kubeconfig, find_cluster
+from cdi_async.runtime.cache.cache import Cache
+from cdi_async.runtime.cache.informer import WatchTiming
+from cdi_async.runtime.cache.informers import SharedInformers
+from cdi_async.runtime.client.client import Client, open_transport
+from cdi_async.runtime.client.transport import no_fence
+from cdi_async.runtime.controller.controller import Context, Controller, sources_of
+from cdi_async.runtime.controller.worker import WorkerPool
 from cdi_async.runtime.events import EventSink, Recorder
-from cdi_async.runtime.feed import WatchTiming
 from cdi_async.runtime.health import metrics_route, probe_routes
-from cdi_async.runtime.lease import Election, Lease
-from cdi_async.runtime.locate import Kubeconfig, find_cluster
+from cdi_async.runtime.leader_election import LeaderElection, Lease
 from cdi_async.runtime.metrics import Metrics
-from cdi_async.runtime.multiplexer import Multiplexer
 from cdi_async.runtime.objects import Kind
-from cdi_async.runtime.runner import Runner
-from cdi_async.runtime.transport import no_fence
 from cdi_async.tasks import background, task_group
 
 log = logging.getLogger(__name__)
@@ -59,13 +59,13 @@ class Manager:
         self._find_cluster = partial(find_cluster, kubeconfig, context)
         self._lease = None if dry_run else lease
         self._dry_run, self._drain = dry_run, drain
-        self._multiplexer = Multiplexer(timing or WatchTiming())
-        self._feeds = [
-            {source.kind: self._multiplexer.subscribe(source) for source in sources_of(controller)}
+        self._shared = SharedInformers(timing or WatchTiming())
+        self._informers = [
+            {source.kind: self._shared.subscribe(source) for source in sources_of(controller)}
             for controller in self._controllers
         ]
         self._metrics = Metrics()
-        for kind in {feed.kind for feed in self._multiplexer.feeds.values()}:
+        for kind in {informer.kind for informer in self._shared.informers.values()}:
             self._metrics.unreadable.labels(str(kind)).set_function(partial(self._count_unreadable, kind))
         self._started = False
         self._failure: str | None = None
@@ -77,7 +77,7 @@ class Manager:
 
     async def synced(self) -> None:
         """Wait until every cache has been filled, which is never if `run` fails first."""
-        await self._multiplexer.synced()
+        await self._shared.synced()
 
     async def run(self) -> None:
         """Work until cancelled; then drain and release the lease.
@@ -143,14 +143,14 @@ class Manager:
 
     def _readiness(self) -> dict[str, str | None]:
         checks = {"manager": self._failure}
-        for feed in self._multiplexer.feeds.values():
-            problem = feed.problem()
-            checks[str(feed.kind)] = checks.get(str(feed.kind)) or (problem and f"is not in sync: {problem}")
+        for informer in self._shared.informers.values():
+            problem = informer.problem()
+            checks[str(informer.kind)] = checks.get(str(informer.kind)) or (problem and f"is not in sync: {problem}")
         return checks
 
     def _count_unreadable(self, kind: Kind) -> int:
-        feeds = (feed for feed in self._multiplexer.feeds.values() if feed.kind == kind)
-        return len({key for feed in feeds for store in feed.stores.values() for key in store.unreadable})
+        informers = (informer for informer in self._shared.informers.values() if informer.kind == kind)
+        return len({key for informer in informers for store in informer.stores.values() for key in store.unreadable})
 
     async def _run(self, cluster: Cluster) -> None:
         if self._started:
@@ -183,36 +183,36 @@ class Manager:
             election = None
             if self._lease:  # A pool of its own, so that a renewal never waits behind the work.
                 renewals = await stack.enter_async_context(open_transport(cluster, requests.answers))
-                election = Election(self._lease, Client(renewals), cluster.login)
+                election = LeaderElection(self._lease, Client(renewals), cluster.credentials)
                 self._metrics.leader.labels(self._lease.name).set_function(lambda: bool(election and election.leading))
                 stack.push_async_callback(election.release)
             tasks = await stack.enter_async_context(background())
-            tasks.start_soon(self._multiplexer.run, watches, work)
-            if not await _unless(stop, self._multiplexer.synced):
+            tasks.start_soon(self._shared.run, watches, work)
+            if not await _unless(stop, self._shared.synced):
                 return
             if election:
                 if not await _unless(stop, election.acquire):
                     return
                 tasks.start_soon(election.hold)
             fence = election.fence if election else no_fence
-            await self._work(Client(work, fence=fence, dry_run=self._dry_run, observer=self._multiplexer), stop)
+            await self._work(Client(work, fence=fence, dry_run=self._dry_run, observer=self._shared), stop)
 
     async def _work(self, client: Client, stop: anyio.Event) -> None:
-        sink, runners = EventSink(client), []
-        for controller, feeds in zip(self._controllers, self._feeds, strict=True):
+        sink, pools = EventSink(client), []
+        for controller, informers in zip(self._controllers, self._informers, strict=True):
             recorder = Recorder(sink, f"{controller.name}-controller")
             logger = logging.getLogger(f"cdi_async.{controller.name}")
-            context = Context(cache=Cache(feeds), client=client, events=recorder, log=logger)
-            runners.append(Runner(controller, feeds, context, self._metrics))
+            context = Context(cache=Cache(informers), client=client, events=recorder, log=logger)
+            pools.append(WorkerPool(controller, informers, context, self._metrics))
         log.info("Started", extra={"controllers": ",".join(controller.name for controller in self._controllers)})
         async with background() as senders:
             senders.start_soon(sink.run)
             async with task_group() as tasks:
-                for runner in runners:
-                    tasks.start_soon(runner.run)
+                for pool in pools:
+                    tasks.start_soon(pool.run)
                 await stop.wait()
-                for runner in runners:
-                    runner.drain()
+                for pool in pools:
+                    pool.drain()
                 tasks.cancel_scope.deadline = anyio.current_time() + self._drain
             with anyio.move_on_after(_FLUSH_SECONDS):
                 await sink.flush()

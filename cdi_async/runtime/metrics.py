@@ -12,8 +12,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from cdi_async.runtime.controller.queue import Priority, WorkQueue
 from cdi_async.runtime.objects import Key
-from cdi_async.runtime.queue import Priority, WorkQueue
 
 _RECONCILE_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _QUEUE_BUCKETS = (1e-5, 1e-4, 0.001, 0.01, 0.1, 1, 10, 100, 1000)

@@ -17,7 +17,7 @@ from cdi_async.https import Server
 from cdi_async.pki import tls, tokens
 from cdi_async.policy.access import may
 from cdi_async.runtime import Json, Model, RequestError, Source
-from cdi_async.runtime.locate import Kubeconfig
+from cdi_async.runtime.auth.locate import Kubeconfig
 from cdi_async.servers import discovery, front_proxy
 from cdi_async.servers.surroundings import surroundings
 from cdi_async.servers.webhooks import WEBHOOKS, admission

@@ -10,9 +10,9 @@ from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.pki.tls import TlsSettings
 from cdi_async.runtime import Cache, Client, Key, Source, UnreadableError, WatchTiming
-from cdi_async.runtime.client import open_transport
-from cdi_async.runtime.locate import Kubeconfig, find_cluster
-from cdi_async.runtime.multiplexer import Multiplexer
+from cdi_async.runtime.auth.locate import Kubeconfig, find_cluster
+from cdi_async.runtime.cache.informers import SharedInformers
+from cdi_async.runtime.client.client import open_transport
 from cdi_async.servers.tls_profiles import tls_settings
 from cdi_async.tasks import background
 
@@ -33,13 +33,13 @@ class Surroundings:
 async def surroundings(kubeconfig: Kubeconfig, *watched: Source[Any]) -> AsyncIterator[Surroundings]:
     """Entered once the CDIConfig, which may be absent, and everything `watched` have been read."""
     cluster = await find_cluster(kubeconfig)
-    multiplexer = Multiplexer(WatchTiming())
+    shared = SharedInformers(WatchTiming())
     config = Source(CDIConfig, fields=f"metadata.name={names.CONFIG}", optional=True)
-    feeds = {source.kind: multiplexer.subscribe(source) for source in (config, *watched)}
+    informers = {source.kind: shared.subscribe(source) for source in (config, *watched)}
     async with AsyncExitStack() as stack:
         watches = await stack.enter_async_context(open_transport(cluster, Counter(), pooled=False))
         requests = await stack.enter_async_context(open_transport(cluster, Counter()))
         tasks = await stack.enter_async_context(background())
-        tasks.start_soon(multiplexer.run, watches, requests)
-        await multiplexer.synced()
-        yield Surroundings(Client(requests), Cache(feeds))
+        tasks.start_soon(shared.run, watches, requests)
+        await shared.synced()
+        yield Surroundings(Client(requests), Cache(informers))

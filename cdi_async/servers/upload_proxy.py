@@ -26,7 +26,7 @@ from cdi_async.policy.names import upload_service
 from cdi_async.policy.protocol import UPLOAD_PORT
 from cdi_async.policy.upload_routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
 from cdi_async.runtime import Client, Key
-from cdi_async.runtime.locate import Kubeconfig
+from cdi_async.runtime.auth.locate import Kubeconfig
 from cdi_async.servers.surroundings import surroundings
 
 log = logging.getLogger(__name__)

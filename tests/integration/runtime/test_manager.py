@@ -22,7 +22,7 @@ from cdi_async.runtime import (
     WatchTiming,
     owner,
 )
-from cdi_async.runtime import feed as feed_module
+from cdi_async.runtime.cache import informer as informer_module
 from tests.support.kube import LEASE, idle, total, writes
 from tests.support.link import link_to
 from tests.support.waiting import eventually
@@ -50,7 +50,7 @@ async def test_controllers_share_one_paged_list_and_one_watch(kube, monkeypatch)
     async def count(context, _):
         counts.add(len(context.cache.list(Names)))
 
-    monkeypatch.setattr(feed_module, "PAGE_SIZE", 2)
+    monkeypatch.setattr(informer_module, "PAGE_SIZE", 2)
     data = dict(zip("abcde", ["1", "2", "3", "4", "m" * 1_000_000], strict=True))
     for name, value in data.items():
         await kube.create(ConfigMap, name, data={"x": value})

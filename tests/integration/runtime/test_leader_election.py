@@ -9,10 +9,10 @@ import pytest
 
 from cdi_async.api.core import ConfigMap, Secret
 from cdi_async.runtime import Client, ConfigError, Lease, LeaseLostError, Manager
-from cdi_async.runtime.client import open_transport
-from cdi_async.runtime.cluster import Login
-from cdi_async.runtime.lease import Election
-from cdi_async.runtime.locate import find_cluster
+from cdi_async.runtime.auth.cluster import CredentialCache
+from cdi_async.runtime.auth.locate import find_cluster
+from cdi_async.runtime.client.client import open_transport
+from cdi_async.runtime.leader_election import LeaderElection
 from tests.support.kube import LEASE, annotations
 from tests.support.link import link_to
 from tests.support.program import started
@@ -59,10 +59,12 @@ async def test_replicas_take_over_from_a_leader_that_is_stopped_killed_or_frozen
     assert (await kube.get(LEASE, "lease"))["spec"]["leaseTransitions"] == 3
 
 
-async def election(kube, stack, kubeconfig=None, login=None, **times):
+async def election(kube, stack, kubeconfig=None, credentials=None, **times):
     cluster = await find_cluster(kubeconfig or kube.sandbox.kubeconfig)
     transport = await stack.enter_async_context(open_transport(cluster, Counter()))
-    return Election(Lease(kube.namespace, "lease", **times), Client(transport), login or cluster.login)
+    return LeaderElection(
+        Lease(kube.namespace, "lease", **times), Client(transport), credentials or cluster.credentials
+    )
 
 
 async def test_a_leader_whose_renewals_hang_steps_down_and_leaves_the_lease_to_lapse(kube, stack, tmp_path):
@@ -112,12 +114,14 @@ async def test_a_slow_login_is_not_cut_off_with_a_renewal(kube, stack):
         if slow:
             await asyncio.sleep(2.4)
             finished.set()
-        return await cluster.login.current()
+        return await cluster.credentials.current()
 
-    leader = await election(kube, stack, login=(login := Login(fetch)), renew_deadline=4.5, retry=0.1)
+    leader = await election(
+        kube, stack, credentials=(credentials := CredentialCache(fetch)), renew_deadline=4.5, retry=0.1
+    )
     await leader.acquire()
     slow = True
-    login.rejected(await login.current())
+    credentials.rejected(await credentials.current())
     holding = asyncio.create_task(leader.hold())
     await finished.wait()
     assert leader.leading

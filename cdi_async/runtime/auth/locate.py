@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from cdi_async.runtime.cluster import Cluster, in_cluster
+from cdi_async.runtime.auth.cluster import Cluster, in_cluster
 from cdi_async.runtime.errors import ConfigError
 
 Kubeconfig = str | os.PathLike[str] | None
@@ -27,7 +27,7 @@ async def find_cluster(kubeconfig: Kubeconfig = None, context: str | None = None
                 "Name one with --kubeconfig or KUBECONFIG."
             )
     # Imported late: a pod has no use for a YAML parser.
-    from cdi_async.runtime.kubeconfig import select
-    from cdi_async.runtime.login import cluster_of
+    from cdi_async.runtime.auth.credentials import cluster_of
+    from cdi_async.runtime.auth.kubeconfig import select
 
     return await cluster_of(select(paths, context))

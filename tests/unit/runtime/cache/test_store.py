@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from cdi_async.runtime import Index, Key, UnreadableError
-from cdi_async.runtime import store as store_module
-from cdi_async.runtime.store import Store
+from cdi_async.runtime.cache import store as store_module
+from cdi_async.runtime.cache.store import Store
 from tests.support.scripted import Widget, widget
 
 KEY = Key("ns", "a")

@@ -12,10 +12,11 @@ from urllib.parse import parse_qs
 import pytest
 from aiohttp import web
 
-from cdi_async.runtime import ApiError, ConfigError, UnreachableError, connect, plugin
-from cdi_async.runtime import cluster as cluster_module
-from cdi_async.runtime.client import open_transport
-from cdi_async.runtime.cluster import in_cluster
+from cdi_async.runtime import ApiError, ConfigError, UnreachableError, connect
+from cdi_async.runtime.auth import cluster as cluster_module
+from cdi_async.runtime.auth import exec_plugin
+from cdi_async.runtime.auth.cluster import in_cluster
+from cdi_async.runtime.client.client import open_transport
 from cdi_async.sandbox.identity import write_pair
 from tests.support.link import link_to
 from tests.support.scripted import refusal, scripted, write_kubeconfig
@@ -274,7 +275,7 @@ async def test_a_plugin_that_fails_is_explained(ask_as, plugin_that, does, setti
 
 
 async def test_a_plugin_has_a_deadline(ask_as, plugin_that, monkeypatch):
-    monkeypatch.setattr(plugin, "UNATTENDED_SECONDS", 0.1)
+    monkeypatch.setattr(exec_plugin, "UNATTENDED_SECONDS", 0.1)
     with pytest.raises(ConfigError, match="gave no answer"):
         await ask_as(plugin_that("exec sleep 600"))
 

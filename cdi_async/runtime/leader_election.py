@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 
 import anyio
 
-from cdi_async.runtime.client import Client
-from cdi_async.runtime.cluster import Login
+from cdi_async.runtime.auth.cluster import CredentialCache
+from cdi_async.runtime.client.client import Client
 from cdi_async.runtime.errors import (
     ApiError,
     ConfigError,
@@ -55,9 +55,9 @@ def _clock() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-class Election:
-    def __init__(self, lease: Lease, client: Client, login: Login) -> None:
-        self._lease, self._client, self._login = lease, client, login
+class LeaderElection:
+    def __init__(self, lease: Lease, client: Client, credentials: CredentialCache) -> None:
+        self._lease, self._client, self._credentials = lease, client, credentials
         self._key = Key(lease.namespace, lease.name)
         self._identity = f"{socket.gethostname()}_{uuid.uuid4()}"
         self._safe_until = -math.inf
@@ -83,7 +83,7 @@ class Election:
         first = True
         while True:
             try:
-                await self._login.current()
+                await self._credentials.current()
                 with anyio.move_on_after(self._lease.renew_deadline / 2):
                     if await self._claim():
                         log.info("Leading", extra={"lease": str(self._key)})
@@ -110,7 +110,7 @@ class Election:
             try:
                 # A slow credential plugin would never finish if it were cut off with each try.
                 with anyio.move_on_after(self._safe_until - _clock()):
-                    await self._login.current()
+                    await self._credentials.current()
                 with anyio.move_on_after(min(self._lease.renew_deadline / 2, self._safe_until - _clock())):
                     if await self._claim():
                         pause, self._last_failure = max(0, began + self._lease.retry - _clock()), ""

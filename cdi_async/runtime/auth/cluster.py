@@ -24,7 +24,7 @@ class Credential:
     good_for: float = field(default=REREAD_SECONDS, compare=False)
 
 
-class Login:
+class CredentialCache:
     """Keeps a credential until it expires or the server rejects it. Callers that need a new one share the fetch."""
 
     def __init__(self, fetch: Callable[[], Awaitable[Credential]]) -> None:
@@ -50,7 +50,7 @@ class Login:
 @dataclass(frozen=True)
 class Cluster:
     server: str
-    login: Login
+    credentials: CredentialCache
     authority: bytes = b""  # PEM. Empty: the system's roots.
     verify: bool = True
     server_name: str | None = None
@@ -135,7 +135,7 @@ def in_cluster(account: Path = SERVICE_ACCOUNT) -> Cluster | None:
     namespace = account / "namespace"
     return Cluster(
         server=f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
-        login=Login(fetch),
+        credentials=CredentialCache(fetch),
         authority=read_file(account / "ca.crt", "the cluster's certificate authority"),
         namespace=namespace.read_text().strip() if namespace.exists() else "default",
     )

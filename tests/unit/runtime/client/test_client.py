@@ -19,8 +19,8 @@ from cdi_async.runtime import (
     merge_patch,
     metadata_patch,
 )
-from cdi_async.runtime.client import open_transport
-from cdi_async.runtime.locate import find_cluster
+from cdi_async.runtime.auth.locate import find_cluster
+from cdi_async.runtime.client.client import open_transport
 from cdi_async.runtime.redaction import redacted
 from tests.support.scripted import Widget, refusal, serving, widget, write_kubeconfig
 

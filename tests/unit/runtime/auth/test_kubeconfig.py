@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from cdi_async.runtime import ConfigError
-from cdi_async.runtime.locate import find_cluster
+from cdi_async.runtime.auth.locate import find_cluster
 from tests.support.scripted import write_kubeconfig
 
 PLAIN = """\
@@ -45,7 +45,7 @@ async def test_files_as_people_save_them(tmp_path, content):
     (tmp_path / "config").write_bytes(content)
     cluster = await find_cluster(tmp_path / "config")
     assert (cluster.server, cluster.namespace) == ("https://api.example:6443", "team")
-    assert (await cluster.login.current()).authorization == "Bearer hunter2"
+    assert (await cluster.credentials.current()).authorization == "Bearer hunter2"
 
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
@@ -70,7 +70,7 @@ BROKEN = {
 
 async def log_in(*arguments):
     cluster = await find_cluster(*arguments)
-    cluster.tls((await cluster.login.current()).certificate)
+    cluster.tls((await cluster.credentials.current()).certificate)
 
 
 @pytest.mark.parametrize(("content", "words"), BROKEN.values(), ids=BROKEN)
@@ -116,7 +116,7 @@ async def test_in_a_list_the_first_file_wins_and_paths_start_from_their_own_file
     cluster, chosen = await find_cluster(), await find_cluster(None, "there")
     monkeypatch.chdir("/")
     assert (cluster.server, cluster.namespace) == ("https://api.example:6443", "team")
-    assert (await cluster.login.current()).authorization == "Bearer beside"
+    assert (await cluster.credentials.current()).authorization == "Bearer beside"
     assert (chosen.server, chosen.namespace) == ("https://api.example:6443", "default")
 
 
@@ -124,7 +124,7 @@ def test_the_librarys_models_stay_unloaded_and_a_host_can_still_have_them(tmp_pa
     (tmp_path / "config").write_text(PLAIN)
     program = """
 import asyncio, sys
-from cdi_async.runtime.locate import find_cluster
+from cdi_async.runtime.auth.locate import find_cluster
 print(asyncio.run(find_cluster(sys.argv[1])).server, [name for name in sys.modules if "kubernetes" in name])
 from kubernetes_asyncio import client
 print(client.V1Pod(kind="Pod").kind, client.Configuration.get_default_copy().api_key)

@@ -2,7 +2,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from cdi_async.runtime.queue import FIRST_BACKOFF, LIVE_STREAK, LONGEST_BACKOFF, Priority, WorkQueue
+from cdi_async.runtime.controller.queue import FIRST_BACKOFF, LIVE_STREAK, LONGEST_BACKOFF, Priority, WorkQueue
 
 LIVE, BACKLOG = Priority.LIVE, Priority.BACKLOG
 

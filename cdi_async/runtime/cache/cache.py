@@ -3,18 +3,20 @@
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
+from cdi_async.runtime.cache.informer import Informer
+from cdi_async.runtime.cache.store import Index, Store
 from cdi_async.runtime.errors import UnreadableError
-from cdi_async.runtime.feed import Feed
 from cdi_async.runtime.objects import Key, R, Resource
-from cdi_async.runtime.store import Index, Store
 
 
 class Cache:
     """The kinds that a controller declares. It lags the API server a little: confirm absence live before destroying."""
 
-    def __init__(self, feeds: Mapping[type[Resource], Feed]) -> None:
-        self._feeds = feeds
-        self._stores: dict[type[Resource], Store[Any]] = {kind: feed.stores[kind] for kind, feed in feeds.items()}
+    def __init__(self, informers: Mapping[type[Resource], Informer]) -> None:
+        self._informers = informers
+        self._stores: dict[type[Resource], Store[Any]] = {
+            kind: informer.stores[kind] for kind, informer in informers.items()
+        }
 
     def get(self, kind: type[R], key: Key) -> R | None:
         """The object, or None if there is none. One that exists but cannot be decoded raises `UnreadableError`."""
@@ -37,7 +39,7 @@ class Cache:
     def serves(self, kind: type[Resource]) -> bool:
         """Whether an optional kind's API is installed."""
         self._store(kind)
-        return self._feeds[kind].served
+        return self._informers[kind].served
 
     def _store(self, kind: type[R]) -> Store[R]:
         try:

@@ -13,7 +13,7 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from cdi_async.proxies import proxy_for
-from cdi_async.runtime.cluster import Cluster, Credential
+from cdi_async.runtime.auth.cluster import Cluster, Credential
 from cdi_async.runtime.errors import ApiError, UnauthorizedError, UnreachableError, api_error
 from cdi_async.version import __version__
 
@@ -100,13 +100,13 @@ class Transport:
         while True:
             tries += 1
             fence()
-            credential = await self.cluster.login.current()
+            credential = await self.cluster.credentials.current()
             payload = None if body is None else _FencedBody(body, content_type, fence)
             try:
                 async with asyncio.timeout(timeout):
                     return await (await self._send(method, path, query, payload, credential)).read()
             except UnauthorizedError:
-                if rejected or credential == await self.cluster.login.current():
+                if rejected or credential == await self.cluster.credentials.current():
                     raise
                 rejected = True
             except ApiError as error:
@@ -121,7 +121,7 @@ class Transport:
     @asynccontextmanager
     async def stream(self, path: str, query: Query, timeout: float) -> AsyncIterator[AsyncIterator[bytes]]:
         """The chunks of a long answer, which must end within `timeout`."""
-        credential = await self.cluster.login.current()
+        credential = await self.cluster.credentials.current()
         try:
             async with asyncio.timeout(timeout):
                 async with asyncio.timeout(CONNECT_SECONDS):
@@ -155,7 +155,7 @@ class Transport:
         if response.status < 300:
             return response
         if response.status == 401:
-            self.cluster.login.rejected(credential)
+            self.cluster.credentials.rejected(credential)
         raise api_error(await response.read(), response.status, response.headers.get("Retry-After", ""))
 
     def _unreachable(self, method: str, error: Exception) -> UnreachableError:

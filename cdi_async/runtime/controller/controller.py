@@ -7,12 +7,12 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime
 from typing import Any, Generic
 
-from cdi_async.runtime.cache import Cache
-from cdi_async.runtime.client import Client
+from cdi_async.runtime.cache.cache import Cache
+from cdi_async.runtime.cache.informers import Source, as_source
+from cdi_async.runtime.cache.store import Index
+from cdi_async.runtime.client.client import Client
 from cdi_async.runtime.events import Recorder
-from cdi_async.runtime.multiplexer import Source, as_source
 from cdi_async.runtime.objects import Key, R, Resource
-from cdi_async.runtime.store import Index
 
 Wakes = Callable[[Cache, R], Iterable[Key]]
 

@@ -11,9 +11,9 @@ from datetime import datetime
 import anyio
 import msgspec
 
-from cdi_async.runtime.cluster import Credential, header_safe
+from cdi_async.runtime.auth.cluster import Credential, header_safe
+from cdi_async.runtime.auth.kubeconfig import Plugin, Selection
 from cdi_async.runtime.errors import ConfigError
-from cdi_async.runtime.kubeconfig import Plugin, Selection
 from cdi_async.runtime.objects import Json
 
 UNATTENDED_SECONDS = 60

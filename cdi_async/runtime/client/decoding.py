@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from cdi_async.runtime.client.transport import Transport
 from cdi_async.runtime.errors import ApiError, UnreadableError
 from cdi_async.runtime.objects import Key, Model, R
-from cdi_async.runtime.transport import Transport
 
 PAGE_SIZE = 500
 PAGE_SECONDS = 65.0  # The server gives up on a list after 60.

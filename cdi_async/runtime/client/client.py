@@ -9,14 +9,14 @@ from typing import Any, Literal, Protocol
 import anyio
 import msgspec
 
-from cdi_async.runtime.cluster import Cluster
-from cdi_async.runtime.decoding import decode, page_of, pages, selectors
+from cdi_async.runtime.auth.cluster import Cluster
+from cdi_async.runtime.auth.locate import Kubeconfig, find_cluster
+from cdi_async.runtime.client.decoding import decode, page_of, pages, selectors
+from cdi_async.runtime.client.patches import without_nulls
+from cdi_async.runtime.client.transport import REQUEST_SECONDS, Fence, Query, Transport, no_fence
 from cdi_async.runtime.errors import ConflictError, NotFoundError
-from cdi_async.runtime.locate import Kubeconfig, find_cluster
 from cdi_async.runtime.objects import Json, Key, Kind, R, Resource, kind_of
-from cdi_async.runtime.patches import without_nulls
 from cdi_async.runtime.redaction import redacted_json
-from cdi_async.runtime.transport import REQUEST_SECONDS, Fence, Query, Transport, no_fence
 
 log = logging.getLogger(__name__)
 

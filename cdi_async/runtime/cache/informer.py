@@ -12,8 +12,10 @@ import anyio
 import msgspec
 import tenacity
 
-from cdi_async.runtime.client import Client
-from cdi_async.runtime.decoding import PAGE_SIZE, WatchEvent, decode, identify, pages, selectors, watch_events
+from cdi_async.runtime.cache.store import Store
+from cdi_async.runtime.client.client import Client
+from cdi_async.runtime.client.decoding import PAGE_SIZE, WatchEvent, decode, identify, pages, selectors, watch_events
+from cdi_async.runtime.client.transport import Query, Transport
 from cdi_async.runtime.errors import (
     ApiError,
     ConfigError,
@@ -27,8 +29,6 @@ from cdi_async.runtime.errors import (
     api_error,
 )
 from cdi_async.runtime.objects import Key, Kind, Resource
-from cdi_async.runtime.store import Store
-from cdi_async.runtime.transport import Query, Transport
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class WatchTiming:
     first_contact: float = 3  # How long an unreachable server is tried at start.
 
 
-class Feed:
+class Informer:
     """Fills one store for each type that its objects are read as."""
 
     def __init__(self, kind: Kind, namespace: str, labels: str, fields: str, timing: WatchTiming) -> None:

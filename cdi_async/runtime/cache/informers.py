@@ -1,13 +1,13 @@
-"""Shares one feed among all who read the same kind, namespace and selector."""
+"""Shares one informer among all who read the same kind, namespace and selector."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic
 
-from cdi_async.runtime.feed import Feed, WatchTiming
+from cdi_async.runtime.cache.informer import Informer, WatchTiming
+from cdi_async.runtime.cache.store import Store
+from cdi_async.runtime.client.transport import Transport
 from cdi_async.runtime.objects import Kind, R, Resource
-from cdi_async.runtime.store import Store
-from cdi_async.runtime.transport import Transport
 from cdi_async.tasks import task_group
 
 
@@ -40,32 +40,32 @@ def as_source(source: type[R] | Source[R]) -> Source[R]:
     return source if isinstance(source, Source) else Source(source)
 
 
-class Multiplexer:
+class SharedInformers:
     def __init__(self, timing: WatchTiming) -> None:
         self._timing = timing
-        self.feeds: dict[tuple[Kind, str, str, str], Feed] = {}
+        self.informers: dict[tuple[Kind, str, str, str], Informer] = {}
         self._stores: dict[type[Resource], list[tuple[str, Store[Any]]]] = {}  # Each with its namespace.
 
-    def subscribe(self, source: Source[R]) -> Feed:
-        """The feed that holds `source` in `stores[source.kind]`. Call this before `run`."""
+    def subscribe(self, source: Source[R]) -> Informer:
+        """The informer that holds `source` in `stores[source.kind]`. Call this before `run`."""
         kind = source.kind.kind
         selection = kind, source.namespace if kind.namespaced else "", source.labels, source.fields
-        if not (feed := self.feeds.get(selection)):
-            feed = self.feeds[selection] = Feed(*selection, self._timing)
-        if source.kind not in feed.stores:
-            store = feed.stores[source.kind] = Store(source.kind)
-            self._stores.setdefault(source.kind, []).append((feed.namespace, store))
-        feed.required |= not source.optional
-        return feed
+        if not (informer := self.informers.get(selection)):
+            informer = self.informers[selection] = Informer(*selection, self._timing)
+        if source.kind not in informer.stores:
+            store = informer.stores[source.kind] = Store(source.kind)
+            self._stores.setdefault(source.kind, []).append((informer.namespace, store))
+        informer.required |= not source.optional
+        return informer
 
     async def run(self, transport: Transport, pooled: Transport) -> None:
         async with task_group() as tasks:
-            for feed in self.feeds.values():
-                tasks.start_soon(feed.run, transport, pooled)
+            for informer in self.informers.values():
+                tasks.start_soon(informer.run, transport, pooled)
 
     async def synced(self) -> None:
-        for feed in self.feeds.values():
-            await feed.synced.wait()
+        for informer in self.informers.values():
+            await informer.synced.wait()
 
     def expect(self, kind: type[R], replaces: str | None) -> Callable[[R], None]:
         waiting = [(namespace, store.expect(replaces)) for namespace, store in self._stores.get(kind, ())]

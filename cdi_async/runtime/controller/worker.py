@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from cdi_async.errors import UserError, leaves
-from cdi_async.runtime.controller import Context, Controller, Requeue, Watch, triggers_of
+from cdi_async.runtime.cache.informer import Informer
+from cdi_async.runtime.cache.informers import as_source
+from cdi_async.runtime.controller.controller import Context, Controller, Requeue, Watch, triggers_of
+from cdi_async.runtime.controller.queue import Priority, Work, WorkQueue
 from cdi_async.runtime.errors import ConflictError, LeaseLostError, NotFoundError, TerminalError
-from cdi_async.runtime.feed import Feed
 from cdi_async.runtime.metrics import Metrics
-from cdi_async.runtime.multiplexer import as_source
 from cdi_async.runtime.objects import Key, Resource
-from cdi_async.runtime.queue import Priority, Work, WorkQueue
 from cdi_async.runtime.redaction import redacted
 from cdi_async.tasks import background, task_group
 
@@ -23,15 +23,15 @@ _REPLAYS_PER_TURN = 1000
 _REPEAT_ERROR_SECONDS = 60
 
 
-class Runner:
+class WorkerPool:
     def __init__(
-        self, controller: Controller, feeds: Mapping[type[Resource], Feed], context: Context, metrics: Metrics
+        self, controller: Controller, informers: Mapping[type[Resource], Informer], context: Context, metrics: Metrics
     ) -> None:
         self._controller, self._context = controller, context
         self._queue = WorkQueue[Key]()
         self._metrics = metrics.for_controller(controller.name, controller.workers, self._queue)
         self._watches = [
-            (watch, feeds[kind := as_source(watch.source).kind].stores[kind]) for watch in triggers_of(controller)
+            (watch, informers[kind := as_source(watch.source).kind].stores[kind]) for watch in triggers_of(controller)
         ]
         self._idle: deque[asyncio.Future[None]] = deque()
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None

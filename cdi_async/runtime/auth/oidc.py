@@ -13,7 +13,7 @@ import msgspec
 from yarl import URL
 
 from cdi_async.proxies import proxy_for
-from cdi_async.runtime.cluster import tls_context
+from cdi_async.runtime.auth.cluster import tls_context
 from cdi_async.runtime.errors import ConfigError
 
 _REFRESH_SECONDS = 30

@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 from yarl import URL
 
-from cdi_async.runtime import library
-from cdi_async.runtime.cluster import REREAD_SECONDS, Cluster, Credential, Login, header_safe, read_file
+from cdi_async.runtime.auth import library
+from cdi_async.runtime.auth.cluster import REREAD_SECONDS, Cluster, Credential, CredentialCache, header_safe, read_file
+from cdi_async.runtime.auth.exec_plugin import run_plugin
+from cdi_async.runtime.auth.kubeconfig import AuthProvider, Selection, UserEntry
+from cdi_async.runtime.auth.oidc import Oidc, seconds_left
 from cdi_async.runtime.errors import ConfigError
-from cdi_async.runtime.kubeconfig import AuthProvider, Selection, UserEntry
 from cdi_async.runtime.objects import Json
-from cdi_async.runtime.oidc import Oidc, seconds_left
-from cdi_async.runtime.plugin import run_plugin
 
 
 @dataclass
@@ -52,7 +52,7 @@ async def cluster_of(selection: Selection) -> Cluster:
     loaded = await _load(selection, server)
     cluster = Cluster(
         server=loaded.host,
-        login=Login(fetch),
+        credentials=CredentialCache(fetch),
         authority=authority,
         verify=loaded.verify_ssl,
         server_name=loaded.tls_server_name if secure else None,

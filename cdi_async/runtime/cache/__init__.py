@@ -1,0 +1,1 @@
+"""Objects kept in memory by list and watch."""
