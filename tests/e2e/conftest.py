@@ -15,6 +15,7 @@ from tests.e2e.harness.uploads import Uploads
 from tests.e2e.harness.volumes import LocalVolumes, ProvisionedVolumes
 
 OWN_KUBECONFIG = os.environ.get("CDI_E2E_KUBECONFIG")
+NAMESPACE_FIXTURES = ("namespace", "other_namespace")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,7 +34,7 @@ def pytest_runtest_makereport(item, call):
     report = yield
     fixtures = getattr(item, "funcargs", {})
     if report.failed and "cluster" in fixtures:
-        namespaces = [Release.namespace, *([fixtures["namespace"]] if "namespace" in fixtures else [])]
+        namespaces = [Release.namespace, *(fixtures[name] for name in NAMESPACE_FIXTURES if name in fixtures)]
         report.sections.append(("cluster", fixtures["cluster"].describe(namespaces)))
     return report
 
@@ -77,13 +78,22 @@ def cdi(release):
     return release
 
 
-@pytest.fixture
-def namespace(cluster):
+def _new_namespace(cluster):
     name = f"e2e-{uuid.uuid4().hex[:8]}"
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
     yield name
     cluster.kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
+
+
+@pytest.fixture
+def namespace(cluster):
+    yield from _new_namespace(cluster)
+
+
+@pytest.fixture
+def other_namespace(cluster):
+    yield from _new_namespace(cluster)
 
 
 @pytest.fixture

@@ -76,8 +76,8 @@ class Imports:
         events = self._cluster.list("events", "-n", self._namespace, "--field-selector=involvedObject.kind=DataVolume")
         return [(each["reason"], each["message"]) for each in events if each["involvedObject"]["name"] == name]
 
-    def until(self, name, check, what, timeout=120):
-        return eventually(lambda: check(volume := self.get(name)) and volume, f"{name} {what}", timeout)
+    def until(self, name, check, what, timeout=120, kind="datavolume"):
+        return eventually(lambda: check(volume := self.get(name, kind)) and volume, f"{name} {what}", timeout)
 
     def succeed(self, *names, timeout=150):
         waited = (f"datavolume/{name}" for name in names)
@@ -107,10 +107,10 @@ class Imports:
         """What `cdi-async` prints for this namespace."""
         return self._cluster.run(sys.executable, "-m", "cdi_async", *arguments, "-n", self._namespace).stdout
 
-    def kill(self, pod):
-        """End a pod's first container as the kernel would."""
+    def kill(self, pod, signal="SIGKILL"):
+        """Signal a pod's first container. By default that ends it as the kernel would."""
         container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
-        self._cluster.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
+        self._cluster.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", signal, container)
 
     def configure(self, **spec):
         """Lay these over the spec of the CDI resource until the test ends. It is quicker than `helm upgrade`."""

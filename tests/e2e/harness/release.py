@@ -13,13 +13,13 @@ class Release:
     name = "cdi"
     namespace = "disk-system"  # Not `cdi`, so that a hard-coded namespace shows.
 
-    def __init__(self, cluster, image):
+    def __init__(self, cluster, image, source=ROOT):
         self.cluster = cluster
         self.image = image
         self._installed = None
         # The chart as it is now, like the image: edits made during a run must not set the two apart.
         self._chart = tempfile.TemporaryDirectory()
-        shutil.copytree(CHART, self._chart.name, dirs_exist_ok=True)
+        shutil.copytree(source / CHART.relative_to(ROOT), self._chart.name, dirs_exist_ok=True)
 
     def helm(self, *arguments, **options):
         return self.cluster.run("helm", *arguments, "--namespace", self.namespace, **options)
