@@ -1,4 +1,8 @@
-"""Reads how far a worker has come from its log, through the API server, so that no route to pods is needed."""
+"""Reads a worker's log through the API server, so that no route to pods is needed."""
+
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,6 +13,23 @@ from cdi_async.policy.protocol import Progress
 from cdi_async.runtime import Client
 
 _PATIENCE_SECONDS = 3
+_FRESH = timedelta(seconds=15)  # While bytes move, a worker writes a line a second.
+_UPLOAD_FAILED = "The upload failed: "
+
+
+class Attempt(NamedTuple):
+    """The last that a worker said of its latest transfer: how far it had come, or why it failed."""
+
+    time: datetime
+    progress: Progress | None = None
+    failure: str = ""
+
+    def is_fresh(self, now: datetime) -> bool:
+        return now - self.time < _FRESH
+
+
+class _Record(msgspec.Struct):
+    message: str
 
 
 def worker_of(claim: Claim) -> tuple[str, str] | None:
@@ -31,10 +52,37 @@ def last_progress(log: bytes) -> Progress | None:
     return None
 
 
-async def read_progress(client: Client, claim: Claim) -> Progress | None:
-    """Raises `RequestError` if the log cannot be read."""
+def last_attempt(log: bytes) -> Attempt | None:
+    """From a log with timestamps."""
+    for line in reversed(log.splitlines()):
+        stamp, _, text = line.partition(b" ")
+        with suppress(ValueError, msgspec.DecodeError):
+            time = datetime.fromisoformat(stamp.decode()).astimezone(UTC)
+            if progress := last_progress(text):
+                return Attempt(time, progress)
+            if (message := msgspec.json.decode(text, type=_Record).message).startswith(_UPLOAD_FAILED):
+                return Attempt(time, failure=message)
+    return None
+
+
+async def read_log(client: Client, claim: Claim, *, timestamps: bool = False, previous: bool = False) -> bytes:
+    """The last lines of a claim's worker, or of its `previous` run. Raises `RequestError` if they cannot be read."""
     if not (worker := worker_of(claim)):
-        return None
-    query: dict[str, str | int] = {"container": worker[1], "tailLines": 5, "limitBytes": 16384}
+        return b""
+    query: dict[str, str | int] = {"container": worker[1], "tailLines": 20, "limitBytes": 65536}
+    query |= {name: "true" for name, wanted in (("timestamps", timestamps), ("previous", previous)) if wanted}
     path = Pod.kind.path(claim.namespace, worker[0], "log")
-    return last_progress(await client.request("GET", path, query=query, timeout=_PATIENCE_SECONDS))
+    return await client.request("GET", path, query=query, timeout=_PATIENCE_SECONDS)
+
+
+async def read_progress(client: Client, claim: Claim) -> Progress | None:
+    return last_progress(await read_log(client, claim))
+
+
+async def read_attempt(client: Client, claim: Claim, *, restarted: bool = False) -> Attempt | None:
+    """An upload that fails after it was answered restarts its worker, and is then in the previous run's log."""
+    attempt = last_attempt(await read_log(client, claim, timestamps=True))
+    if attempt or not restarted:
+        return attempt
+    earlier = last_attempt(await read_log(client, claim, timestamps=True, previous=True))
+    return earlier if earlier and earlier.failure else None

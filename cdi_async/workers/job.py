@@ -76,10 +76,19 @@ def spool(scratch: Scratch) -> images.Spool:
 def too_small(error: images.TooLargeError | images.OutOfSpaceError, volume: Volume) -> Outcome:
     if isinstance(error, images.OutOfSpaceError):
         return Outcome(result=Result.RETRY, message=f"{TOO_SMALL}. {error}")
-    disk, claim = sizes.readable(error.size), sizes.readable(sizes.required(error.size, volume.overhead))
-    size = disk if disk == claim else f"{disk} under storage, or {claim} under pvc"
-    remedy = f"ask for {'at least' if error.exact else 'more than'} {size}."
-    return Outcome(result=Result.RETRY, message=f"{TOO_SMALL}: {error}: {remedy}")
+    least, required = "at least" if error.exact else "more than", sizes.required(error.size, volume.overhead)
+    disk, claim = sizes.readable(error.size), sizes.readable(required)
+    if required > volume.requested_bytes:
+        size = disk if disk == claim else f"{disk} under storage, or {claim} under pvc"
+        return Outcome(result=Result.RETRY, message=f"{TOO_SMALL}: {error}: ask for {least} {size}.")
+    # The request is large enough, so naming a size would tell the user to shrink it.
+    remedy = "Expand the volume" if volume.block else "Delete the other files on the volume, or expand it"
+    return Outcome(
+        result=Result.RETRY,
+        message=f"{TOO_SMALL}: the image needs {least} {disk}, and although the PVC asks for "
+        f"{sizes.readable(volume.requested_bytes)}, its volume has only {error.room} bytes free. "
+        f"{remedy} by {least} {sizes.readable(error.size - error.room)}.",
+    )
 
 
 def spool_full(error: images.SpoolFullError, scratch: Scratch) -> Outcome:

@@ -5,7 +5,7 @@ import pytest
 
 from cdi_async import images
 from cdi_async.policy.protocol import Outcome, Result, Volume
-from cdi_async.workers.job import ProgressLog, target, termination_message
+from cdi_async.workers.job import ProgressLog, target, termination_message, too_small
 
 MIB = 1 << 20
 
@@ -32,6 +32,28 @@ def test_raw_is_taken_as_it_is(block, asked, verbatim):
 def test_a_format_that_cannot_be_followed_is_refused(volume):
     with pytest.raises(images.SettingError, match=r"annotation cdi\.kubevirt\.io/storage\.import\.format"):
         target(volume)
+
+
+ADVICE = {
+    "a request that is too small": (4, 4, False, "ask for at least 8Mi under storage, or 9Mi under pvc."),
+    "no room for the overhead": (8, 7, False, "ask for at least 8Mi under storage, or 9Mi under pvc."),
+    "a small device": (4, 4, True, "ask for at least 8Mi."),
+    "another file takes the room": (
+        64,
+        3,
+        False,
+        "Delete the other files on the volume, or expand it by at least 5Mi.",
+    ),
+    "a device that has yet to grow": (8, 4, True, "Expand the volume by at least 4Mi."),
+}
+
+
+@pytest.mark.parametrize(("requested", "room", "block", "advice"), ADVICE.values(), ids=ADVICE)
+def test_a_volume_is_never_told_to_ask_for_what_it_has(requested, room, block, advice):
+    volume = Volume(block=block, requested_bytes=requested * MIB, overhead=0 if block else 0.06)
+    message = too_small(images.TooLargeError(8 * MIB, room * MIB), volume).message
+    assert message.startswith("DataVolume too small to contain image")
+    assert message.endswith(advice)
 
 
 @pytest.mark.parametrize("labels", [0, 3, 200])
