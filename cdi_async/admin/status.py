@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TypeVar
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 from rich.console import Console, Group, RenderableType
 from rich.filesize import decimal
 from rich.live import Live
@@ -17,14 +20,23 @@ from cdi_async.api.conditions import find_condition
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.claim_state import running_why
 from cdi_async.policy.clone_source import is_clone
-from cdi_async.policy.pod_report import RUNNING
-from cdi_async.policy.progress import read_progress
+from cdi_async.policy.progress import Attempt, read_attempt
 from cdi_async.policy.protocol import Progress
-from cdi_async.policy.requests import is_filled, pod_phase, requests
-from cdi_async.runtime import Client, MissingApiError, NotFoundError, RequestError, Resource, UnreachableError
+from cdi_async.policy.requests import Request, is_filled, pod_phase, requests
+from cdi_async.runtime import (
+    Client,
+    MissingApiError,
+    NotFoundError,
+    RequestError,
+    Resource,
+    UnreachableError,
+    UnreadableError,
+)
+from cdi_async.runtime.client.decoding import decode, identify, page_of
 from cdi_async.tasks import task_group
+
+R = TypeVar("R", bound=Resource)
 
 _INTERVAL_SECONDS = 2
 _LOGS_AT_ONCE = 8
@@ -32,10 +44,10 @@ _WIDEST_COLUMN = 64
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True):
-    uid: str
+    uid: str = ""
     namespace: str
     name: str  # As `explain` takes it.
-    work: str
+    work: str = ""
     phase: str
     progress: str = ""
     rate: str = ""
@@ -55,9 +67,15 @@ def time_left(line: Progress) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
-def progress_words(line: Progress | None) -> str:
-    if not line:
+def _silence(attempt: Attempt) -> str:
+    return f"no progress since {attempt.time:%Y-%m-%dT%H:%M:%SZ}"
+
+
+def progress_words(attempt: Attempt | None) -> str:
+    if not (attempt and (line := attempt.progress)):
         return ""
+    if not attempt.is_fresh(datetime.now(UTC)):
+        return f"{decimal(line.done_bytes)}, {_silence(attempt)}"
     left = time_left(line)
     return f"{decimal(line.done_bytes)} at {_rate(line)}" + (f", {left} left" if left else "")
 
@@ -69,10 +87,10 @@ def _row(item: Resource, alias: str, work: str, phase: str, why: str, progress: 
     )
 
 
-def _volume_row(volume: DataVolume) -> Row:
+def _volume_row(volume: DataVolume, claim: Claim | None) -> Row:
     member = volume.spec.source.member if volume.spec.source else "populator"
     work = "clone" if is_clone(volume) else member
-    trouble, progress = troubles.of_volume(volume), volume.status.progress.replace("N/A", "")
+    trouble, progress = troubles.of_volume(volume, claim), volume.status.progress.replace("N/A", "")
     return _row(volume, "dv", work, volume.status.phase, trouble.message if trouble else "", progress)
 
 
@@ -87,33 +105,54 @@ def _cron_row(cron: DataImportCron) -> Row:
     return _row(cron, "dic", "poll", phase, troubles.of_cron(cron))
 
 
-def _moving(row: Row, line: Progress) -> Row:
+def _measured(row: Row, attempt: Attempt | None) -> Row:
+    if not (attempt and (line := attempt.progress)):
+        return row
     # 100% is for a disk that is whole and synced.
     progress = decimal(line.done_bytes) if line.progress is None else f"{min(line.progress, 99.99):.2f}%"
-    return msgspec.structs.replace(row, progress=progress, rate=_rate(line), left=time_left(line))
+    if not attempt.is_fresh(datetime.now(UTC)):
+        return replace(row, progress=progress, why=row.why or f"The worker has logged {_silence(attempt)}.")
+    return replace(row, progress=progress, rate=_rate(line), left=time_left(line))
+
+
+async def _list(client: Client, kind: type[R], alias: str, namespace: str, unreadable: list[Row]) -> list[R]:
+    """The objects that can be read. Each of the others adds a row to `unreadable`."""
+    listing = await client.request("GET", kind.kind.path(namespace), query={"resourceVersion": "0"})
+    readable = []
+    for item in page_of(listing).items or ():
+        try:
+            readable.append(decode(kind, item))
+        except UnreadableError as error:
+            key, why = identify(item).key, troubles.of_unreadable(error)
+            unreadable.append(Row(namespace=key.namespace, name=f"{alias}/{key.name}", phase="Unreadable", why=why))
+    return readable
 
 
 async def transfers(client: Client, namespace: str, also: Collection[str] = ()) -> list[Row]:
     """The unfinished ones of a namespace, or of all, and those with a UID in `also`."""
+    rows, turns = list[Row](), anyio.Semaphore(_LOGS_AT_ONCE)
     try:
-        volumes = await client.list(DataVolume, namespace, cached=True)
-        crons = await client.list(DataImportCron, namespace, cached=True)
+        volumes = await _list(client, DataVolume, "dv", namespace, rows)
+        crons = await _list(client, DataImportCron, "dic", namespace, rows)
     except NotFoundError:
         raise MissingApiError(DataVolume.kind, remedy=troubles.NOT_INSTALLED) from None
-    claims = {claim.key: claim for claim in await client.list(Claim, namespace, cached=True)}
+    claims = {claim.key: claim for claim in await _list(client, Claim, "pvc", namespace, rows)}
     found: list[tuple[Row, Claim | None]] = [(_cron_row(cron), None) for cron in crons]
     for volume in volumes:
         claim = claims.get(volume.key)
-        found.append((_volume_row(volume), claims.pop(volume.key) if claim and volume.controls(claim) else None))
+        own = claims.pop(volume.key) if claim and volume.controls(claim) else None
+        found.append((_volume_row(volume, own), own))
     found += [(_claim_row(claim), claim) for claim in claims.values() if requests(claim)]
-    rows, turns = list[Row](), anyio.Semaphore(_LOGS_AT_ONCE)
 
     async def measure(row: Row, claim: Claim | None) -> None:
-        if claim and running_why(claim) == RUNNING and not is_filled(claim):
+        if claim and not is_filled(claim):
+            attempt = None
             async with turns:
                 with suppress(RequestError):  # Not everybody may read logs. The DataVolume's own figure remains.
-                    if line := await read_progress(client, claim):
-                        row = _moving(row, line)
+                    attempt = await read_attempt(client, claim)
+            row = _measured(row, attempt)
+            if Request.UPLOAD in requests(claim) and not row.why:
+                row = replace(row, why=troubles.of_upload(claim, attempt))
         rows.append(row)
 
     async with task_group() as tasks:

@@ -8,17 +8,24 @@ from cdi_async.api.conditions import Condition, find_condition
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.policy import sizes
 from cdi_async.policy.claim_state import condition_of, running_why
 from cdi_async.policy.pod_report import RUNNING, is_trouble
+from cdi_async.policy.progress import Attempt
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import is_filled
+from cdi_async.runtime import UnreadableError
 
 NOT_INSTALLED = "Install cdi-async, or choose another cluster with --context."
 UNSEEN = "No controller has reported on it yet. If that lasts, check that cdi-deployment is running."
 
+_TOO_SMALL = "DataVolume too small"
 # A worker's errors share one reason, so only their words tell those about its volume from those about its source.
-_ABOUT_THE_VOLUME = ("DataVolume too small", "Cannot write", "block device", "spool")
+_ABOUT_THE_VOLUME = (_TOO_SMALL, "Cannot write", "block device", "spool")
 _UNDERWAY = ("InProgress", "Queued")
+# Their remedies are worded for plain claims and the command line too, and may name a field of the spec.
+_ABOUT_THE_SPEC = ("ErrClaimNotValid", "StorageProfilePending", "UnsupportedSource")
+_FROZEN = "Only the size of a DataVolume can be edited; to change anything else in its spec, create it anew."
 
 
 class Part(Enum):
@@ -67,16 +74,45 @@ def _first(bound: Why, running: Why) -> Trouble | None:
     return None
 
 
-def of_volume(volume: DataVolume) -> Trouble | None:
+def expansion_refusal(volume: DataVolume) -> str:
+    message = _why(volume.status.conditions, "Resized").message
+    if message and volume.status.phase != "Succeeded":
+        return f"{message} This one is not filled yet, so it can also be created anew with the larger size."
+    return message
+
+
+def _pending_expansion(claim: Claim | None) -> str:
+    if not (claim and 0 < claim.capacity_bytes < claim.spec.requested_bytes):
+        return ""
+    return (
+        f"The size was raised to {sizes.readable(claim.spec.requested_bytes)}, but the volume has yet to grow. "
+        f"`kubectl describe pvc {claim.name}` shows what the expansion waits for."
+    )
+
+
+def _reported(volume: DataVolume) -> Trouble | None:
     status = volume.status
-    if not (status.conditions or status.phase):
-        return Trouble(Part.REQUEST, UNSEEN)
-    if status.phase == "Succeeded":
-        return _first(_why(status.conditions, "Resized"), Why())
-    # While a driver clones, the claim is unbound and nothing is wrong.
     bound, running = _why(status.conditions, "Bound"), _why(status.conditions, "Running")
+    # While a driver clones, the claim is unbound and nothing is wrong.
     cloning = status.phase.endswith("InProgress") and bound.message == f"PVC {volume.name} Pending"
-    return _first(Why() if cloning else bound, running)
+    found = _first(Why() if cloning else bound, running)
+    if not found or "anew" in found.message:
+        return found
+    about_the_import = found.part is Part.ORIGIN and status.phase.startswith(("Import", "Failed"))
+    if about_the_import or any(why.reason in _ABOUT_THE_SPEC for why in (bound, running)):
+        return found._replace(message=f"{found.message.rstrip('.')}. {_FROZEN}")
+    return found
+
+
+def of_volume(volume: DataVolume, claim: Claim | None) -> Trouble | None:
+    if not (volume.status.conditions or volume.status.phase):
+        return Trouble(Part.REQUEST, UNSEEN)
+    found = None if volume.status.phase == "Succeeded" else _reported(volume)
+    if found and _TOO_SMALL not in found.message:
+        return found
+    # Whoever has raised the size needs to hear what came of that, not the same advice again.
+    growth = expansion_refusal(volume) or (_pending_expansion(claim) if found else "")
+    return Trouble(Part.CLAIM, growth) if growth else found
 
 
 def of_claim(claim: Claim) -> Trouble | None:
@@ -86,7 +122,21 @@ def of_claim(claim: Claim) -> Trouble | None:
     bound, running = condition_of(claim, names.BOUND_CONDITION), running_why(claim)
     if not claim.bound and not bound.message:
         bound = Why("Pending", f"It is not bound. `kubectl describe pvc {claim.name}` shows what it waits for.")
-    return _first(bound, condition_of(claim, names.SOURCE_RUNNING_CONDITION) if running == RUNNING else running)
+    found = _first(bound, condition_of(claim, names.SOURCE_RUNNING_CONDITION) if running == RUNNING else running)
+    if found and _TOO_SMALL in found.message and (growth := _pending_expansion(claim)):
+        return Trouble(Part.CLAIM, growth)
+    return found
+
+
+def of_upload(claim: Claim, attempt: Attempt | None) -> str:
+    """Why the latest upload came to nothing. The annotation is about an earlier pod, so any attempt is later."""
+    if not attempt:
+        return claim.annotations.get(names.UPLOAD_LAST_FAILURE, "")
+    return attempt.failure and f"{attempt.failure.rstrip('.')}. The volume waits for another upload."
+
+
+def of_unreadable(error: UnreadableError) -> str:
+    return f"It cannot be read: {error.__cause__}. Correct that field or, if the edit is refused, create it anew."
 
 
 def of_cron(cron: DataImportCron) -> str:

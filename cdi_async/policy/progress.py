@@ -9,8 +9,11 @@ import msgspec
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
+from cdi_async.policy.claim_state import running_why
+from cdi_async.policy.pod_report import RUNNING
 from cdi_async.policy.protocol import Progress
-from cdi_async.runtime import Client
+from cdi_async.policy.requests import Request, count, requests
+from cdi_async.runtime import ApiError, Client
 
 _PATIENCE_SECONDS = 3
 _FRESH = timedelta(seconds=15)  # While bytes move, a worker writes a line a second.
@@ -79,10 +82,14 @@ async def read_progress(client: Client, claim: Claim) -> Progress | None:
     return last_progress(await read_log(client, claim))
 
 
-async def read_attempt(client: Client, claim: Claim, *, restarted: bool = False) -> Attempt | None:
-    """An upload that fails after it was answered restarts its worker, and is then in the previous run's log."""
+async def read_attempt(client: Client, claim: Claim) -> Attempt | None:
+    """Of a worker that is running. Raises `RequestError` if its log cannot be read."""
+    if running_why(claim) != RUNNING:
+        return None
     attempt = last_attempt(await read_log(client, claim, timestamps=True))
-    if attempt or not restarted:
+    if attempt or Request.UPLOAD not in requests(claim) or not count(claim.annotations.get(names.POD_RESTARTS)):
         return attempt
-    earlier = last_attempt(await read_log(client, claim, timestamps=True, previous=True))
-    return earlier if earlier and earlier.failure else None
+    # An upload that fails after it was answered restarts its worker. The count also covers pods that are gone.
+    with suppress(ApiError):
+        attempt = last_attempt(await read_log(client, claim, timestamps=True, previous=True))
+    return attempt if attempt and attempt.failure else None

@@ -7,6 +7,7 @@ import msgspec
 from cdi_async.runtime import Key, Resource
 
 UNREADABLE = "you may not read it"
+UNAVAILABLE = "the API server did not supply it"
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -27,4 +28,4 @@ def blocker(link: Link) -> Link | None:
 
 
 def is_whole(link: Link) -> bool:
-    return link.state != UNREADABLE and all(map(is_whole, link.needs))
+    return link.state not in (UNREADABLE, UNAVAILABLE) and all(map(is_whole, link.needs))

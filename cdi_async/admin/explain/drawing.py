@@ -22,6 +22,6 @@ def _tree(link: Link, cause: Link | None) -> Tree:
 
 def draw(link: Link) -> Group:
     cause = blocker(link)
-    all_clear = "Nothing blocks it." if is_whole(link) else "Nothing that you may read blocks it."
+    all_clear = "Nothing blocks it." if is_whole(link) else "Nothing that could be read blocks it."
     verdict = f"Blocked at {cause.kind} {cause.name}." if cause else all_clear
     return Group(_tree(link, cause), Text(), plain(verdict))

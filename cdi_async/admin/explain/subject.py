@@ -8,7 +8,7 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
-from cdi_async.runtime import Client, Key, MissingApiError, Resource
+from cdi_async.runtime import Client, Key, MissingApiError, Resource, UnreadableError
 
 _SHORT_NAMES: dict[type[Resource], tuple[str, ...]] = {
     DataVolume: ("dv", "dvs"),
@@ -35,8 +35,15 @@ def parse_subject(*words: str) -> tuple[type[Resource], str]:
     return kind, name
 
 
+async def _exists(client: Client, kind: type[Resource], key: Key) -> bool:
+    try:
+        return await client.get(kind, key) is not None
+    except UnreadableError:
+        return True
+
+
 async def explain(client: Client, kind: type[Resource], key: Key) -> Link:
-    if not await client.get(kind, key) and not (kind is Claim and await client.get(DataVolume, key)):
+    if not await _exists(client, kind, key) and not (kind is Claim and await _exists(client, DataVolume, key)):
         if not await client.serves(kind.kind):
             raise MissingApiError(kind.kind, remedy=NOT_INSTALLED)
         raise UserError(

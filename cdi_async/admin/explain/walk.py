@@ -1,5 +1,6 @@
 """Follows an object to those that it depends on, with the rights of the person who asks."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import wraps
@@ -8,7 +9,8 @@ from typing import Concatenate, ParamSpec
 from msgspec.structs import replace
 
 from cdi_async.admin import troubles
-from cdi_async.admin.explain.chain import UNREADABLE, Link, link_to
+from cdi_async.admin.explain.chain import UNAVAILABLE, UNREADABLE, Link, link_to
+from cdi_async.admin.explain.rejected_writes import rejected_write
 from cdi_async.admin.status import progress_words
 from cdi_async.admin.troubles import Part, Trouble
 from cdi_async.api import names
@@ -22,14 +24,15 @@ from cdi_async.policy import clone_source, origins, sizes
 from cdi_async.policy import names as derived
 from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.pod_report import RUNNING, report
-from cdi_async.policy.progress import read_progress, worker_of
+from cdi_async.policy.progress import Attempt, read_attempt, worker_of
 from cdi_async.policy.requests import Request, has_failed, is_filled, is_true, requests
-from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource
+from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError
 
 P = ParamSpec("P")
 Step = Callable[Concatenate["Walk", Key, P], Awaitable[Link]]
 
 _ABSENT = "does not exist"
+_MISSING_MOUNT = re.compile(r"(Secret|ConfigMap) (\S+) does not exist in namespace ")
 
 
 def _step(kind: type[Resource]) -> Callable[[Step[P]], Step[P]]:
@@ -39,12 +42,15 @@ def _step(kind: type[Resource]) -> Callable[[Step[P]], Step[P]]:
         @wraps(step)
         async def guarded(walk: "Walk", key: Key, /, *args: P.args, **kwargs: P.kwargs) -> Link:
             if (kind, key) in walk.path:
-                return link_to(kind, key, trouble="It depends on itself. Point one of these objects elsewhere.")
+                remedy = "Point a DataSource elsewhere, or create one of these objects anew with another source."
+                return link_to(kind, key, trouble=f"It depends on itself. {remedy}")
             walk.path.append((kind, key))
             try:
                 return await step(walk, key, *args, **kwargs)
             except ForbiddenError:
                 return link_to(kind, key, UNREADABLE)
+            except UnreadableError as error:
+                return link_to(kind, key, trouble=troubles.of_unreadable(error))
             finally:
                 walk.path.pop()
 
@@ -55,6 +61,10 @@ def _step(kind: type[Resource]) -> Callable[[Step[P]], Step[P]]:
 
 def _about(part: Part, trouble: Trouble | None) -> str:
     return trouble.message if trouble and trouble.part is part else ""
+
+
+def _not_read(kind: str, key: Key, error: RequestError) -> Link:
+    return Link(kind, str(key), UNREADABLE if isinstance(error, ForbiddenError) else UNAVAILABLE)
 
 
 def _claim_states(claim: Claim | None) -> tuple[str, ...]:
@@ -76,15 +86,19 @@ class Walk:
         """A claim, under its DataVolume if it has one. `trouble` is what a clone of it says."""
         claim = await self._client.get(Claim, key)
         volume = None
-        with suppress(ForbiddenError):
-            volume = await self._client.get(DataVolume, key)
+        try:
+            with suppress(ForbiddenError):
+                volume = await self._client.get(DataVolume, key)
+        except UnreadableError as error:
+            return link_to(DataVolume, key, trouble=troubles.of_unreadable(error))
         if volume:
             return await self._data_volume(volume, claim, trouble)
         if not claim:
-            return link_to(Claim, key, _ABSENT, trouble=trouble or "Create it, or name another.")
-        found = troubles.of_claim(claim)
+            return link_to(Claim, key, _ABSENT, trouble=trouble or "Create it.")
+        found = await self._up_to_date(troubles.of_claim(claim), key.namespace)
         needs: list[Link] = []
         if not is_filled(claim):
+            needs += await self._rejected_writes(claim, None)
             needs += await self._workers(claim, found)
             if source := clone_source.copied_from(claim):
                 needs.append(await self.volume(source, trouble=_about(Part.CLONE_SOURCE, found)))
@@ -94,13 +108,15 @@ class Walk:
         )
 
     async def _data_volume(self, volume: DataVolume, claim: Claim | None, trouble: str) -> Link:
-        found, status = troubles.of_volume(volume), volume.status
+        status = volume.status
         done, own = status.phase == "Succeeded", claim if claim and volume.controls(claim) else None
+        found = await self._up_to_date(troubles.of_volume(volume, own), volume.namespace)
+        of_the_claim = _about(Part.CLAIM, found) or troubles.expansion_refusal(volume)
         if done and len(self.path) > 1:
-            found = None  # That it cannot grow does not keep others from using it.
-        workers = await self._workers(own, found) if own and not done else []
+            found, of_the_claim = None, ""  # That it cannot grow does not keep others from using it.
+        workers = await self._rejected_writes(own, volume) + await self._workers(own, found) if own and not done else []
         states = (*_claim_states(claim), "not this DataVolume's" if claim and not own else "")
-        needs: list[Link] = [link_to(Claim, volume.key, *states, trouble=_about(Part.CLAIM, found), needs=workers)]
+        needs: list[Link] = [link_to(Claim, volume.key, *states, trouble=of_the_claim, needs=workers)]
         if not done:
             said = _about(Part.CLONE_SOURCE, found)
             if source := clone_source.source_of(volume):
@@ -118,6 +134,23 @@ class Walk:
             needs=needs,
         )
 
+    async def _up_to_date(self, found: Trouble | None, namespace: str) -> Trouble | None:
+        """A pod goes on saying that it lacks a Secret or ConfigMap until the kubelet's next try."""
+        if found and (missing := _MISSING_MOUNT.match(found.message)):
+            with suppress(ForbiddenError):
+                if await self._client.get(Secret if missing[1] == "Secret" else ConfigMap, Key(namespace, missing[2])):
+                    remedy = "Wait for the kubelet's next try, or delete the worker pod to start a new one at once."
+                    return found._replace(message=f"{missing[1]} {missing[2]} was missing, and exists now. {remedy}")
+        return found
+
+    async def _rejected_writes(self, claim: Claim, volume: DataVolume | None) -> list[Link]:
+        """They come before the workers, because they leave all that the claim says of those out of date."""
+        try:
+            message = await rejected_write(self._client, claim, volume)
+        except RequestError as error:
+            return [_not_read("Events", claim.key, error)]
+        return [Link("Updates of", str(claim.key), "rejected", message)] if message else []
+
     async def _workers(self, claim: Claim, found: Trouble | None) -> list[Link]:
         """The pods that fill a claim, and what they need."""
         asked, notes = requests(claim), claim.annotations
@@ -132,12 +165,20 @@ class Walk:
         if source := clone_source.copied_from(claim):
             sender = Key(source.namespace, derived.clone_source_pod(claim.metadata.uid))
             needs.append(await self._pod(sender, trouble=_about(Part.SOURCE_POD, found)))
-        elif Request.UPLOAD in asked:
+        pod, attempt, upload = Key(claim.namespace, worker[0]), None, Request.UPLOAD in asked and not source
+        try:
+            attempt = await read_attempt(self._client, claim)
+        except RequestError as error:
+            if upload:  # Only the log knows of an upload that was refused.
+                needs.append(_not_read("Log", pod, error))
+        if upload:
             ready = is_true(notes.get(names.POD_READY))
             state = "ready for `virtctl image-upload` or `cdi-async upload`" if ready else "not ready yet"
-            needs.append(Link("Source", "upload", state, _about(Part.ORIGIN, found)))
-        pod = Key(claim.namespace, worker[0])
-        return [await self._pod(pod, trouble=_about(Part.WORKER, found), needs=needs, filling=claim)]
+            trouble = _about(Part.ORIGIN, found) or troubles.of_upload(claim, attempt)
+            if found and found.part is not Part.ORIGIN:  # No upload can be sent until that is put right.
+                state, trouble = ", ".join(filter(None, (state, trouble))), ""
+            needs.insert(0, Link("Source", "upload", state, trouble))
+        return [await self._pod(pod, trouble=_about(Part.WORKER, found), needs=needs, attempt=attempt)]
 
     async def _origin(self, namespace: str, notes: Mapping[str, str], trouble: str = "") -> Link:
         kind = origins.origin_kind(notes)
@@ -165,7 +206,7 @@ class Walk:
         return link_to(Claim, key, *_claim_states(await self._client.get(Claim, key)), "scratch", trouble=trouble)
 
     async def _pod(
-        self, key: Key, *, trouble: str = "", needs: Iterable[Link] = (), filling: Claim | None = None
+        self, key: Key, *, trouble: str = "", needs: Iterable[Link] = (), attempt: Attempt | None = None
     ) -> Link:
         try:
             pod = await self._client.get(Pod, key)
@@ -173,16 +214,13 @@ class Walk:
             return link_to(Pod, key, UNREADABLE, trouble=trouble, needs=needs)
         if not pod:
             return link_to(Pod, key, _ABSENT, trouble=trouble, needs=needs)
-        seen, moving = report(pod), ""
-        if filling and seen.why == RUNNING:
-            with suppress(RequestError):
-                moving = progress_words(await read_progress(self._client, filling))
+        seen = report(pod)
         states = (
             "Running" if seen.why == RUNNING else seen.why.reason or pod.status.phase,
             f"on {pod.spec.node_name}" if pod.spec.node_name else "",
             f"restarts: {seen.restarts}" if seen.restarts else "",
         )
-        return link_to(Pod, key, *states, moving, trouble=trouble, needs=needs)
+        return link_to(Pod, key, *states, progress_words(attempt), trouble=trouble, needs=needs)
 
     async def _clone_source(self, source: CloneSource, trouble: str = "") -> Link:
         return await (self._snapshot if source.snapshot else self.volume)(source.key, trouble=trouble)
@@ -190,7 +228,7 @@ class Walk:
     @_step(VolumeSnapshot)
     async def _snapshot(self, key: Key, /, *, trouble: str = "") -> Link:
         if not (snapshot := await self._client.get(VolumeSnapshot, key)):
-            return link_to(VolumeSnapshot, key, _ABSENT, trouble=trouble or "Create it, or name another.")
+            return link_to(VolumeSnapshot, key, _ABSENT, trouble=trouble or "Create it.")
         if snapshot.status.ready_to_use:
             return link_to(VolumeSnapshot, key, "ready", trouble=trouble)
         error = snapshot.status.error.message if snapshot.status.error else ""

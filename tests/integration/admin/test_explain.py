@@ -1,6 +1,8 @@
 """`explain` and `status` over what the real controllers have written, with the kubelet played by the test."""
 
 import io
+import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from rich.console import Console
@@ -8,13 +10,13 @@ from rich.console import Console
 from cdi_async.admin import status
 from cdi_async.admin.explain import blocker, draw, explain, parse_subject
 from cdi_async.api import names
-from cdi_async.api.core import ConfigMap, Secret
+from cdi_async.api.core import ConfigMap, Event, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
-from cdi_async.policy.protocol import Progress
+from cdi_async.policy import progress
 from cdi_async.reconcilers import dataimportcron, datasource, datavolume, imports, upload
 from cdi_async.runtime import Key, connect
 from tests.support.program import CDI_ASYNC, run, started
@@ -30,6 +32,27 @@ async def volumes(kube, tmp_path):
     async with open_volumes(kube, tmp_path) as volumes:
         yield volumes
         await kube.client.request("DELETE", DataImportCron.kind.path(volumes.kube.namespace))
+
+
+@pytest.fixture
+def logs(monkeypatch):
+    """The lines of every worker's `current` and `previous` run. There is no kubelet to serve them."""
+    lines = {"current": [], "previous": []}
+
+    async def read_log(client, claim, *, timestamps, previous=False):
+        return "\n".join(lines["previous" if previous else "current"]).encode()
+
+    monkeypatch.setattr(progress, "read_log", read_log)
+    return lines
+
+
+def stamp(minutes_ago=0):
+    return f"{datetime.now(UTC) - timedelta(minutes=minutes_ago):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def moved(minutes_ago=0):
+    line = {"progress": 25.0, "doneBytes": 10**9, "totalBytes": 4 * 10**9, "bytesPerSecond": 20 * 10**6}
+    return f"{stamp(minutes_ago)} {json.dumps(line)}"
 
 
 async def chain(kube, subject, client=None):
@@ -137,7 +160,7 @@ async def test_a_chain_ends_at_a_circle_and_at_what_may_not_be_read(volumes, tmp
 
         text = await eventually(look)
     assert f"Secret {kube.namespace}/login  you may not read it" in text
-    assert text.endswith("Nothing that you may read blocks it.\n")
+    assert text.endswith("Nothing that could be read blocks it.\n")
 
 
 async def test_a_volume_that_cannot_grow_does_not_block_those_who_use_it(volumes):
@@ -151,22 +174,19 @@ async def test_a_volume_that_cannot_grow_does_not_block_those_who_use_it(volumes
     assert blocker(await chain(kube, "das/os")) is None
 
 
-async def test_status_shows_rate_and_time_left_of_what_is_unfinished(volumes, monkeypatch):
-    async def read_progress(client, claim):
-        return Progress(progress=25.0, done_bytes=10**9, total_bytes=4 * 10**9, bytes_per_second=20 * 10**6)
-
+async def test_status_shows_rate_and_time_left_of_what_is_unfinished(volumes, logs):
     async def shown():
         rows = await status.transfers(kube.client, kube.namespace)
         return [(row.name, row.work, row.phase, row.progress, row.rate, row.left) for row in rows]
 
     async def settled():
+        logs["current"] = [moved()]
         assert await shown() == [
             ("dv/moving", "http", "ImportInProgress", "25.00%", "20.0 MB/s", "2m30s"),
             ("pvc/bare", "upload", "", "", "", ""),
         ]
         return True
 
-    monkeypatch.setattr(status, "read_progress", read_progress)
     kube = volumes.kube
     await kube.claim("ordinary")
     await kube.claim("bare", annotations={names.UPLOAD_TARGET: ""})
@@ -177,6 +197,104 @@ async def test_status_shows_rate_and_time_left_of_what_is_unfinished(volumes, mo
         await volumes.kubelet.run("importer-moving")
         await volumes.kubelet.finish("importer-done")
         await eventually(settled)
+    logs["current"] = [moved(minutes_ago=3)]
+    assert (await shown())[0] == ("dv/moving", "http", "ImportInProgress", "25.00%", "", "")
+    assert "1.0 GB, no progress since" in printed(draw(await chain(kube, "dv/moving")))
+
+
+async def test_a_failed_upload_shows_until_another_begins(volumes, logs):
+    async def said():
+        (row,) = await status.transfers(kube.client, kube.namespace)
+        cause = blocker(await chain(kube, "pvc/disk"))
+        assert row.why == (cause.trouble if cause else "")
+        return row.why, row.rate
+
+    kube = volumes.kube
+    running = {names.UPLOAD_POD_NAME: "cdi-upload-disk", f"{names.RUNNING_CONDITION}.reason": "Pod is running"}
+    await kube.claim("disk", annotations={names.UPLOAD_TARGET: "", names.POD_RESTARTS: "1", **running}, bound=True)
+    await eventually(lambda: status.transfers(kube.client, kube.namespace))
+    failed = f'{stamp()} {{"message": "The upload failed: It is a web page."}}'
+    refused = "The upload failed: It is a web page. The volume waits for another upload.", ""
+    for current, previous, expected in (
+        ([], [moved()], ("", "")),
+        ([moved(), failed], [], refused),
+        ([], [failed], refused),
+        ([failed, moved()], [failed], ("", "20.0 MB/s")),
+    ):
+        logs.update(current=current, previous=previous)
+        assert await said() == expected
+
+    await kube.annotate(Claim, "disk", {names.UPLOAD_LAST_FAILURE: "It was lost with its pod."})
+    logs.update(current=[], previous=[])
+    await blocked_at(kube, "pvc/disk", "Source", "upload", "It was lost with its pod.")
+    logs["current"] = [moved()]
+    assert await said() == ("", "20.0 MB/s")
+
+
+async def test_a_rejected_write_shows_while_it_is_current(volumes):
+    async def warn(name, uid, minutes_ago):
+        about = {"kind": "PersistentVolumeClaim", "namespace": kube.namespace, "name": "disk", "uid": uid}
+        fields = {"type": "Warning", "reason": "ErrUpdatingClaim", "message": "Its annotations are too long."}
+        await kube.create(Event, name, involvedObject=about, lastTimestamp=stamp(minutes_ago), **fields)
+
+    kube = volumes.kube
+    uid = (await kube.claim("disk", annotations={names.IMPORT_ENDPOINT: URL}, bound=True))["metadata"]["uid"]
+    await kube.patch(Claim, "disk", {"metadata": {"managedFields": [{}]}})  # The test's client has our name.
+    await warn("old", uid, 10)
+    await warn("namesake", "another-uid", 0)
+    assert blocker(await chain(kube, "pvc/disk")) is None
+    await warn("current", uid, 5)
+    await blocked_at(kube, "pvc/disk", "Updates of", "disk", "Its annotations are too long.")
+    accepted = {"manager": "cdi-async", "operation": "Update", "apiVersion": "v1", "time": stamp(1)}
+    accepted |= {"fieldsType": "FieldsV1", "fieldsV1": {"f:spec": {"f:accessModes": {}}}}
+    await kube.patch(Claim, "disk", {"metadata": {"managedFields": [accepted]}})
+    assert blocker(await chain(kube, "pvc/disk")) is None
+
+
+async def test_advice_that_was_followed_is_not_repeated(volumes):
+    async def reported(*conditions):
+        listed = [{"type": type_, "status": "False", "reason": why, "message": text} for type_, why, text in conditions]
+        await kube.set_status(DataVolume, "disk", phase="ImportInProgress", conditions=listed)
+
+    kube = volumes.kube
+    await volumes.data_volume("disk")
+    await reported(("Running", "FailedMount", f"Secret login does not exist in namespace {kube.namespace}. Create it"))
+    await blocked_at(kube, "dv/disk", "DataVolume", "disk", "Create it")
+    await kube.create(Secret, "login")
+    await blocked_at(kube, "dv/disk", "DataVolume", "disk", "Secret login was missing, and exists now")
+
+    too_small = "Running", "Error", "DataVolume too small to contain image: ask for at least 2Gi."
+    refused = "Resized", "ExpansionRefused", "It cannot grow."
+    await reported(too_small, refused)
+    link = await blocked_at(kube, "dv/disk", "PersistentVolumeClaim", "disk", "It cannot grow. This one is not filled")
+    assert "ask for" not in printed(draw(link))
+    await reported(("Running", "Error", "HTTP 404. Check the URL."), refused)
+    text = printed(draw(await chain(kube, "dv/disk")))
+    assert "It cannot grow." in text
+    assert "Check the URL. Only the size of a DataVolume can be edited" in text
+
+    notes = {f"{names.RUNNING_CONDITION}.reason": too_small[1], f"{names.RUNNING_CONDITION}.message": too_small[2]}
+    await kube.claim("bare", size="2Gi", annotations={names.IMPORT_ENDPOINT: URL, **notes}, bound=True)
+    await kube.set_status(Claim, "bare", capacity={"storage": "1Gi"})
+    await blocked_at(kube, "pvc/bare", "PersistentVolumeClaim", "bare", "raised to 2Gi, but the volume has yet to grow")
+
+
+async def test_an_unreadable_data_volume_hides_no_other(volumes, monkeypatch):
+    async def as_stored_under_a_looser_schema(*arguments, **options):
+        return (await request(*arguments, **options)).replace(b'"claimName":"odd"', b'"claimName":7')
+
+    async def rows():
+        found = await status.transfers(kube.client, kube.namespace)
+        return [row.phase for row in found] == ["", "Unreadable"] and found
+
+    kube, request = volumes.kube, volumes.kube.client.request
+    await volumes.data_volume("good")
+    await volumes.data_volume("odd")
+    await kube.set_status(DataVolume, "odd", claimName="odd")
+    monkeypatch.setattr(kube.client, "request", as_stored_under_a_looser_schema)
+    good, odd = await eventually(rows)
+    assert (good.name, odd.name, "status.claimName" in odd.why) == ("dv/good", "dv/odd", True)
+    await blocked_at(kube, "dv/odd", "DataVolume", "odd", odd.why)
 
 
 async def test_the_commands_print_users_text_as_text(volumes):
