@@ -40,10 +40,6 @@ async def remove_config_map(client: Client, key: Key, owner_uid: str) -> None:
         await client.delete(found)
 
 
-async def remove(client: Client, _: type[ConfigMap], key: Key, owner_uid: str) -> None:
-    await remove_config_map(client, key, owner_uid)
-
-
 async def _replace_config_map(client: Client, body: Json, owner: Resource) -> None:
     """Create it, in place of an earlier one of ours. A stranger's blocks the work."""
     key = Key(body["metadata"]["namespace"], body["metadata"]["name"])

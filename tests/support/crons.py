@@ -1,13 +1,14 @@
 """DataImportCrons as values for pure decisions, and on a real API server with the kubelet's part played."""
 
-from cdi_async.api import names
+from cdi_async.api import installation, names
 from cdi_async.api.core import Pod
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.reconcilers import dataimportcron, datasource, datavolume
-from cdi_async.reconcilers.dataimportcron.imports import Import
+from cdi_async.reconcilers.dataimportcron.imports import Import, names_of
+from cdi_async.reconcilers.operator.rbac import rule
 from cdi_async.runtime import Key
 from tests.support.kube import annotations, condition
 from tests.support.structs import make
@@ -22,8 +23,14 @@ def digest(version):
     return f"sha256:{str(version) * 64}"
 
 
+def digit_of(version):
+    return version[0] if isinstance(version, tuple) else version
+
+
 def named(version):
-    return f"os-{str(version) * 12}"
+    """`version` is a digit, or that and a number for a successor on other storage."""
+    successor = version[1] if isinstance(version, tuple) else 0
+    return names_of(cron_value(), f"os-{str(digit_of(version)) * 12}")[successor]
 
 
 def cron_spec(source=REGISTRY, storage=None, **spec):
@@ -35,7 +42,7 @@ def cron_spec(source=REGISTRY, storage=None, **spec):
 def cron_value(*, wanted=None, current=None, imported=None, notes=None, **spec):
     status = {}
     if current:
-        status["currentImports"] = [{"DataVolumeName": named(current), "Digest": digest(current)}]
+        status["currentImports"] = [{"DataVolumeName": named(current), "Digest": digest(digit_of(current))}]
     if imported:
         status["lastImportedPVC"] = {"namespace": "ns", "name": named(imported)}
     notes = {**({names.DESIRED_DIGEST: digest(wanted)} if wanted else {}), **(notes or {})}
@@ -43,16 +50,18 @@ def cron_value(*, wanted=None, current=None, imported=None, notes=None, **spec):
     return make(DataImportCron, "cron", annotations=notes, metadata=metadata, spec=cron_spec(**spec), status=status)
 
 
-def import_value(version, phase=None, *, why=None, bound=True, snapshot=None, labels=OURS, notes=None, **metadata):
+def import_value(
+    version, phase=None, *, why=None, bound=True, snapshot=None, labels=OURS, notes=None, on="old", **metadata
+):
     """`phase` is the DataVolume's, or "bare" for only a claim. `snapshot` is a status. Later versions are newer."""
     common = {
         "labels": labels,
-        "annotations": {names.LAST_USE: f"2026-01-0{version}T00:00:00Z", **(notes or {})},
+        "annotations": {names.LAST_USE: f"2026-01-0{digit_of(version)}T00:00:00Z", **(notes or {})},
         "metadata": {"namespace": "ns", **metadata},
     }
     name, running = named(version), [{"type": "Running", "status": "False", "reason": why, "message": "no luck"}]
     status = {"phase": phase or "", "conditions": running if why else []}
-    claim = {"spec": {"storageClassName": "old", **size("2Gi")}, "status": {"phase": "Bound" if bound else "Pending"}}
+    claim = {"spec": {"storageClassName": on, **size("2Gi")}, "status": {"phase": "Bound" if bound else "Pending"}}
     return Import(
         Key("ns", name),
         make(DataVolume, name, status=status, **common) if phase not in (None, "bare") else None,
@@ -60,6 +69,18 @@ def import_value(version, phase=None, *, why=None, bound=True, snapshot=None, la
         None
         if snapshot is None
         else make(VolumeSnapshot, name, spec={"volumeSnapshotClassName": "snaps"}, status=snapshot, **common),
+    )
+
+
+async def let_clone(source, target, account="default"):
+    """Give an account of the namespace `target` the right to clone from `source`."""
+    rbac = "rbac.authorization.k8s.io"
+    await source.create(installation.ROLE, "clone", rules=[rule(names.GROUP, "datavolumes/source", "create")])
+    await source.create(
+        installation.ROLE_BINDING,
+        "clone",
+        roleRef={"apiGroup": rbac, "kind": "Role", "name": "clone"},
+        subjects=[{"kind": "ServiceAccount", "name": account, "namespace": target.namespace}],
     )
 
 

@@ -14,6 +14,7 @@ from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.dataimportcron.collection import cron_of
 from cdi_async.reconcilers.dataimportcron.imports import desired, last_imported
 from cdi_async.reconcilers.dataimportcron.publishing import data_source_key
+from cdi_async.reconcilers.dataimportcron.queue import PollQueue, is_polling
 from cdi_async.reconcilers.dataimportcron.reconciler import Reconciler
 from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Source, Watch, owner
 from cdi_async.transfers.pods import WORKER_PODS
@@ -52,12 +53,16 @@ def _all(cache: Cache, _: Resource) -> Iterable[Key]:
 
 
 def controller(settings: Settings) -> Controller:
+    queue = PollQueue()
     return Controller(
         DataImportCron,
-        Reconciler(settings).reconcile,
+        Reconciler(settings, queue).reconcile,
         watches=(
             Watch(DataImportCron, _rivals, on=data_source_key),
             Watch(WORKER_PODS, owner(DataImportCron)),
+            Watch(WORKER_PODS, queue.next_in_line, on=is_polling),
+            # A cron that was next has gone, or its poller was refused.
+            Watch(DataImportCron, queue.next_in_line, on=lambda it: it.annotations),
             Watch(DataSource, _managers, on=lambda it: (it.spec, it.status.source, it.labels)),
             Watch(DataVolume, _importers, on=lambda it: (it.status.phase, it.status.conditions, it.labels)),
             Watch(Claim, _importers),

@@ -1,6 +1,7 @@
 """Deletes imports: the surplus of a cron, and all of one that has gone and asked for that."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from cdi_async.api import names
@@ -8,9 +9,14 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.reconcilers.dataimportcron.imports import Import, is_import_name, owns
-from cdi_async.reconcilers.dataimportcron.usage import Parts, Usage, as_source
-from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource
+from cdi_async.policy.clone_access import may_clone, service_account
+from cdi_async.policy.clone_source import CloneSource, named_by
+from cdi_async.reconcilers.dataimportcron.imports import Deletion, Import, Parts, is_import_name, owns
+from cdi_async.reconcilers.dataimportcron.usage import Usage, as_source
+from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource, UnreadableError
+from cdi_async.runtime.objects import R
+from cdi_async.transfers import permits
+from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.pods import users_of
 
 RETRY_SECONDS = 30.0
@@ -35,55 +41,126 @@ def labelled_data_sources(cache: Cache, cron: Key) -> list[DataSource]:
     return [found for key in cache.lookup(_data_sources_by_cron, cron) if (found := cache.get(DataSource, key))]
 
 
-def cached_usage(cache: Cache) -> Usage:
-    """It raises if anything is unreadable, since that may be a user."""
-    return Usage.of(cache.list(DataSource), cache.list(DataVolume), cache.list(Claim), cache.list(VolumeSnapshot))
+def _cached_usage(cache: Cache) -> Usage:
+    def readable(kind: type[R]) -> list[R]:
+        return cache.list(kind, skip_unreadable=True)
+
+    return Usage.of(readable(DataSource), readable(DataVolume), readable(Claim), readable(VolumeSnapshot))
 
 
-async def unused(context: Context, candidates: Sequence[Parts], spared: Callable[[Usage, Parts], bool]) -> list[Parts]:
-    """Those that nothing reads or mounts, and `spared` lets go. What the cache lets go is confirmed live."""
-
-    def free(usage: Usage, among: Iterable[Parts]) -> list[Parts]:
-        return [parts for parts in among if as_source(parts) not in usage.read and not spared(usage, parts)]
-
+async def _live_usage(context: Context, namespace: str) -> Usage:
+    """It raises if something in `namespace` is unreadable, since that may be a user. Elsewhere it proves no right."""
     cache, client = context.cache, context.client
-    found = free(cached_usage(cache), candidates) if candidates else []
-    if not (found := [parts for parts in found if not await _is_mounted(context, parts)]):
-        return []
-    live = await client.list(DataSource), await client.list(DataVolume)
-    return free(Usage.of(*live, (), ()), found)
+
+    async def everywhere(kind: type[R]) -> list[R]:
+        try:
+            return await client.list(kind)
+        except UnreadableError:
+            return [*cache.list(kind, skip_unreadable=True), *await client.list(kind, namespace)]
+
+    snapshots = await client.list(VolumeSnapshot, namespace) if cache.serves(VolumeSnapshot) else []
+    claims = await client.list(Claim, namespace)
+    return Usage.of(await everywhere(DataSource), await everywhere(DataVolume), claims, snapshots)
 
 
-async def _is_mounted(context: Context, parts: Parts) -> bool:
-    claim = next((each for each in parts if isinstance(each, Claim)), None)
-    return claim is not None and any(not claim.controls(pod) for pod in await users_of(context, claim))
-
-
-async def delete(context: Context, parts: Iterable[Resource]) -> None:
+async def delete(context: Context, deletion: Deletion, cron: DataImportCron | None) -> None:
     """Only as they were seen: one that has changed may have finished, or be somebody else's now."""
     owner = None
-    for each in parts:
+    for each in deletion.parts:
         if not each.terminating:
             await context.client.delete(each, if_unchanged=not (owner and owner.controls(each)))
-            context.log.info("Deleted an import", extra={"kind": each.kind.name, "object": str(each.key)})
+            message = f"Deleted {each.kind.name} {each.name}: {deletion.cause}."
+            context.log.info(message, extra={"object": str(each.key)})
+            context.events.normal(each, "ImportDeleted", message)  # A cron's own Events are thinned out when many.
+            if cron:
+                context.events.normal(cron, "ImportDeleted", message)
         owner = each
 
 
-async def sweep(context: Context, cron: Key) -> Requeue | None:
-    """For a cron that is not in the cache."""
+@dataclass
+class Collector:
+    """One pass of garbage collection in one namespace."""
 
-    def is_doomed(parts: Parts) -> bool:
-        marked = all(each.labels.get(names.CRON_CLEANUP_LABEL) == "true" for each in parts)
-        return marked and owns(cron.name, parts) and not all(each.terminating for each in parts)
+    context: Context
+    install_namespace: str
+    _may_pin: dict[tuple[str, CloneSource], bool] = field(default_factory=dict)
 
-    cache = context.cache
-    imports = [parts for it in imports_of(cache, cron) for parts in (it.disk, it.snapshots) if is_doomed(parts)]
-    data_sources = [each for each in labelled_data_sources(cache, cron) if is_doomed((each,))]
-    if not (imports or data_sources) or await context.client.get(DataImportCron, cron):
+    async def collect(
+        self, doomed: Sequence[Deletion], cron: DataImportCron | None, *, just_moved: Key | None = None
+    ) -> Requeue | None:
+        """Delete those that nobody needs. What the cache lets go is confirmed live.
+
+        A clone that is choosing its source through the DataSource `just_moved` may yet choose any of them.
+        """
+        if not doomed:
+            return None
+        holders: list[Resource] = []
+
+        async def unneeded(usage: Usage, among: Iterable[Deletion]) -> list[Deletion]:
+            choosing = usage.choosing.get(just_moved, ()) if just_moved else ()
+            free = []
+            for each in among:
+                source = as_source(each.parts)
+                if holder := await self._first_entitled((*usage.users.get(source, ()), *choosing), source):
+                    holders.append(holder)
+                else:
+                    free.append(each)
+            return free
+
+        free = await unneeded(_cached_usage(self.context.cache), doomed)
+        if free := [each for each in free if not await self._is_mounted(each.parts)]:
+            free = await unneeded(await _live_usage(self.context, free[0].parts[0].namespace), free)
+        for each in free:
+            await delete(self.context, each, cron)
+        pinned = sum(isinstance(each, DataSource) for each in holders)  # A watch tells when that ends.
+        return Requeue(RETRY_SECONDS) if len(free) + pinned < len(doomed) else None
+
+    async def sweep(self, cron: Key) -> Requeue | None:
+        """For a cron that is not in the cache."""
+
+        def is_doomed(parts: Parts) -> bool:
+            marked = all(each.labels.get(names.CRON_CLEANUP_LABEL) == "true" for each in parts)
+            return marked and owns(cron.name, parts) and not all(each.terminating for each in parts)
+
+        cache, cause = self.context.cache, f"DataImportCron {cron.name} has gone, and its retentionPolicy was None"
+        imports = [parts for it in imports_of(cache, cron) for parts in (it.disk, it.snapshots) if is_doomed(parts)]
+        data_sources = [each for each in labelled_data_sources(cache, cron) if is_doomed((each,))]
+        if not (imports or data_sources) or await self.context.client.get(DataImportCron, cron):
+            return None
+        choosing, again = _cached_usage(cache).choosing, None
+        for each in data_sources:
+            source = named_by(each.spec.source, each.namespace) or CloneSource(Key(each.namespace, ""))
+            if await self._first_entitled(choosing.get(each.key, ()), source):
+                again = Requeue(RETRY_SECONDS)
+            else:
+                await delete(self.context, Deletion((each,), cause), None)
+        return await self.collect([Deletion(parts, cause) for parts in imports], None) or again
+
+    async def _first_entitled(self, users: Iterable[Resource], source: CloneSource) -> Resource | None:
+        for user in sorted(users, key=lambda it: it.namespace != source.key.namespace):  # Those cost no request.
+            if await self._is_entitled(user, source):
+                return user
         return None
-    consulted = cached_usage(cache).consulted
-    doomed: list[Parts] = [(each,) for each in data_sources if each.key not in consulted]
-    doomed += await unused(context, imports, lambda *_: False)
-    for parts in doomed:
-        await delete(context, parts)
-    return Requeue(RETRY_SECONDS) if len(doomed) < len(imports) + len(data_sources) else None
+
+    async def _is_entitled(self, user: Resource, source: CloneSource) -> bool:
+        """Anyone can name another namespace's import. That holds it only together with the right to clone it."""
+        client, namespace = self.context.client, user.namespace
+        if namespace == source.key.namespace:
+            return True
+        if isinstance(user, DataSource):  # It has no record of its author, so its namespace's account stands in.
+            if (namespace, source) not in self._may_pin:
+                self._may_pin[namespace, source] = await may_clone(
+                    client, service_account(namespace), source.key, namespace, snapshot=source.snapshot
+                )
+            return self._may_pin[namespace, source]
+        if not isinstance(user, DataVolume):
+            return False
+        try:
+            await permits.require(client, user, source, self.install_namespace)
+        except BlockedError:
+            return False
+        return True
+
+    async def _is_mounted(self, parts: Parts) -> bool:
+        claim = next((each for each in parts if isinstance(each, Claim)), None)
+        return claim is not None and any(not claim.controls(pod) for pod in await users_of(self.context, claim))

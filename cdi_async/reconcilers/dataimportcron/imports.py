@@ -1,9 +1,11 @@
 """A cron's imports, and what is to happen to the current one."""
 
+import hashlib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import NamedTuple
 
 from cdi_async.api import names
 from cdi_async.api.common import Reference
@@ -20,6 +22,14 @@ from cdi_async.runtime import Cache, Key, Resource
 _DIGEST = re.compile(r"(?:sha256|uid):([0-9a-f-]{11}[0-9a-f])[0-9a-f-]{0,52}")
 _IMPORT_NAME = re.compile(r".+-[0-9a-f-]{12}")
 _FAILING = ("Error", "ImagePullFailed", "OOMKilled")
+_NAMES_OF_A_VERSION = 8
+
+Parts = tuple[Resource, ...]  # A DataVolume and its claim, or a snapshot: what is kept or deleted as one.
+
+
+class Deletion(NamedTuple):
+    parts: Parts
+    cause: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,16 +67,16 @@ class Import:
         return cls(key, cache.get(DataVolume, key), cache.get(Claim, key), cache.get(VolumeSnapshot, key))
 
     @property
-    def disk(self) -> tuple[Resource, ...]:
+    def disk(self) -> Parts:
         """In the order of deletion: the DataVolume would make its claim anew."""
         return tuple(each for each in (self.volume, self.claim) if each)
 
     @property
-    def snapshots(self) -> tuple[Resource, ...]:
+    def snapshots(self) -> Parts:
         return (self.snapshot,) if self.snapshot else ()
 
     @property
-    def parts(self) -> tuple[Resource, ...]:
+    def parts(self) -> Parts:
         return (*self.disk, *self.snapshots)
 
     @property
@@ -82,6 +92,16 @@ class Import:
     @property
     def snapped(self) -> bool:
         return bool(self.snapshot and self.snapshot.status.ready_to_use and not self.snapshot.terminating)
+
+    @property
+    def whole(self) -> bool:
+        return self.filled or self.snapped
+
+    @property
+    def storage_class(self) -> str | None:
+        if self.claim:
+            return self.claim.spec.storage_class_name
+        return self.snapshot.annotations.get(names.CRON_STORAGE_CLASS) if self.snapshot else None
 
     @property
     def failing(self) -> bool:
@@ -110,11 +130,11 @@ def is_free(item: Resource) -> bool:
     return (not item.controller or _of_a_data_volume(item)) and names.OWNER_UID_LABEL not in item.labels
 
 
-def owns(cron_name: str, parts: tuple[Resource, ...]) -> bool:
+def owns(cron_name: str, parts: Parts) -> bool:
     return bool(parts) and all(each.labels.get(names.CRON_LABEL) == cron_name and is_free(each) for each in parts)
 
 
-def last_used(parts: tuple[Resource, ...]) -> datetime:
+def last_used(parts: Parts) -> datetime:
     return max(moment(each.annotations.get(names.LAST_USE) or each.metadata.creation_timestamp) for each in parts)
 
 
@@ -122,6 +142,12 @@ def desired(cron: DataImportCron) -> CurrentImport | None:
     if not (digest := _DIGEST.fullmatch(cron.annotations.get(names.DESIRED_DIGEST, "").strip())):
         return None
     return CurrentImport(data_volume_name=f"{cron.spec.managed_data_source}-{digest[1]}", digest=digest[0])
+
+
+def names_of(cron: DataImportCron, digest_name: str) -> list[str]:
+    """The names that one version may have: a successor on other storage is filled beside the import it replaces."""
+    hashes = (hashlib.sha256(f"{digest_name}/{n}".encode()).hexdigest() for n in range(1, _NAMES_OF_A_VERSION))
+    return [digest_name, *(f"{cron.spec.managed_data_source}-{each[:12]}" for each in hashes)]
 
 
 def is_import_name(name: str) -> bool:
@@ -139,71 +165,122 @@ class Step:
     finished: bool = False  # The DataSource may move to it.
     create: bool = False
     snapshot: bool = False
-    abandon: tuple[Resource, ...] = ()  # These hold no image.
-    redo: tuple[Resource, ...] = ()  # These do, in the wrong place, and go unless they are in use.
+    abandon: tuple[Deletion, ...] = ()  # These hold no image.
 
 
 def plan(cron: DataImportCron, find: Callable[[str], Import], placement: Placement, *, polled: bool) -> Step:
-    """`polled`: the source has answered just now, so what is deleted can be imported again."""
-    wanted, current = desired(cron), next(iter(cron.status.current_imports), None)
-    superseded: tuple[Resource, ...] = ()
-    if current and wanted and current.data_volume_name != wanted.data_volume_name:
-        held = find(current.data_volume_name)
-        if held.failing:
-            superseded = held.snapshots if held.filled else held.disk
-        if held.failing or not _is_under_way(cron, held):
-            current = wanted
-    else:
-        current = wanted or current
+    """`polled`: the source has answered just now, so what has failed is worth another try."""
+    current, abandon = _choose(cron, find, placement)
     if not current:
         return Step()
-    held = find(current.data_volume_name)
-    abandon, redo = _misfits(cron, held, placement, polled=polled and current == wanted)
+    held, wanted = find(current.data_volume_name), desired(cron)
+    is_wanted = wanted is not None and wanted.digest == current.digest
+    if is_wanted and _returns_to_a_claim(cron, held, placement):
+        held = replace(held, snapshot=None)  # It stays on offer while the claim of its name is filled.
     convert = placement.as_snapshot and held.filled and not held.snapped and owns(cron.name, held.disk)
+    convert = convert and not _is_misplaced(cron, held, placement)  # The snapshot class is for other storage.
     return Step(
         current=current,
         held=held,
-        finished=(held.filled or held.snapped) and not convert,
-        create=current == wanted and not held.parts,
-        snapshot=convert and bool(held.claim) and not (held.snapshot or redo),
-        abandon=(*(superseded if owns(cron.name, superseded) else ()), *abandon),
-        redo=redo,
+        finished=held.whole and not convert,
+        create=is_wanted and not held.parts,
+        snapshot=convert and bool(held.claim) and not held.snapshot,
+        abandon=tuple(
+            each
+            for each in (abandon, _false_start(cron, held, placement, polled=polled and is_wanted))
+            if each and owns(cron.name, each.parts)
+        ),
     )
+
+
+def _choose(
+    cron: DataImportCron, find: Callable[[str], Import], placement: Placement
+) -> tuple[CurrentImport | None, Deletion | None]:
+    """The import to work on, and the unfinished one that is given up for it."""
+    wanted, current = desired(cron), next(iter(cron.status.current_imports), None)
+    if not wanted:
+        return current, None
+    copies = [find(name) for name in names_of(cron, wanted.data_volume_name)]
+    fitting = next((each for each in copies if _fits(cron, each, placement)), None)
+
+    def named(chosen: Import) -> CurrentImport:
+        return CurrentImport(data_volume_name=chosen.key.name, digest=wanted.digest)
+
+    if not current:
+        return named(fitting or copies[0]), None
+    held = find(current.data_volume_name)
+    if held not in copies:
+        if held.failing:
+            parts = held.snapshots if held.filled else held.disk
+            return named(fitting or copies[0]), Deletion(parts, "it was failing, and the source has a newer version")
+        return current if _is_under_way(cron, held) else named(fitting or copies[0]), None
+    if fitting and not held.whole and not (held.claim and _is_in_place(held, placement)):
+        return named(fitting), Deletion(held.disk, f"{fitting.key.name} holds this version already")
+    if held.whole and held.key.name == last_imported(cron) and _is_misplaced(cron, held, placement):
+        return named(fitting or next((each for each in copies if not each.parts), held)), None
+    return named(held), None
 
 
 def _is_under_way(cron: DataImportCron, held: Import) -> bool:
     """From the creation of its DataVolume until it has been recorded as imported."""
     if not (owns(cron.name, held.disk) or owns(cron.name, held.snapshots)):
         return False
-    if held.filled or held.snapped:
+    if held.whole:
         return held.key.name != last_imported(cron)
     return bool(held.volume and not held.volume.terminating)
 
 
-def _misfits(
-    cron: DataImportCron, held: Import, placement: Placement, *, polled: bool
-) -> tuple[tuple[Resource, ...], tuple[Resource, ...]]:
-    """What of the current import is to be abandoned, and what redone."""
-    disk, snapshots = (parts if owns(cron.name, parts) else () for parts in (held.disk, held.snapshots))
-    recorded, claim = cron.annotations.get(names.CRON_STORAGE_CLASS), held.claim
-    moved = placement.storage_class not in (None, recorded) and not _is_in_place(held, placement)
-    if held.volume and not (held.filled or held.snapped):
-        misplaced = moved and claim is not None and not claim.bound
-        return (disk if misplaced or (polled and held.volume.status.phase == "Failed") else ()), ()
-    if moved and recorded is not None and polled and (held.filled or held.snapped):
-        return (), (*disk, *snapshots)
-    if not held.snapshot:
-        return (), ()
-    other_class = placement.snapshot_class not in ("", held.snapshot.spec.volume_snapshot_class_name)
-    if not held.snapped:
-        broken = polled and held.snapshot.status.error is not None
-        return (snapshots if broken or other_class or not placement.as_snapshot else ()), ()
-    unwanted = other_class if placement.as_snapshot else not held.filled
-    return (), (snapshots if unwanted and polled else ())
+def _is_ours(cron: DataImportCron, held: Import) -> bool:
+    return owns(cron.name, held.disk if held.filled else held.snapshots)
+
+
+def _returns_to_a_claim(cron: DataImportCron, held: Import, placement: Placement) -> bool:
+    only_a_snapshot = held.snapped and not held.filled and _is_ours(cron, held)
+    return only_a_snapshot and not placement.as_snapshot and held.key.name == last_imported(cron)
 
 
 def _is_in_place(held: Import, placement: Placement) -> bool:
-    return held.claim is not None and held.claim.spec.storage_class_name == placement.storage_class
+    return placement.storage_class in (None, held.storage_class)
+
+
+def _class_has_changed(cron: DataImportCron, held: Import, placement: Placement) -> bool:
+    recorded = cron.annotations.get(names.CRON_STORAGE_CLASS)
+    return placement.storage_class != recorded and not _is_in_place(held, placement)
+
+
+def _has_other_snapshot_class(held: Import, placement: Placement) -> bool:
+    taken_with = held.snapshot and held.snapshot.spec.volume_snapshot_class_name
+    return placement.as_snapshot and bool(held.snapshot) and placement.snapshot_class not in ("", taken_with)
+
+
+def _fits(cron: DataImportCron, held: Import, placement: Placement) -> bool:
+    """Whether it is a finished import that is where a new one would be put."""
+    in_place = _is_in_place(held, placement) and not _has_other_snapshot_class(held, placement)
+    return held.whole and _is_ours(cron, held) and in_place
+
+
+def _is_misplaced(cron: DataImportCron, held: Import, placement: Placement) -> bool:
+    """Whether a finished import needs a successor of another name. One that a new cron finds stays on its class."""
+    if not _is_ours(cron, held) or _returns_to_a_claim(cron, held, placement):
+        return False
+    moved = names.CRON_STORAGE_CLASS in cron.annotations and _class_has_changed(cron, held, placement)
+    return moved or (held.snapped and _has_other_snapshot_class(held, placement))
+
+
+def _false_start(cron: DataImportCron, held: Import, placement: Placement, *, polled: bool) -> Deletion | None:
+    """What of the current import is unfinished, and has to start over."""
+    if held.volume and not held.whole:
+        if held.claim and not held.claim.bound and _class_has_changed(cron, held, placement):
+            return Deletion(held.disk, f"it had not begun, and starts over on StorageClass {placement.storage_class}")
+        failed = polled and held.volume.status.phase == "Failed"
+        return Deletion(held.disk, "it had failed, and is tried again") if failed else None
+    if not held.snapshot or held.snapped:
+        return None
+    if polled and held.snapshot.status.error:
+        return Deletion(held.snapshots, "it had failed, and is tried again")
+    if held.filled and (not placement.as_snapshot or _has_other_snapshot_class(held, placement)):
+        return Deletion(held.snapshots, "it was not ready yet, and the StorageProfile no longer asks for it")
+    return None
 
 
 def class_to_record(cron: DataImportCron, step: Step, placement: Placement) -> str | None:

@@ -132,6 +132,7 @@ def snapshot(cron: DataImportCron, claim: Claim, placement: Placement, now: date
     notes = {
         names.SOURCE_VOLUME_MODE: claim.spec.volume_mode or "Filesystem",
         names.ADVISED_RESTORE_SIZE: str(size),
+        names.CRON_STORAGE_CLASS: claim.spec.storage_class_name or "",
         **last_use(now),
     }
     return {

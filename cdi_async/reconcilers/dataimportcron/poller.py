@@ -17,6 +17,7 @@ from cdi_async.policy.protocol import Version
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.dataimportcron import manifests, polls
+from cdi_async.reconcilers.dataimportcron.queue import ASK_AGAIN_SECONDS, PollQueue
 from cdi_async.reconcilers.dataimportcron.status import NOT_AUTHORIZED
 from cdi_async.runtime import Client, Context, Key
 from cdi_async.transfers import blocks, companions
@@ -29,6 +30,7 @@ class Poll(NamedTuple):
     notes: Notes  # For the cron.
     wait: float  # Seconds until it needs another look.
     good: bool = False  # The source has answered just now.
+    queued: bool = False
 
 
 async def authorize(client: Client, cron: DataImportCron) -> None:
@@ -43,8 +45,8 @@ async def authorize(client: Client, cron: DataImportCron) -> None:
 
 
 class Poller:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, queue: PollQueue) -> None:
+        self._settings, self._queue = settings, queue
         self._news = News()
 
     async def advance(self, context: Context, cron: DataImportCron, volume: DataVolume | None) -> Poll:
@@ -67,19 +69,29 @@ class Poller:
             return _concluded(cron, blocked.why.message, now)
 
     async def _start(self, context: Context, cron: DataImportCron) -> Poll:
-        client, config, name = context.client, Config.cached(context.cache), manifests.poller_name(cron)
-        if await blocks.own_or_absent(client, Pod, name, cron):
-            return Poll({}, 1)  # The cache is behind.
-        if missing := await _missing_mount(client, cron, config):
+        config, pod = Config.cached(context.cache), Key(cron.namespace, manifests.poller_name(cron))
+        if cron.key not in self._queue and (missing := await _missing_mount(context.client, cron, config)):
             return Poll({names.POLL_ERROR: missing}, look_again(cron, context.now()).after)
+        # An error that is not a failed poll's was about what has been found to exist.
+        notes: Notes = {} if names.POLL_FAILURES in cron.annotations else {names.POLL_ERROR: None}
+        if not self._queue.admit(context.cache, cron.key, pod):
+            return Poll(notes, ASK_AGAIN_SECONDS, queued=True)
+        try:
+            if await blocks.own_or_absent(context.client, Pod, pod.name, cron):
+                return Poll({}, 1)  # The cache is behind.
+            await self._create(context.client, cron, pod.name, config)
+        except blocks.BlockedError:
+            self._queue.release(pod)
+            raise
+        return Poll(notes, _WOKEN_BY_THE_POD)
+
+    async def _create(self, client: Client, cron: DataImportCron, name: str, config: Config) -> None:
         authorities = None
         if not manifests.by_node(cron):
             authorities = await companions.copy_cluster_authorities(
                 client, cron, derived.proxy_authorities(name), names.POLLER_ROLE, config, self._settings.namespace
             )
         await blocks.create(client, Pod, manifests.poller(cron, polls.turn(cron), authorities, config, self._settings))
-        # An error that is not a failed poll's was about what has just been found to exist.
-        return Poll({} if names.POLL_FAILURES in cron.annotations else {names.POLL_ERROR: None}, _WOKEN_BY_THE_POD)
 
     async def _follow(self, context: Context, cron: DataImportCron, pod: Pod) -> Poll:
         now = context.now()
@@ -125,5 +137,5 @@ async def _remove(context: Context, cron: DataImportCron, pod: Pod) -> None:
         return
     if (proxy := Config.cached(context.cache).status.import_proxy) and proxy.trusted_ca_proxy:
         copy = Key(cron.namespace, derived.proxy_authorities(pod.name))
-        await companions.remove(context.client, ConfigMap, copy, cron.metadata.uid)
+        await companions.remove_config_map(context.client, copy, cron.metadata.uid)
     await context.client.delete(pod)

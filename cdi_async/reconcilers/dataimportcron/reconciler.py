@@ -16,11 +16,13 @@ from cdi_async.policy.refusals import Why
 from cdi_async.policy.rendering import default_class
 from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.dataimportcron import collection, imports, manifests, publishing, status
+from cdi_async.reconcilers.dataimportcron.collection import Collector
 from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, Step
 from cdi_async.reconcilers.dataimportcron.poller import Poll, Poller, authorize
 from cdi_async.reconcilers.dataimportcron.polls import moment
+from cdi_async.reconcilers.dataimportcron.queue import PollQueue
 from cdi_async.reconcilers.dataimportcron.schedule import ScheduleError, next_time
-from cdi_async.reconcilers.dataimportcron.usage import Parts, Usage, as_source, surplus
+from cdi_async.reconcilers.dataimportcron.usage import surplus
 from cdi_async.runtime import Cache, Context, Key, Requeue, UnreadableError, merge_patch
 from cdi_async.transfers import blocks
 from cdi_async.transfers.news import look_again
@@ -82,17 +84,18 @@ class _Draft:
 
 
 class Reconciler:
-    def __init__(self, settings: Settings) -> None:
-        self._poller = Poller(settings)
+    def __init__(self, settings: Settings, queue: PollQueue) -> None:
+        self._settings, self._queue = settings, queue
+        self._poller = Poller(settings, queue)
 
     async def reconcile(self, context: Context, key: Key) -> Requeue | None:
-        cache = context.cache
-        if not (cron := cache.get(DataImportCron, key)):
-            return await collection.sweep(context, key)
-        if cron.terminating:
-            return None
+        cache, collector = context.cache, Collector(context, self._settings.namespace)
+        if not (cron := cache.get(DataImportCron, key)) or cron.terminating:
+            self._queue.leave(key)
+            return None if cron else await collector.sweep(key)
         draft = _Draft(context, cron)
         if flaw := publishing.rivalry(cache, cron) or _unsupported(cron):
+            self._queue.leave(key)
             await draft.save(status.updated(cron, Step(), context.now(), flaw=flaw), flaw)
             return None
         poll, flaw = Poll({}, _LONGEST_WAIT), _bad_schedule(cron, context.now())
@@ -100,13 +103,17 @@ class Reconciler:
             current = cron.status.current_imports
             volume = cache.get(DataVolume, Key(cron.namespace, current[0].data_volume_name)) if current else None
             poll = await self._poller.advance(context, cron, volume)
+        if not poll.queued:
+            self._queue.leave(key)
         draft.annotate(poll.notes)
-        soon = await _advance(context, draft, flaw, polled=poll.good)
-        return Requeue(min(poll.wait, soon or _LONGEST_WAIT))
+        soon = await _advance(context, draft, collector, poll, flaw)
+        return Requeue(min(poll.wait, soon.after if soon else _LONGEST_WAIT))
 
 
-async def _advance(context: Context, draft: _Draft, flaw: Why | None, *, polled: bool) -> float | None:
-    """Everything but the poll. Returns the seconds after which to look again, if no watch will say."""
+async def _advance(
+    context: Context, draft: _Draft, collector: Collector, poll: Poll, flaw: Why | None
+) -> Requeue | None:
+    """Everything but the poll. Returns when to look again, if no watch will say."""
     cron, placement = draft.cron, _placement(context.cache, draft.cron)
 
     def find(name: str) -> Import:
@@ -115,19 +122,22 @@ async def _advance(context: Context, draft: _Draft, flaw: Why | None, *, polled:
     await publishing.relabel(context, cron)
     if wanted := imports.desired(cron):
         await publishing.adopt(context, cron, find(wanted.data_volume_name))
-    step = imports.plan(cron, find, placement, polled=polled)
+    step = imports.plan(cron, find, placement, polled=poll.good)
     draft.annotate({names.CRON_STORAGE_CLASS: imports.class_to_record(cron, step, placement)})
 
     async def report(blocked: Why | None = None) -> None:
         pinned = publishing.is_pinned(context.cache, cron)
-        new = status.updated(draft.cron, step, context.now(), flaw=flaw, blocked=blocked, pinned=pinned)
+        new = status.updated(
+            draft.cron, step, context.now(), flaw=flaw, blocked=blocked, pinned=pinned, queued=poll.queued
+        )
         kept_as = "snapshot" if placement.as_snapshot else "pvc"
         failure = Why("ImportFailed", status.trouble(step.held)) if step.held and step.held.failing else None
         await draft.save(replace(new, source_format=kept_as), flaw, blocked, failure)
 
     try:
         await publishing.publish(context, cron, step, placement)
-        await collection.delete(context, step.abandon)
+        for deletion in step.abandon:
+            await collection.delete(context, deletion, cron)
         if step.create and step.current and step.held:
             await authorize(context.client, cron)
             if draft.has_unsaved(step):
@@ -140,38 +150,19 @@ async def _advance(context: Context, draft: _Draft, flaw: Why | None, *, polled:
             await blocks.create(context.client, VolumeSnapshot, body, "ErrCreatingSnapshot")
     except blocks.BlockedError as blocked:
         await report(blocked.why)
-        return look_again(cron, context.now()).after
+        return look_again(cron, context.now())
     await report()
     try:
-        return await _collect(context, draft.cron, step, placement)
+        return await _collect(collector, draft.cron, step, placement)
     except UnreadableError as error:  # It may be what uses an import. Polls must go on all the same.
         context.log.warning("No import is collected. %s", error, extra={"object": str(cron.key)})
         return None
 
 
-async def _collect(context: Context, cron: DataImportCron, step: Step, placement: Placement) -> float | None:
-    if not step.held:
+async def _collect(collector: Collector, cron: DataImportCron, step: Step, placement: Placement) -> Requeue | None:
+    if not (step.held and step.finished):
         return None
-    if step.redo:
-        misplaced = [parts for parts in (step.held.disk, step.held.snapshots) if parts and parts[0] in step.redo]
-        if await collection.unused(context, misplaced, lambda *_: False) == misplaced:
-            await collection.delete(context, step.redo)
-            return None
-    if not step.finished:
-        return None
+    context = collector.context
     just_moved = (context.now() - moment(cron.status.last_import_timestamp)).total_seconds() < _CHOOSING_SECONDS
-
-    def spared(usage: Usage, parts: Parts) -> bool:
-        return as_source(parts) in usage.pointed_at or (
-            just_moved and publishing.data_source_key(cron) in usage.consulted
-        )
-
     doomed = surplus(cron, step.held, collection.imports_of(context.cache, cron.key), placement)
-    free = await collection.unused(context, doomed, spared)
-    for parts in free:
-        await collection.delete(context, parts)
-    if len(free) == len(doomed):
-        return None
-    pointed_at = collection.cached_usage(context.cache).pointed_at  # A watch tells when that ends.
-    in_use = any(parts not in free and as_source(parts) not in pointed_at for parts in doomed)
-    return collection.RETRY_SECONDS if in_use else None
+    return await collector.collect(doomed, cron, just_moved=publishing.data_source_key(cron) if just_moved else None)

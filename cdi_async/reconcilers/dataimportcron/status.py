@@ -12,6 +12,7 @@ from cdi_async.policy.pod_report import is_trouble
 from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.dataimportcron.imports import Import, Step, desired, last_imported
 from cdi_async.reconcilers.dataimportcron.polls import LONG_AGO, moment
+from cdi_async.reconcilers.dataimportcron.queue import QUEUED
 from cdi_async.runtime import timestamp
 
 NOT_AUTHORIZED = Why("NotAuthorized", "Not authorized to create DataVolume")
@@ -33,6 +34,7 @@ def updated(
     flaw: Why | None = None,
     blocked: Why | None = None,
     pinned: bool = False,
+    queued: bool = False,
 ) -> DataImportCronStatus:
     """`flaw` keeps the cron from polling for good. `blocked` kept this step from being taken."""
     status = cron.status
@@ -49,6 +51,9 @@ def updated(
         label = f"{names.CRON_LABEL}={cron.name}"
         remark = f"DataSource {cron.spec.managed_data_source} lacks the label {label}, so it is not moved."
         freshness = _because(freshness, remark)
+    if queued:
+        progress = QUEUED if progress == _NO_IMPORT else progress
+        freshness = freshness._replace(message=f"{freshness.message.rstrip('.')}. {QUEUED.message}")
     conditions = set_condition(status.conditions, "Progressing", progressing, *progress, now=now)
     conditions = set_condition(conditions, "UpToDate", up_to_date, *freshness, now=now)
     return replace(status, conditions=conditions)
@@ -76,7 +81,7 @@ def _freshness(cron: DataImportCron, step: Step, blocked: Why | None) -> Why:
         return Why(POLL_FAILED, error)
     if blocked:
         return _because(_OUTDATED, blocked.message)
-    if step.current != wanted:
+    if step.current and step.current.digest != wanted.digest:
         return _because(_OUTDATED, trouble(step.held))
     if step.finished:
         return _UP_TO_DATE
@@ -98,6 +103,8 @@ def trouble(held: Import) -> str:
         return f"{going.kind.name} {name} is being deleted, and is made anew once it has gone."
     if held.filled:
         return ""
+    if held.snapshot and not held.disk:
+        return f"VolumeSnapshot {name} is not ready to use. Wait for it, or delete it."
     if not held.volume:
         return f"PVC {name} does not hold a finished import. Wait for it, or delete it." if held.claim else ""
     running, bound = (find_condition(held.volume.status.conditions, each) for each in ("Running", "Bound"))

@@ -1,6 +1,7 @@
 """Which claims and snapshots somebody depends on, and which of a cron's are surplus."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cdi_async.api.dataimportcron import DataImportCron
@@ -9,12 +10,19 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.policy.clone_source import CloneSource, copied_from, data_source_of, named_by, source_of
 from cdi_async.policy.requests import is_unfinished
-from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, last_used, owns
+from cdi_async.reconcilers.dataimportcron.imports import (
+    Deletion,
+    Import,
+    Parts,
+    Placement,
+    desired,
+    last_used,
+    names_of,
+    owns,
+)
 from cdi_async.runtime import Key, Resource
 
 _DEFAULT_KEEP = 3
-
-Parts = tuple[Resource, ...]  # A DataVolume and its claim, or a snapshot: what is kept or deleted as one.
 
 
 def as_source(parts: Parts) -> CloneSource:
@@ -23,9 +31,10 @@ def as_source(parts: Parts) -> CloneSource:
 
 @dataclass(frozen=True)
 class Usage:
-    pointed_at: frozenset[CloneSource]  # By a DataSource.
-    read: frozenset[CloneSource]  # By a clone or a snapshot that is not finished.
-    consulted: frozenset[Key]  # The DataSources through which a clone has yet to choose its source.
+    """Who says that they need what. From another namespace that is only a wish, and proves no right."""
+
+    users: Mapping[CloneSource, Sequence[Resource]]  # DataSources, and unfinished clones, restores and snapshots.
+    choosing: Mapping[Key, Sequence[DataVolume]]  # The clones that have yet to choose a source through a DataSource.
 
     @classmethod
     def of(
@@ -37,56 +46,82 @@ class Usage:
     ) -> "Usage":
         """From the objects of every namespace."""
         known = {each.key: each for each in data_sources}
-        targets = {key: named_by(each.spec.source, key.namespace) for key, each in known.items()}
-        read: set[CloneSource | None] = {*_read_by_claims(claims), *_read_by_snapshots(snapshots)}
-        consulted: set[Key] = set()
-        for volume in volumes:
-            if volume.status.phase == "Succeeded":
-                continue
+        unfinished = {each.key: each for each in volumes if each.status.phase != "Succeeded"}
+        uses = [*_of_data_sources(known.values()), *_of_claims(claims, unfinished), *_of_snapshots(snapshots)]
+        choosing = defaultdict(list)
+        for volume in unfinished.values():
             chain = [key] if (key := data_source_of(volume)) else []
             if key and key in known and (hop := known[key].spec.source.data_source):
                 chain.append(hop.key(key.namespace))
-            read.update((pinned := source_of(volume), *map(targets.get, chain)))
-            consulted.update(() if pinned else chain)
+            targets = (named_by(known[each].spec.source, each.namespace) for each in chain if each in known)
+            pinned = source_of(volume)
+            uses += [(source, volume) for source in {pinned, *targets} if source]
+            for each in () if pinned else chain:
+                choosing[each].append(volume)
+        users = defaultdict(list)
+        for source, user in uses:
+            users[source].append(user)
+        return cls(dict(users), dict(choosing))
+
+
+_Uses = Iterator[tuple[CloneSource, Resource]]
+
+
+def _of_data_sources(data_sources: Iterable[DataSource]) -> _Uses:
+    for each in data_sources:
         # KubeVirt goes by the status, which follows the spec a moment later.
-        pointed_at = (*targets.values(), *(named_by(each.status.source, each.namespace) for each in known.values()))
-        return cls(frozenset(filter(None, pointed_at)), frozenset(filter(None, read)), frozenset(consulted))
+        sources = {named_by(source, each.namespace) for source in (each.spec.source, each.status.source)}
+        yield from ((source, each) for source in sources if source)
 
 
-def _read_by_claims(claims: Iterable[Claim]) -> Iterator[CloneSource]:
+def _of_claims(claims: Iterable[Claim], volumes: Mapping[Key, DataVolume]) -> _Uses:
     for claim in claims:
         if (key := copied_from(claim)) and is_unfinished(claim):
-            yield CloneSource(key)
+            volume = volumes.get(claim.key)  # It has the token, and names no source if CDI began the clone.
+            yield CloneSource(key), volume if volume and volume.controls(claim) else claim
         origin = claim.spec.data_source or claim.spec.data_source_ref
         if origin and not claim.bound and origin.kind in (Claim.kind.name, VolumeSnapshot.kind.name):
             key = Key(getattr(origin, "namespace", "") or claim.namespace, origin.name)
-            yield CloneSource(key, origin.kind == VolumeSnapshot.kind.name)
+            yield CloneSource(key, origin.kind == VolumeSnapshot.kind.name), claim
 
 
-def _read_by_snapshots(snapshots: Iterable[VolumeSnapshot]) -> Iterator[CloneSource]:
+def _of_snapshots(snapshots: Iterable[VolumeSnapshot]) -> _Uses:
     for snapshot in snapshots:
         if not snapshot.status.ready_to_use:
-            yield CloneSource(Key(snapshot.namespace, snapshot.spec.source.persistent_volume_claim_name))
+            yield CloneSource(Key(snapshot.namespace, snapshot.spec.source.persistent_volume_claim_name)), snapshot
 
 
-def surplus(cron: DataImportCron, current: Import, imports: Sequence[Import], placement: Placement) -> list[Parts]:
+def surplus(cron: DataImportCron, current: Import, imports: Sequence[Import], placement: Placement) -> list[Deletion]:
     """What goes once `current` is finished, unless somebody depends on it."""
     everything = [current, *(each for each in imports if each.key != current.key)]
     disks = [each for each in everything if _stays(cron, each.disk)]
     snapshots = [each for each in everything if _stays(cron, each.snapshots)]
     if placement.as_snapshot:
-        doomed = [each.disk for each in disks if each.snapped]
+        doomed = [Deletion(each.disk, "its snapshot has replaced it") for each in disks if each.snapped]
         disks = [each for each in disks if not each.snapped]
     else:
-        doomed = [each.snapshots for each in snapshots if each is current and each.filled]
+        doomed = [
+            Deletion(it.snapshots, "its claim has replaced it") for it in snapshots if it is current and it.filled
+        ]
     if cron.spec.garbage_collect == "Never":
         return doomed
     keep = _DEFAULT_KEEP if cron.spec.imports_to_keep is None else cron.spec.imports_to_keep
+    copies = names_of(cron, wanted.data_volume_name) if (wanted := desired(cron)) else []
+    replaced = copies if current.key.name in copies else []
     for found in ([(it.disk, it.filled) for it in disks], [(it.snapshots, it.snapped) for it in snapshots]):
         older = [(parts, whole) for parts, whole in found if parts[0].key != current.key]
-        newest_first = sorted((parts for parts, whole in older if whole), key=_recency, reverse=True)
         room = max(0, keep - (len(found) - len(older)))
-        doomed += [*newest_first[room:], *(parts for parts, whole in older if not whole)]
+        for parts, whole in sorted(older, key=lambda it: _recency(it[0]), reverse=True):
+            if not whole:
+                doomed.append(Deletion(parts, f"it is unfinished, and {current.key.name} is current"))
+            elif parts[0].name in replaced:
+                doomed.append(
+                    Deletion(parts, f"{current.key.name} holds this version on the storage that is now asked for")
+                )
+            elif room:
+                room -= 1
+            else:
+                doomed.append(Deletion(parts, f"it is outdated, and importsToKeep is {keep}"))
     return doomed
 
 

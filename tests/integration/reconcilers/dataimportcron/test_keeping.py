@@ -7,7 +7,8 @@ from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.reconcilers import storageprofile
 from cdi_async.reconcilers.dataimportcron import collection
-from tests.support.crons import OURS, digest, named
+from tests.faults.permits import permit, signing_key
+from tests.support.crons import OURS, digest, let_clone, named
 from tests.support.kube import annotations, condition, idle, unique
 from tests.support.volumes import size, uid
 
@@ -22,9 +23,11 @@ async def test_old_imports_go_unless_somebody_depends_on_them(crons, monkeypatch
     monkeypatch.setattr(collection, "RETRY_SECONDS", 0.1)
     kube, far = crons.kube, await crons.kube.elsewhere()
     await crons.create(schedule="", importsToKeep=1)
+    await let_clone(kube, far)
     await far.create(DataSource, "pinned", spec={"source": pvc(kube, 1)})
     reference = {"kind": "DataSource", "namespace": kube.namespace, "name": "os"}
     pin = {names.CLONE_SOURCE: f"pvc {kube.namespace}/{named(2)}"}
+    pin |= permit(await signing_key(crons.volumes.home), pvc(kube, 2), far, "clone")
     await far.create(DataVolume, "clone", annotations=pin, spec={"sourceRef": reference, "storage": STORAGE})
     await crons.volumes.foreign_pod("reader", named(3))
     async with crons.running():
@@ -36,6 +39,33 @@ async def test_old_imports_go_unless_somebody_depends_on_them(crons, monkeypatch
         await crons.left(3, 5)
         await kube.delete(Pod, "reader")
         await crons.left(5)
+        await kube.event("cron", "ImportDeleted", f"{named(3)}: it is outdated, and importsToKeep is 1")
+
+
+async def test_without_the_right_to_clone_it_nobody_holds_an_import_from_another_namespace(crons):
+    kube, far = crons.kube, await crons.kube.elsewhere()
+    await crons.volumes.cluster_wide.install(VolumeSnapshot)
+    await crons.create(schedule="", importsToKeep=1, retentionPolicy="None")
+    through = {"sourceRef": {"kind": "DataSource", "namespace": kube.namespace, "name": "os"}, "storage": STORAGE}
+    for_another = permit(await signing_key(crons.volumes.home), pvc(kube, 7), far, "token")
+    await far.claim("copy", annotations={names.CLONE_REQUEST: f"{kube.namespace}/{named(1)}"})
+    await far.create(DataVolume, "direct", spec={"source": pvc(kube, 1), "storage": STORAGE})
+    await far.create(DataVolume, "token", annotations=for_another, spec={"source": pvc(kube, 1), "storage": STORAGE})
+    await far.create(DataVolume, "choosing", spec=through)
+    pin = {names.CLONE_SOURCE: f"pvc {kube.namespace}/{named(1)}"}
+    await far.create(DataVolume, "pinned", annotations=pin, spec=through)
+    await far.create(DataSource, "pin", spec={"source": pvc(kube, 1)}, status={"source": pvc(kube, 1)})
+    await far.create(VolumeSnapshot, "unreadable", spec={"source": 7})
+    try:
+        async with crons.running():
+            await crons.imported(1, 2)
+            await crons.left(2)
+            await kube.delete(DataImportCron, "cron")
+            await kube.gone(DataSource, "os")
+            await crons.left()
+    finally:
+        for kind in (DataVolume, Claim, DataSource, VolumeSnapshot):
+            await kube.client.request("DELETE", kind.kind.path(far.namespace))
 
 
 async def test_going_back_reuses_an_import_and_makes_it_the_newest(crons):
@@ -105,17 +135,22 @@ async def test_retention(crons, monkeypatch):
 
     await crons.volumes.foreign_pod("reader", named(2))
     await kube.delete(DataImportCron, "cron")
-    async with crons.running():
-        await crons.left(2)
+    async with crons.running() as manager:
+        await kube.gone(DataSource, "os")
         await kube.delete(Pod, "reader")
+        await crons.left(1)
+        await idle(manager)
+        assert (await crons.names(Claim), await crons.names(DataSource)) == ({named(1)}, {"mine"})
+        await kube.delete(DataSource, "mine")
         await crons.left()
-    assert await crons.names(DataSource) == {"mine"}
+        await kube.event(named(1), "ImportDeleted", "its retentionPolicy was None")
 
 
 async def test_what_merely_carries_a_crons_labels_is_not_deleted(crons):
     kube, copied = crons.kube, OURS | {names.CRON_CLEANUP_LABEL: "true"}
     await kube.claim("os-backup", labels=copied, bound=True)
-    await kube.create(DataSource, "mine", labels=copied, spec={"source": pvc(kube, 1)})  # CDI hands the labels on.
+    backup = {"pvc": {"namespace": kube.namespace, "name": "os-backup"}}
+    await kube.create(DataSource, "mine", labels=copied, spec={"source": backup})  # CDI hands the labels on.
     await crons.create(schedule="", importsToKeep=1, retentionPolicy="None")
     async with crons.running() as manager:
         await crons.imported(1)
@@ -142,7 +177,7 @@ async def test_an_unreadable_object_may_be_a_user_so_nothing_is_collected(crons,
     assert "No import is collected" in caplog.text
 
 
-async def test_a_new_default_class_takes_effect_after_a_good_poll(crons):
+async def test_on_a_new_default_class_a_successor_is_filled_before_the_import_goes(crons):
     kube, default = crons.kube, {names.DEFAULT_VIRT_CLASS: "true"}
     old, new = await crons.volumes.storage_class(annotations=default), await crons.volumes.storage_class()
 
@@ -150,24 +185,39 @@ async def test_a_new_default_class_takes_effect_after_a_good_poll(crons):
         await kube.annotate(StorageClass, target, default)
         await kube.annotate(StorageClass, source, {names.DEFAULT_VIRT_CLASS: None})
 
-    def on(name):
-        return kube.until(Claim, named(1), lambda it: it["spec"]["storageClassName"] == name)
+    def on(name, version=1):
+        return kube.until(Claim, named(version), lambda it: it["spec"]["storageClassName"] == name)
 
-    async with crons.running(storageprofile):
-        await crons.create()
-        await crons.poll(1)
+    successor = (1, 1)
+    async with crons.running(storageprofile) as manager:
+        await crons.create(schedule="")
+        await crons.want(1)
         await on(old)
         await move(old, new)
         await on(new)
+        await kube.event("cron", "ImportDeleted", f"starts over on StorageClass {new}")
         await crons.imported(1)
         finished = await on(new)
+        await kube.create(DataSource, "pinned", spec={"source": pvc(kube, 1)})
 
         await move(new, old)
-        await crons.answer({"result": "fatal", "message": "HTTP 503"})
+        await on(old, successor)
+        await crons.says("UpToDate", "ImportProgressing")
+        await crons.offers(1)
+        await crons.work(named(successor), "Succeeded")
+        await crons.offers(successor)
+        await crons.says("UpToDate", "UpToDate")
+        await idle(manager)
         assert uid(await on(new)) == uid(finished)
-        await crons.poll(1)
-        await on(old)
+        await kube.delete(DataSource, "pinned")
+        await crons.left(successor)
+        await kube.event("cron", "ImportDeleted", f"{named(successor)} holds this version")
         assert (await crons.notes())[names.CRON_STORAGE_CLASS] == old
+
+        await kube.delete(DataImportCron, "cron")
+        await crons.create(schedule="", notes={names.DESIRED_DIGEST: digest(1)})
+        await crons.says("UpToDate", "UpToDate")
+        await crons.left(successor)
 
 
 async def test_imports_become_snapshots_and_claims_again(crons):
@@ -205,6 +255,8 @@ async def test_imports_become_snapshots_and_claims_again(crons):
         await crons.left(2, kinds=[VolumeSnapshot])
 
         await keep_as("pvc")
-        await crons.poll(2)
+        await kube.until(Claim, named(2))
+        await crons.offers(2, "snapshot")
         await crons.imported(2)
+        await kube.event("cron", "ImportDeleted", f"VolumeSnapshot {named(2)}: its claim has replaced it")
         await crons.left(kinds=[VolumeSnapshot])

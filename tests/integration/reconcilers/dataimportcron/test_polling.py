@@ -1,20 +1,18 @@
 import pytest
 
-from cdi_async.api import installation, names
+from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Event, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.reconcilers import dataimportcron
-from cdi_async.reconcilers.operator.rbac import rule
+from cdi_async.reconcilers.dataimportcron import queue
 from tests.support.crashes import Fuse, install_fuses, mortal
-from tests.support.crons import OURS, REGISTRY, digest, named
+from tests.support.crons import OURS, REGISTRY, digest, let_clone, named
 from tests.support.kube import annotations
 from tests.support.volumes import HTTP, job_of, uid
 from tests.support.waiting import eventually
-
-RBAC = "rbac.authorization.k8s.io"
 
 
 async def test_from_the_first_poll_to_a_restart_that_writes_nothing(crons, caplog):
@@ -96,6 +94,20 @@ async def test_what_is_missing_is_named_and_need_not_wait_for_the_schedule(crons
         await crons.poller()
 
 
+async def test_pollers_take_turns_and_a_waiting_cron_says_so(crons, monkeypatch):
+    monkeypatch.setattr(queue, "IN_A_NAMESPACE", 1)
+    async with crons.running():
+        await crons.create()
+        first = await crons.poller()
+        await crons.create("second", managedDataSource="other")
+        await crons.says("Progressing", "PollQueued", name="second")
+        await crons.says("UpToDate", "NoDigest", "waits its turn", name="second")
+        assert await crons.names(Pod) == {first["metadata"]["name"]}
+        await crons.volumes.kubelet.finish(first["metadata"]["name"], {"result": "fatal", "message": "HTTP 503"})
+        assert (await crons.poller())["metadata"]["name"].startswith("poller-second")
+        await crons.says("Progressing", "NoImport", name="second")
+
+
 async def test_a_poller_that_is_refused_says_so(crons):
     await crons.volumes.quota({"pods": "0"}, {"pods": "0"})
     async with crons.running():
@@ -140,13 +152,7 @@ async def test_another_namespaces_claim_needs_the_accounts_right(crons):
             await crons.says("Progressing", "NotAuthorized", f"{kube.namespace}:{account} has insufficient", name)
         assert names.DESIRED_DIGEST not in await crons.notes()
 
-        await far.create(installation.ROLE, "clone", rules=[rule(names.GROUP, "datavolumes/source", "create")])
-        await far.create(
-            installation.ROLE_BINDING,
-            "clone",
-            roleRef={"apiGroup": RBAC, "kind": "Role", "name": "clone"},
-            subjects=[{"kind": "ServiceAccount", "name": "golden", "namespace": kube.namespace}],
-        )
+        await let_clone(far, kube, "golden")
         assert await eventually(lambda: crons.names(DataVolume)) == {f"os-{uid(master)[:12]}"}
 
 

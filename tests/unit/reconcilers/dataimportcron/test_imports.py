@@ -14,6 +14,9 @@ SNAPSHOTS = {"placement": Placement(as_snapshot=True, snapshot_class="snaps")}
 MOVED = {"placement": Placement(storage_class="new"), "notes": {names.CRON_STORAGE_CLASS: "old"}}
 POLLED = {"polled": True}
 NEXT, DONE = {"wanted": 2}, {"imported": 1}
+MOVED_SNAPSHOTS = MOVED | {"placement": Placement(storage_class="new", as_snapshot=True, snapshot_class="snaps")}
+OLD, SECOND = held(1, "Succeeded"), (1, 1)
+REPLACING = MOVED | DONE | {"current": SECOND, "notes": {names.CRON_STORAGE_CLASS: "new"}}
 DISK = "DataVolume PersistentVolumeClaim"
 OF_A_VOLUME = [
     {"apiVersion": names.API_VERSION, "kind": "DataVolume", "name": named(1), "uid": "1", "controller": True}
@@ -40,22 +43,44 @@ CASES = {
     "unless it is a stranger's": (held(1, "Failed", labels={}), POLLED, "1"),
     "a pending claim leaves the old class": (held(1, "Pending", bound=False), MOVED, f"1 abandon {DISK}"),
     "a bound one finishes there": (held(1, "ImportInProgress"), MOVED | POLLED, "1"),
-    "a finished one stays until a poll": (held(1, "Succeeded"), MOVED, "1 finished"),
-    "and then moves": (held(1, "Succeeded"), MOVED | POLLED, f"1 finished redo {DISK}"),
-    "as does a snapshot": (held(1, snapshot=READY), MOVED | POLLED, "1 finished redo VolumeSnapshot"),
-    "no class is no new class": (held(1, "Succeeded"), MOVED | POLLED | {"placement": Placement()}, "1 finished"),
+    "a finished one gets a successor": (held(1, "Succeeded"), MOVED | DONE, "1 successor create"),
+    "once it is on offer": (held(1, "Succeeded"), MOVED, "1 finished"),
+    "without a snapshot for the new storage": (held(1, "Succeeded"), MOVED_SNAPSHOTS, "1 finished"),
+    "as does a snapshot": (held(1, snapshot=READY), MOVED_SNAPSHOTS | DONE, "1 successor create"),
+    "but not a stranger's": (held(1, "Succeeded", labels={}), MOVED | DONE, "1 finished"),
+    "nor what a new cron finds": (held(1, "Succeeded"), MOVED | DONE | {"notes": {}}, "1 finished"),
+    "the successor is waited for": ([OLD, held(SECOND, "Pending", on="new")], REPLACING, "1 successor"),
+    "and tried again": ([OLD, held(SECOND, "Failed", on="new")], REPLACING | POLLED, f"1 successor abandon {DISK}"),
+    "and taken": ([OLD, held(SECOND, "Succeeded", on="new")], REPLACING, "1 successor finished"),
+    "or dropped if the class returns": (
+        [OLD, held(SECOND, "ImportInProgress", on="new")],
+        REPLACING | {"placement": Placement(storage_class="old")},
+        f"1 finished abandon {DISK}",
+    ),
+    "but not while there is no default": (
+        [OLD, held(SECOND, "ImportInProgress", on="new")],
+        REPLACING | {"placement": Placement()},
+        "1 successor",
+    ),
+    "going back finds a successor": ([held(SECOND, "bare")], {"current": 2, "imported": 2}, "1 successor finished"),
+    "a forged status chooses no claim": ([OLD, held(2, "bare", labels={})], {"current": 2}, "1 finished"),
+    "no class is no new class": (held(1, "Succeeded"), MOVED | DONE | {"placement": Placement()}, "1 finished"),
     "a snapshot is taken": (held(1, "Succeeded"), SNAPSHOTS, "1 snapshot"),
     "and waited for": (held(1, "Succeeded", snapshot={}), SNAPSHOTS | NEXT, "1"),
     "unless it fails": (held(1, "Succeeded", snapshot=ERROR), SNAPSHOTS | NEXT, "2 create abandon VolumeSnapshot"),
     "a poll retries it": (held(1, "Succeeded", snapshot=ERROR), SNAPSHOTS | POLLED, "1 abandon VolumeSnapshot"),
     "a ready snapshot is enough": (held(1, snapshot=READY), SNAPSHOTS | POLLED, "1 finished"),
     "another cron's claim is used as it is": (held(1, "bare", labels={names.CRON_LABEL: "x"}), SNAPSHOTS, "1 finished"),
-    "back to claims, before a poll": (held(1, snapshot=READY), {}, "1 finished"),
-    "back to claims, after it": (held(1, snapshot=READY), POLLED, "1 finished redo VolumeSnapshot"),
+    "back to claims, beside the snapshot": (held(1, snapshot=READY), DONE, "1 create"),
+    "whatever the class": (held(1, snapshot=READY), MOVED | DONE, "1 create"),
+    "which stays meanwhile": (held(1, "ImportInProgress", snapshot=READY), DONE | POLLED, "1"),
+    "and if that fails": (held(1, "Failed", snapshot=READY), DONE | POLLED, f"1 abandon {DISK}"),
+    "an unwanted snapshot is given up": (held(1, "Succeeded", snapshot={}), DONE, "1 finished abandon VolumeSnapshot"),
+    "unless it is all there is": (held(1, snapshot={}), DONE | POLLED, "1"),
     "another snapshot class": (
         held(1, snapshot=READY),
-        POLLED | {"placement": Placement(as_snapshot=True, snapshot_class="other")},
-        "1 finished redo VolumeSnapshot",
+        DONE | {"placement": Placement(as_snapshot=True, snapshot_class="other")},
+        "1 successor create",
     ),
 }
 
@@ -64,7 +89,8 @@ def decide(found, *, placement=None, polled=False, **options):
     cron = cron_value(**{"wanted": 1, "current": 1, **options})
 
     def find(name):
-        return found if name == found.key.name else Import(Key("ns", name))
+        there = found if isinstance(found, list) else [found]
+        return next((each for each in there if each.key.name == name), Import(Key("ns", name)))
 
     return cron, plan(cron, find, placement or Placement(), polled=polled)
 
@@ -72,10 +98,10 @@ def decide(found, *, placement=None, polled=False, **options):
 @pytest.mark.parametrize(("found", "options", "expected"), CASES.values(), ids=CASES)
 def test_the_next_step(found, options, expected):
     _, step = decide(found, **options)
-    words = [step.current.digest[-1], *(name for name in ("finished", "create", "snapshot") if getattr(step, name))]
-    for name in ("abandon", "redo"):
-        if doomed := getattr(step, name):
-            words += [name, *(each.kind.name for each in doomed)]
+    words = [step.current.digest[-1], *["successor"] * (step.current.data_volume_name == named(SECOND))]
+    words += [name for name in ("finished", "create", "snapshot") if getattr(step, name)]
+    for deletion in step.abandon:
+        words += ["abandon", *(each.kind.name for each in deletion.parts)]
     assert " ".join(words) == expected
 
 

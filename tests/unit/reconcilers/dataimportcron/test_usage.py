@@ -4,9 +4,11 @@ from cdi_async.api import names
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
+from cdi_async.policy.clone_source import CloneSource
 from cdi_async.reconcilers.dataimportcron.imports import Placement
 from cdi_async.reconcilers.dataimportcron.usage import Usage, as_source, surplus
-from tests.support.crons import OURS, cron_value
+from cdi_async.runtime import Key
+from tests.support.crons import OURS, cron_value, named
 from tests.support.crons import import_value as held
 from tests.support.structs import make
 
@@ -46,7 +48,14 @@ SURPLUS = {
 @pytest.mark.parametrize(("imports", "spec", "as_snapshot", "expected"), SURPLUS.values(), ids=SURPLUS)
 def test_what_is_surplus(imports, spec, as_snapshot, expected):
     doomed = surplus(cron_value(**spec), imports[0], imports, Placement(as_snapshot=as_snapshot))
-    assert [f"{as_source(parts).kind} {parts[0].name[-1]}" for parts in doomed] == expected
+    assert [f"{as_source(parts).kind} {parts[0].name[-1]}" for parts, _ in doomed] == expected
+
+
+@pytest.mark.parametrize(("spec", "gone"), [({"importsToKeep": 2}, [named(2)]), ({"garbageCollect": "Never"}, [])])
+def test_a_replaced_import_goes_and_takes_no_older_versions_place(spec, gone):
+    imports = [held((2, 1), "Succeeded"), held(2, "Succeeded"), held(1, "Succeeded")]
+    doomed = surplus(cron_value(wanted=2, **spec), imports[0], imports, Placement())
+    assert [parts[0].name for parts, _ in doomed] == gone
 
 
 def at(kind, namespace, name="it", **fields):
@@ -79,5 +88,12 @@ READ = {
 @pytest.mark.parametrize(("reader", "expected"), READ.values(), ids=READ)
 def test_what_is_being_read(reader, expected):
     usage = Usage.of(DATA_SOURCES, *([reader] * isinstance(reader, it) for it in (DataVolume, Claim, VolumeSnapshot)))
-    assert set(map(str, usage.read)) == expected
-    assert set(map(str, usage.pointed_at)) == {"pvc ns/disk"}
+    assert {str(source) for source, users in usage.users.items() if reader in users} == expected
+    assert DATA_SOURCES[0] in usage.users[CloneSource(Key("ns", "disk"))]
+
+
+def test_a_data_volume_answers_for_the_copy_that_its_claim_asks_for():
+    volume = make(DataVolume, "it", metadata={"namespace": "far", "uid": "1"}, spec=ALIAS)
+    metadata = {"namespace": "far", "ownerReferences": [volume.as_owner()]}
+    claim = make(Claim, "it", metadata=metadata, annotations={names.CLONE_REQUEST: "ns/old"})
+    assert Usage.of([], [volume], [claim], []).users == {CloneSource(Key("ns", "old")): [volume]}
