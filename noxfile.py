@@ -15,6 +15,7 @@ THRIFTY = {
     "GOGC": "400",
     "GOMEMLIMIT": "768MiB",
 }
+PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
 
 
 def install(session: nox.Session, *more: str) -> None:
@@ -49,8 +50,37 @@ def tests(session: nox.Session) -> None:
     """The unit tests, and the integration tests on a real API server. Arguments after -- go to pytest."""
     need_programs(session, {"qemu-img": "qemu-utils"})
     install(session)
-    arguments = session.posargs or ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
-    session.run("pytest", *arguments, env=THRIFTY)
+    session.run("pytest", *(session.posargs or PARALLEL), env=THRIFTY)
+
+
+# Between them, they use each dependency in the ways that the unit tests leave out.
+LIBRARY_TESTS = (
+    "admin",
+    "images/test_formats.py",
+    "images/test_http.py",
+    "images/test_import_command.py",
+    "runtime/test_manager.py",
+    "servers/test_apiserver.py",
+    "workers/test_upload.py",
+)
+
+
+@nox.session(venv_backend="uv")
+def lowest(session: nox.Session) -> None:
+    """The unit tests and some others, with the lowest direct dependencies that pyproject.toml allows."""
+    need_programs(session, {"qemu-img": "qemu-utils"})
+    install(session)
+    # Second, so that no development tool can lift a version again.
+    session.install("--upgrade", "--resolution=lowest-direct", "--requirements=pyproject.toml", "--extra=sandbox")
+    chosen = (*(f"tests/integration/{each}" for each in LIBRARY_TESTS), "tests/unit")
+    session.run("pytest", *(session.posargs or (*PARALLEL, *chosen)), env=THRIFTY)
+
+
+@nox.session(python="3.13", venv_backend="micromamba", venv_params=["--override-channels", "--channel=conda-forge"])
+def newest_python(session: nox.Session) -> None:
+    """The unit tests on the newest supported Python, which micromamba fetches from conda-forge."""
+    install(session)
+    session.run("pytest", *(session.posargs or (*PARALLEL, "tests/unit")), env=THRIFTY)
 
 
 @nox.session
