@@ -140,6 +140,8 @@ ADVISED_RESTORE_SIZE = f"{GROUP}/storage.import.advisedRestoreSize"
 # Annotations on other objects.
 CREATED_BY_UPLOAD_CONTROLLER = f"{GROUP}/storage.createdByUploadController"
 POD_SETTINGS = f"{GROUP}/storage.pod.settings"
+POD_CLIENT_CA = f"{GROUP}/storage.pod.clientCA"
+UPLOAD_SERVER_RUN = f"{GROUP}/storage.upload.serverRun"
 POD_SIZES = f"{GROUP}/storage.pod.sizes"
 CONFIG_AUTHORITY = f"{GROUP}/configAuthority"
 MINIMUM_CLAIM_SIZE = f"{GROUP}/minimumSupportedPvcSize"

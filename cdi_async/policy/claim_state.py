@@ -24,6 +24,8 @@ STATE_KEYS = frozenset(
         names.POD_REPLACEMENTS,
         names.POD_SCHEDULABLE,
         names.UPLOAD_POD_NAME,
+        names.UPLOAD_SERVER_RUN,
+        names.UPLOAD_LAST_FAILURE,
         names.IMPORT_POD_NAME,
         names.FATAL_ERROR,
         names.PREALLOCATION_APPLIED,
@@ -84,9 +86,10 @@ def of_outcome(claim: Claim, seen: Report) -> Notes:
     outcome = seen.outcome
     assert outcome
     notes = of_pod(claim, _PHASES[outcome.result], seen._replace(ready=False))
+    notes[names.UPLOAD_SERVER_RUN] = None
     match outcome.result:
         case Result.COMPLETE:
-            notes |= unbound(None)
+            notes |= {**unbound(None), names.UPLOAD_LAST_FAILURE: None}
             if outcome.preallocation_applied:
                 notes[names.PREALLOCATION_APPLIED] = "true"
             if names.CLONE_REQUEST in claim.annotations:

@@ -62,8 +62,7 @@ def report(
     With `now`, a failure that Kubernetes usually mends by trying again is told only once it has lasted.
     """
     statuses = pod.status.container_statuses
-    worker_name = pod.spec.containers[0].name if pod.spec.containers else ""
-    worker = next((each for each in statuses if each.name == worker_name), ContainerStatus())
+    worker = _worker(pod)
     outcome = _outcome(pod, worker.state.terminated, trust_exit_status=trust_exit_status)
     return Report(
         why=_why_ended(outcome) if outcome else _why(pod, worker, warning, now),
@@ -71,6 +70,17 @@ def report(
         restarts=worker.restart_count,
         outcome=outcome,
     )
+
+
+def last_failure(pod: Pod) -> Why:
+    """Why the kubelet last had to restart the worker, if it did."""
+    ended = _worker(pod).last_state.terminated
+    return _why_failed(ended) if ended else Why()
+
+
+def _worker(pod: Pod) -> ContainerStatus:
+    name = pod.spec.containers[0].name if pod.spec.containers else ""
+    return next((each for each in pod.status.container_statuses if each.name == name), ContainerStatus())
 
 
 def _outcome(pod: Pod, ended: Terminated | None, *, trust_exit_status: bool) -> Outcome | None:

@@ -1,8 +1,11 @@
 """Gives each claim that asks for an upload a server: a pod, its Service and its certificate."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import anyio
 
 from cdi_async.api import names
 from cdi_async.api.core import Pod, Service
@@ -10,12 +13,28 @@ from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
 from cdi_async.policy import protocol
 from cdi_async.policy.config import Config
-from cdi_async.policy.pod_report import Report
-from cdi_async.policy.requests import Request, count, requests
+from cdi_async.policy.pod_report import Report, last_failure, report
+from cdi_async.policy.progress import read_attempt
+from cdi_async.policy.refusals import Why
+from cdi_async.policy.requests import Request, count, is_unfinished, requests
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
-from cdi_async.runtime import Cache, Context, Controller, Json, Key, Requeue, Resource, Source, Watch, owner
+from cdi_async.runtime import (
+    Cache,
+    Client,
+    Context,
+    Controller,
+    Json,
+    Key,
+    RequestError,
+    Requeue,
+    Resource,
+    Source,
+    Watch,
+    owner,
+)
 from cdi_async.transfers import blocks, receiver
+from cdi_async.transfers.claim_updates import warn
 from cdi_async.transfers.filler import controlling_claim
 from cdi_async.transfers.pods import OURS
 
@@ -23,6 +42,8 @@ if TYPE_CHECKING:
     from cdi_async.pki.certificates import Identity
 
 _SERVICES = Source(Service, labels=f"{OURS},{names.ROLE_LABEL}={names.UPLOAD_SERVER_ROLE}")
+_IN_FLIGHT_SECONDS = 1.0  # For a request that the proxy has just let through to reach the pod.
+_SEND_AGAIN = "An upload that it had taken is lost, even one answered with 200. Send the image again."
 
 
 def service_manifest(claim: Claim) -> Json:
@@ -38,6 +59,34 @@ def _sizes(claim: Claim) -> str:
     return f"{claim.spec.requested_bytes} {count(claim.annotations.get(names.SCRATCH_SIZE))}"
 
 
+async def _is_busy(client: Client, claim: Claim) -> bool:
+    """Whether an upload has begun and not failed. One that converts is silent, so the line's age says nothing."""
+    attempt = await read_attempt(client, claim)
+    return bool(attempt and not attempt.failure)
+
+
+def _run_of(pod: Pod) -> str:
+    return f"{pod.metadata.uid} {report(pod).restarts}"
+
+
+def _loss(claim: Claim, pod: Pod | None) -> str:
+    """What to tell the user, if the server that the claim was last ready with has ended for no reason of ours."""
+    if not (run := claim.annotations.get(names.UPLOAD_SERVER_RUN)):
+        return ""
+    deleted = f"The upload pod was deleted. {_SEND_AGAIN}"
+    if not (pod and run.startswith(pod.metadata.uid)):
+        return deleted
+    seen = report(pod, trust_exit_status=True)
+    if seen.outcome and seen.outcome.result is not protocol.Result.RETRY:
+        return ""
+    if run == _run_of(pod) and not seen.trouble:
+        return ""
+    if pod.terminating:
+        return deleted
+    cause = seen.why if seen.trouble else last_failure(pod)
+    return f"The upload pod stopped: {cause.message.rstrip('. ') or 'it was restarted'}. {_SEND_AGAIN}"
+
+
 class UploadFiller(receiver.Receiver):
     serves = (Request.UPLOAD,)
     phase_keys = (names.POD_PHASE, names.LEGACY_UPLOAD_POD_PHASE)
@@ -47,7 +96,31 @@ class UploadFiller(receiver.Receiver):
         claim = context.cache.get(Claim, key)
         if claim and requests(claim) == {Request.CLONE}:  # Its server looks like ours, but is the clone controller's.
             return None
+        if claim and is_unfinished(claim) and not claim.terminating:
+            await self._report_lost_server(context, claim)
         return await super().reconcile(context, key)
+
+    async def _report_lost_server(self, context: Context, claim: Claim) -> None:
+        """A server that was open to uploads has ended without a whole disk. It may have answered one with 200."""
+        key = Key(claim.namespace, self.pod_name(claim))
+        if not _loss(claim, context.cache.get(Pod, key)):
+            return
+        if message := _loss(claim, await context.client.get(Pod, key)):
+            notes = {names.UPLOAD_SERVER_RUN: None, names.UPLOAD_LAST_FAILURE: message}
+            warn(context, await self._annotate(context, claim, notes), Why("UploadInterrupted", message))
+
+    async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
+        if names.UPLOAD_SERVER_RUN not in claim.annotations:  # The proxy has never been sent to it.
+            return True
+        with suppress(RequestError):  # With no log, it is replaced all the same, and that is reported as a loss.
+            if await _is_busy(context.client, claim):
+                return False
+            claim = await self._annotate(context, claim, {names.POD_READY: "false"})
+            await anyio.sleep(_IN_FLIGHT_SECONDS)
+            if await _is_busy(context.client, claim):
+                return False
+            await self._annotate(context, claim, {names.UPLOAD_SERVER_RUN: None})
+        return True
 
     async def check(self, context: Context, claim: Claim) -> None:
         await blocks.own_or_absent(context.client, Service, derived.upload_service(claim.name), claim)
@@ -60,15 +133,15 @@ class UploadFiller(receiver.Receiver):
         plan = receiver.pod_plan(claim, job, secret, spool)
         return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
 
-    def is_outdated(self, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
         # A server that has refused an image as too large looks well, and would refuse it again.
         grown = pod.annotations.get(names.POD_SIZES) not in (None, _sizes(claim))
-        return grown or super().is_outdated(claim, pod, seen, config)
+        return grown or await super().is_outdated(context, claim, pod, seen, config)
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         await self._ensure_service(context, claim)
         await self.restore_secret(context, claim, pod, config)
-        return {}
+        return {names.UPLOAD_SERVER_RUN: _run_of(pod)} if report(pod).ready else {}
 
     def leftovers(self, cache: Cache, claim: Key) -> list[Resource]:
         service = cache.get(Service, Key(claim.namespace, derived.upload_service(claim.name)))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI
@@ -13,15 +13,16 @@ from cdi_async.api.storage import Claim
 from cdi_async.policy import claim_state
 from cdi_async.policy.config import Config
 from cdi_async.policy.data_volume_request import edited_request
-from cdi_async.policy.pod_report import Report, awaits_volume, is_trouble, report
+from cdi_async.policy.pod_report import RUNNING, Report, awaits_volume, is_trouble, report
 from cdi_async.policy.protocol import Result
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import REQUEST_KEYS, Request, count, has_failed, is_filled, is_true, pod_phase, requests
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, settings_digest, worker_pod
-from cdi_async.runtime import Cache, Context, Controller, Index, Key, Requeue, Resource, Watch, metadata_patch, owner
+from cdi_async.runtime import Cache, Context, Controller, Index, Key, Requeue, Resource, Watch, owner
 from cdi_async.transfers import blocks, companions, gate, scratch
 from cdi_async.transfers.blocks import BlockedError
+from cdi_async.transfers.claim_updates import ClaimUpdateRefusedError, update_claim, warn
 from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.news import News, age, look_again
 from cdi_async.transfers.pods import WORKER_PODS, in_use_message, is_about_to_end, users_of
@@ -29,6 +30,7 @@ from cdi_async.transfers.pods import WORKER_PODS, in_use_message, is_about_to_en
 _LONGEST_REPLACEMENT_PAUSE = 300
 _CHECK_UP = Requeue(300)
 _IN_A_MOMENT = Requeue(2)
+_AFTER_A_REFUSAL = Requeue(30)
 
 
 def controlling_claim(item: Resource) -> tuple[Key, ...]:
@@ -42,7 +44,7 @@ def _conflict(claim: Claim) -> Why:
 
 
 _by_claim = Index(Pod, controlling_claim)
-_unfinished = Index(Claim, lambda claim: () if is_filled(claim) or has_failed(claim) else requests(claim))
+unfinished = Index(Claim, lambda claim: () if is_filled(claim) or has_failed(claim) else requests(claim))
 
 
 class Filler(ABC):
@@ -79,7 +81,11 @@ class Filler(ABC):
         """Repair what an unfinished pod needs, or raise `BlockedError`. Returns more annotations for the claim."""
         return {}
 
-    def is_outdated(self, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
+    async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
+        """Keep new work from an outdated worker that runs. False while it is busy, and so must stay."""
+        return True
+
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
         """Whether to replace an unfinished pod: it is stuck or has yet to start, and a setting has changed."""
         idle = seen.trouble or gate.is_gated(pod)
         return idle and pod.annotations.get(names.POD_SETTINGS) != settings_digest(claim, config, self.settings)
@@ -91,16 +97,16 @@ class Filler(ABC):
     def pod_name(self, claim: Claim) -> str:
         return claim.annotations.get(self.pod_name_key) or self.default_pod_name(claim.name)
 
-    def controller(self, name: str, *more: Watch[Resource]) -> Controller:
+    def controller(self, name: str, *more: Watch[Any]) -> Controller:
         def waiting(cache: Cache, _: Resource) -> Iterable[Key]:
-            return [key for request in self.serves for key in cache.lookup(_unfinished, request)]
+            return [key for request in self.serves for key in cache.lookup(unfinished, request)]
 
         def served_claim(cache: Cache, item: Resource) -> Iterable[Key]:
             return owner(Claim)(cache, item) if item.labels.get(names.ROLE_LABEL) == self.role else ()
 
         return Controller(
             Claim,
-            self.reconcile,
+            self._reconcile_or_say_why,
             name=name,
             when=lambda claim: self.pod_name_key in claim.annotations or self._is_asked(claim),
             watches=(
@@ -114,6 +120,14 @@ class Filler(ABC):
 
     def _is_asked(self, claim: Claim) -> bool:
         return not requests(claim).isdisjoint(self.serves)
+
+    async def _reconcile_or_say_why(self, context: Context, key: Key) -> Requeue | None:
+        """A claim that cannot be written cannot carry its own reason, so that goes into an Event."""
+        try:
+            return await self.reconcile(context, key)
+        except ClaimUpdateRefusedError as refused:
+            warn(context, refused.claim, refused.why)
+            return _AFTER_A_REFUSAL
 
     async def reconcile(self, context: Context, key: Key) -> Requeue | None:
         found = (context.cache.get(Pod, each) for each in context.cache.lookup(_by_claim, key))
@@ -140,7 +154,7 @@ class Filler(ABC):
     async def _annotate(self, context: Context, claim: Claim, notes: Mapping[str, str | None]) -> Claim:
         if names.POD_PHASE in notes:
             notes = {**notes, **dict.fromkeys(self.phase_keys, notes[names.POD_PHASE])}
-        return await context.client.patch(claim, metadata_patch(claim, annotations=notes))
+        return await update_claim(context.client, claim, notes)
 
     async def _binding(self, context: Context, claim: Claim) -> Mapping[str, str | None]:
         """The annotations that say why the claim, or its scratch claim, is not bound."""
@@ -233,8 +247,9 @@ class Filler(ABC):
         # Only an outcome may make a claim count as filled.
         phase = "Running" if pod.status.phase == "Succeeded" else pod.status.phase
         notes = {**claim_state.of_pod(claim, phase, seen), **await self._binding(context, claim)}
+        outdated = not pod.terminating and await self.is_outdated(context, claim, pod, seen, config)
         if not pod.terminating:
-            if self.is_outdated(claim, pod, seen, config):
+            if outdated and (seen.why != RUNNING or await self.drain(context, claim, pod)):
                 await context.client.delete(pod, if_unchanged=True)
                 return None
             try:
@@ -250,6 +265,8 @@ class Filler(ABC):
         await self._annotate(context, claim, notes)
         if news:
             self.announce(context, claim, seen)
+        if outdated:
+            return _IN_A_MOMENT
         return look_again(pod, now) if pending else _CHECK_UP
 
     async def _conclude(self, context: Context, claim: Claim, pod: Pod, seen: Report) -> Requeue | None:
@@ -268,8 +285,7 @@ class Filler(ABC):
             notes[names.POD_REPLACEMENTS] = str(replaced + 1)
         labels = {key: value for key, value in seen.outcome.labels.items() if key not in claim.labels}
         notes |= dict.fromkeys(self.phase_keys, notes[names.POD_PHASE])
-        patch = metadata_patch(claim, annotations=notes, labels=claim_state.acceptable(labels))
-        claim = await context.client.patch(claim, patch)
+        claim = await update_claim(context.client, claim, notes, claim_state.acceptable(labels))
         if news or final:
             self.announce(context, claim, seen)
         if final:
@@ -294,7 +310,7 @@ class Filler(ABC):
         by_us = ended and not requests(claim)  # With another request, it is that one's worker that has ended.
         called_off = self.pod_name_key in claim.annotations and not (asked_of_us or by_us or claim.terminating)
         if self._is_asked(claim) or (self.pod_name_key in claim.annotations and not requests(claim)):
-            notes: dict[str, str | None] = {}
+            notes: dict[str, str | None] = {names.UPLOAD_SERVER_RUN: None}
             if any(is_true(claim.annotations.get(key)) for key in (names.POD_READY, names.RUNNING_CONDITION)):
                 notes |= claim_state.not_running(Why())
             if is_filled(claim) and self._is_asked(claim) and len(requests(claim)) == 1:

@@ -1,8 +1,9 @@
 """The latest Event about a pod or claim that is not getting anywhere, and how often to look."""
 
 import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
 
 import anyio
 
@@ -12,6 +13,9 @@ from cdi_async.runtime import Client, RequestError, Requeue, Resource, Unreadabl
 
 _FRESH_SECONDS = 2.0
 _GRACE_SECONDS = 2.0
+_LIST_SECONDS = 5.0
+_SHARED_WAIT_SECONDS = 0.5
+_KEPT_SECONDS = 120.0
 _OUR_RECORDERS = ("import-controller", "upload-controller", "clone-controller", "datavolume-controller")
 
 
@@ -25,17 +29,21 @@ def look_again(item: Resource, now: datetime) -> Requeue:
     return Requeue(min(max(age(item, now) / 5, 2.0), 30.0))
 
 
-class _Digest(NamedTuple):
+@dataclass
+class _Listing:
+    """The last list of one namespace's Events, or the one under way."""
+
+    latest: dict[str, Event]  # By the UID of the object.
+    began: float
     expires: float
-    latest: dict[str, Event]
+    done: anyio.Event = field(default_factory=anyio.Event)
 
 
 class News:
     """The server has no index of Events, so one list serves every waiting object of a namespace for a moment."""
 
     def __init__(self) -> None:
-        self._digests: dict[tuple[str, str], _Digest] = {}
-        self._lock = anyio.Lock()
+        self._listings: dict[tuple[str, str], _Listing] = {}
 
     async def about(self, item: Resource, client: Client, now: datetime) -> Event | None:
         """A new object has none, since most never need to be explained.
@@ -59,21 +67,24 @@ class News:
 
     async def _find(self, item: Resource, client: Client, *only: str) -> Event | None:
         fields = ",".join((f"involvedObject.kind={item.kind.name}", *only))
-        async with self._lock:
-            began = time.monotonic()
-            self._digests = {key: digest for key, digest in self._digests.items() if digest.expires > began}
-            if not (digest := self._digests.get((item.namespace, fields))):
-                latest = await _latest(client, item.namespace, fields)
-                ended = time.monotonic()
-                digest = _Digest(ended + max(_FRESH_SECONDS, 20 * (ended - began)), latest)
-                self._digests[item.namespace, fields] = digest
-        return digest.latest.get(item.metadata.uid)
+        now, key = time.monotonic(), (item.namespace, fields)
+        listing = self._listings.get(key)
+        if not listing or listing.expires <= now:
+            self._listings = {key: each for key, each in self._listings.items() if each.expires + _KEPT_SECONDS > now}
+            listing = self._listings[key] = _Listing(listing.latest if listing else {}, now, now + _LIST_SECONDS)
+            await _refresh(listing, client, *key)
+        elif not listing.done.is_set():  # A slow list holds up one worker. The others make do with the last answer.
+            with anyio.move_on_after(listing.began + _SHARED_WAIT_SECONDS - now):
+                await listing.done.wait()
+        return listing.latest.get(item.metadata.uid)
 
 
-async def _latest(client: Client, namespace: str, fields: str) -> dict[str, Event]:
-    try:
+async def _refresh(listing: _Listing, client: Client, namespace: str, fields: str) -> None:
+    # An explanation is not worth holding the work up for.
+    with anyio.move_on_after(_LIST_SECONDS), suppress(RequestError, UnreadableError):
         events = await client.list(Event, namespace, fields=fields)
-    except (RequestError, UnreadableError):  # An explanation is not worth holding the work up for.
-        return {}
-    theirs = (event for event in events if event.reporting_component not in _OUR_RECORDERS)
-    return {event.involved_object.uid: event for event in sorted(theirs, key=lambda event: event.time)}
+        theirs = (event for event in events if event.reporting_component not in _OUR_RECORDERS)
+        listing.latest = {event.involved_object.uid: event for event in sorted(theirs, key=lambda event: event.time)}
+    ended = time.monotonic()
+    listing.expires = ended + max(_FRESH_SECONDS, 20 * (ended - listing.began))
+    listing.done.set()

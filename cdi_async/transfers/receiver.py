@@ -1,23 +1,26 @@
 """The pod that fills a claim with what is sent to it: an upload, or the copy of a clone's source."""
 
+import hashlib
 import secrets
 from abc import abstractmethod
+from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from cdi_async.api import names
-from cdi_async.api.core import Pod, Secret
+from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.storage import Claim
+from cdi_async.policy import claim_state, protocol
 from cdi_async.policy import names as derived
-from cdi_async.policy import protocol
 from cdi_async.policy.config import Config
+from cdi_async.policy.pod_report import RUNNING, Report
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount, companion_metadata
-from cdi_async.runtime import Context, Json, Key
+from cdi_async.runtime import Cache, Context, Controller, Json, Key, Resource, Source, Watch
 from cdi_async.transfers import companions
-from cdi_async.transfers.filler import Filler
+from cdi_async.transfers.filler import Filler, unfinished
 from cdi_async.transfers.gate import is_gated
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 _ROLE = names.UPLOAD_SERVER_ROLE
 _TLS_VOLUME = "tls-config"
 _MARK = {names.CREATED_BY_UPLOAD_CONTROLLER: "yes"}
+_CLIENT_BUNDLE = f"{names.UPLOAD_CLIENT_SIGNER}-bundle"
 
 
 def metadata(name: str, claim: Claim) -> Json:
@@ -36,6 +40,11 @@ def metadata(name: str, claim: Claim) -> Json:
 
 def tls_mount(secret: str) -> Mount:
     return Mount(_TLS_VOLUME, protocol.TLS_DIRECTORY, {"secret": {"secretName": secret}}, read_only=True)
+
+
+def _newest_authority(bundle: str) -> str:
+    """A digest of the first certificate in a PEM bundle."""
+    return hashlib.sha256("".join(bundle.partition("-----END")[0].split()).encode()).hexdigest()[:16]
 
 
 def pod_plan(claim: Claim, job: protocol.UploadJob, secret: Json, *more: Mount) -> PodPlan:
@@ -54,7 +63,8 @@ def pod_plan(claim: Claim, job: protocol.UploadJob, secret: Json, *more: Mount) 
         },
     )
     labels = {"service": derived.upload_service(claim.name), names.UPLOAD_TARGET_LABEL: claim.metadata.uid}
-    return PodPlan(role=_ROLE, programs=(server,), labels=labels, annotations=_MARK, secrets=(secret,))
+    annotations = {**_MARK, names.POD_CLIENT_CA: _newest_authority(secret["data"]["ca.crt"].decode())}
+    return PodPlan(role=_ROLE, programs=(server,), labels=labels, annotations=annotations, secrets=(secret,))
 
 
 class Receiver(Filler):
@@ -67,6 +77,29 @@ class Receiver(Filler):
 
     def default_pod_name(self, claim: str) -> str:
         return derived.upload_pod(claim)
+
+    def controller(self, name: str, *more: Watch[Any]) -> Controller:
+        def waiting(cache: Cache, _: Resource) -> Iterable[Key]:
+            return [key for request in self.serves for key in cache.lookup(unfinished, request)]
+
+        bundle = Source(ConfigMap, namespace=self.settings.namespace, fields=f"metadata.name={_CLIENT_BUNDLE}")
+        return super().controller(name, Watch(bundle, waiting, on=lambda it: it.data), *more)
+
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
+        """Also if senders are moving to an authority that the pod has never heard of."""
+
+        def is_newer(bundle: ConfigMap | None) -> bool:
+            pem = bundle.data.get("ca-bundle.crt", "") if bundle else ""
+            return "-----END" in pem and _newest_authority(pem) != pod.annotations.get(names.POD_CLIENT_CA)
+
+        key = Key(self.settings.namespace, _CLIENT_BUNDLE)
+        ours = names.POD_SETTINGS in pod.annotations  # Whether one of CDI's is busy cannot be told.
+        if ours and is_newer(context.cache.get(ConfigMap, key)) and is_newer(await context.client.get(ConfigMap, key)):
+            return True
+        return await super().is_outdated(context, claim, pod, seen, config)
+
+    async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
+        return claim_state.condition_of(claim, names.SOURCE_RUNNING_CONDITION) != RUNNING
 
     @abstractmethod
     def identity(self, claim: Claim) -> "Identity":

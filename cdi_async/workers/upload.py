@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import anyio
+import msgspec
 from aiohttp import hdrs, web
 from anyio.abc import TaskGroup
 from prometheus_client import Gauge
@@ -18,7 +19,7 @@ from cdi_async import images
 from cdi_async.errors import UserError
 from cdi_async.https import Body, Server
 from cdi_async.pki import tls
-from cdi_async.policy.protocol import CLONE_PATH, Outcome, Result, UploadJob, Volume
+from cdi_async.policy.protocol import CLONE_PATH, Outcome, Progress, Result, UploadJob, Volume
 from cdi_async.policy.upload_routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
 from cdi_async.tasks import background
 from cdi_async.workers import form
@@ -118,6 +119,8 @@ class UploadServer:
             if not answer.done():
                 answer.set_result(web.Response(status=status, text=text.encode(errors="replace").decode()))
 
+        # The controller replaces no pod whose log ends with progress.
+        print(msgspec.json.encode(Progress(progress=None)).decode(), flush=True)
         try:
             self._outcome = await fill(send)
             if self._outcome.result is not Result.COMPLETE:

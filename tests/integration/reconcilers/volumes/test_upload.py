@@ -1,4 +1,5 @@
 import base64
+import json
 
 import pytest
 from cryptography import x509
@@ -6,10 +7,13 @@ from cryptography import x509
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import ConfigMap, Event, Pod, Secret, Service
+from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.reconcilers import upload
+from cdi_async.reconcilers import datavolume, upload
+from cdi_async.runtime import Client
 from tests.support.kube import annotations, idle
 from tests.support.volumes import job_of, size, uid
+from tests.support.waiting import eventually
 
 ASKS = {names.UPLOAD_TARGET: ""}
 POD = "cdi-upload-disk"
@@ -220,6 +224,100 @@ async def test_a_ready_pod_is_replaced_when_it_is_given_more_room(volumes):
         second = await volumes.kubelet.run(POD)
         await kube.annotate(Claim, "disk", {names.REQUIRES_SCRATCH: "true", names.SCRATCH_SIZE: str(1 << 30)})
         assert "disk-scratch" in str((await volumes.kubelet.replaced(second))["spec"]["volumes"])
+
+
+@pytest.fixture
+def worker_log(monkeypatch):
+    """The lines that any worker's log holds. `reads` counts how often it was read."""
+
+    class Log(list):
+        reads = 0
+
+    request, log = Client.request, Log()
+
+    async def serve_logs(client, method, path, *arguments, **options):
+        if not path.endswith("/log"):
+            return await request(client, method, path, *arguments, **options)
+        log.reads += 1
+        return "".join(f"2030-01-01T00:00:00Z {json.dumps(line)}\n" for line in log).encode()
+
+    monkeypatch.setattr(Client, "request", serve_logs)
+    monkeypatch.setattr(upload, "_IN_FLIGHT_SECONDS", 0)
+    return log
+
+
+async def test_a_pod_that_converts_is_not_replaced_for_more_room_until_that_has_failed(volumes, worker_log):
+    kube, roomy = volumes.kube, await volumes.storage_class(allowVolumeExpansion=True)
+    worker_log.append({"progress": 100})
+    async with volumes.running(upload) as manager:
+        await kube.claim("disk", annotations=ASKS, spec={"storageClassName": roomy}, bound=True)
+        busy = await volumes.kubelet.run(POD)
+        await volumes.noted("disk", {names.POD_READY: "true"})
+        await kube.patch(Claim, "disk", {"spec": size("3Gi")})
+        await eventually(lambda: worker_log.reads)
+        await idle(manager)
+        assert uid(await kube.get(Pod, POD)) == uid(busy)
+        worker_log.append({"message": "The upload failed: the image is too large"})
+        await volumes.kubelet.replaced(busy)
+        await volumes.noted("disk", {**phase("Pending"), names.UPLOAD_LAST_FAILURE: None})
+
+
+async def test_a_pod_that_does_not_know_the_newest_client_authority_is_replaced(volumes, worker_log):
+    bundle = f"{names.UPLOAD_CLIENT_SIGNER}-bundle"
+    async with volumes.running(upload) as manager:
+        await volumes.kube.claim("disk", annotations=ASKS, bound=True)
+        first = await volumes.kubelet.run(POD)
+        await volumes.noted("disk", {names.POD_READY: "true"})
+        await volumes.home.delete(Secret, names.UPLOAD_CLIENT_SIGNER)
+        await volumes.kube.claim("other", annotations=ASKS)  # It has a new authority made.
+        second = await volumes.kubelet.replaced(first)
+        await volumes.kubelet.run(POD)
+        await volumes.noted("disk", {names.POD_READY: "true", names.UPLOAD_LAST_FAILURE: None})
+        await idle(manager)
+    assert uid(await volumes.kube.get(Pod, POD)) == uid(second)
+    (secret,) = (each["secret"]["secretName"] for each in second["spec"]["volumes"] if "secret" in each)
+    trusted = base64.b64decode((await volumes.kube.get(Secret, secret))["data"]["ca.crt"]).decode()
+    assert trusted == (await volumes.home.get(ConfigMap, bundle))["data"]["ca-bundle.crt"]
+    assert trusted.count("BEGIN") == 2
+
+
+async def test_a_ready_pod_that_is_lost_leaves_a_warning_until_an_upload_succeeds(volumes):
+    kube, kubelet = volumes.kube, volumes.kubelet
+
+    async def lost(cause):
+        await kube.until(Claim, "disk", lambda it: cause in annotations(it).get(names.UPLOAD_LAST_FAILURE, ""))
+
+        async def warned():
+            events = [each for each in await kube.list(Event) if each["reason"] == "UploadInterrupted"]
+            told = [each for each in events if cause in each["message"] and each["type"] == "Warning"]
+            return {each["involvedObject"]["kind"] for each in told} == {Claim.kind.name, DataVolume.kind.name}
+
+        await eventually(warned)
+
+    async with volumes.running(datavolume, upload):
+        await volumes.data_volume("disk", {"upload": {}})
+        await kube.bind("disk")
+        pod = await kubelet.run(POD)
+        await volumes.phase("disk", "UploadReady")
+        await kube.delete(Pod, POD)
+        await lost("The upload pod was deleted")
+        await kubelet.replaced(pod)
+        await kubelet.run(POD)
+        await volumes.noted("disk", {names.POD_READY: "true"})
+        killed = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
+        await kubelet.report(POD, "Running", {"running": {}}, ready=True, restarts=1, last=killed)
+        await lost("ran out of memory")
+        await kubelet.finish(POD, DONE)
+        await volumes.noted("disk", {**phase("Succeeded"), names.UPLOAD_LAST_FAILURE: None})
+
+
+async def test_a_claim_that_cannot_be_written_says_so_and_goes_on_when_it_can(volumes):
+    async with volumes.running(upload):
+        await volumes.kube.claim("disk", annotations={**ASKS, "example.com/notes": "x" * 262_000})
+        event = await volumes.kube.event("disk", "ErrUpdatingClaim", "Shorten its annotations")
+        assert event["type"] == "Warning"
+        await volumes.kube.annotate(Claim, "disk", {"example.com/notes": None})
+        await volumes.kubelet.released(POD)
 
 
 async def test_a_pod_whose_deadline_passed_is_replaced_and_is_no_success(volumes):
