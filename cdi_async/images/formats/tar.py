@@ -11,6 +11,9 @@ from cdi_async.images.targets.directory import Tree
 _WHAT = "tar archive"
 _MAX_HEADER_BYTES = 4 * MIB  # With long names, extended attributes and the map of a sparse file.
 _MAX_GLOBAL_FIELDS = 1000
+_MAX_NAME = 4096  # Linux's PATH_MAX.
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_ENDLESS_NUMBER = b"0" * 256  # Before Python 3.11.10, tarfile takes quadratic time over one.
 
 
 def _damaged(cause: object) -> InvalidImageError:
@@ -30,6 +33,8 @@ class _Headers:
         if size < 0 or self.allowance < 0:
             raise _damaged(f"an entry's header is over {_MAX_HEADER_BYTES // MIB} MiB")
         self.last = self._reader.read(size)
+        if size > tarfile.BLOCKSIZE and _ENDLESS_NUMBER in self.last.translate(_DIGITS_AS_ZEROS):
+            raise _damaged("a header is out of range")
         return self.last
 
     def tell(self) -> int:
@@ -41,6 +46,18 @@ class _Headers:
         self._reader.skip(offset - self.tell(), _WHAT)
 
 
+def _correct_sparse(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
+    """From 8 GiB of data on, a sparse entry has a `size` record too, which `tarfile` takes for the file's size."""
+    fields = entry.pax_headers
+    real_size = fields.get("GNU.sparse.realsize") or fields.get("GNU.sparse.size")
+    if entry.sparse is None or not real_size:
+        return
+    entry.name, entry.size = fields.get("GNU.sparse.name", entry.name), int(real_size)
+    if "size" in fields:
+        stored = sum(size for _, size in cast(list[tuple[int, int]], entry.sparse))
+        archive.offset = entry.offset_data + stored + -stored % tarfile.BLOCKSIZE
+
+
 def entries(reader: Reader, *, needs_end_marker: bool = True) -> Iterator[tarfile.TarInfo]:
     """Each entry, with the reader at its data."""
     headers = _Headers(reader)
@@ -48,6 +65,11 @@ def entries(reader: Reader, *, needs_end_marker: bool = True) -> Iterator[tarfil
         archive = tarfile.TarFile(fileobj=cast(IO[bytes], headers))
         while entry := archive.next():
             vars(archive)["members"].clear()  # It would remember them all.
+            _correct_sparse(archive, entry)
+            if len(name := max(entry.name, entry.linkname, key=len)) > _MAX_NAME:
+                raise InvalidImageError(
+                    f"The archive has a name of over {_MAX_NAME} characters, which starts {name[:50]!r}. Shorten it."
+                )
             if entry.size < 0 or len(archive.pax_headers) > _MAX_GLOBAL_FIELDS:
                 raise _damaged("a header is out of range")
             yield entry
@@ -60,6 +82,11 @@ def entries(reader: Reader, *, needs_end_marker: bool = True) -> Iterator[tarfil
         raise TruncatedError(_WHAT) if len(headers.last) < tarfile.BLOCKSIZE else _damaged("a header is unreadable")
     if needs_end_marker and len(headers.last) < tarfile.BLOCKSIZE:
         raise TruncatedError(_WHAT)
+    if not all(map(is_zero, reader)):
+        raise InvalidImageError(
+            "The tar archive has data after its end marker, so it is damaged or several archives in a row. "
+            "Pack the files into one archive."
+        )
 
 
 def _pieces(reader: Reader, entry: tarfile.TarInfo) -> Iterator[tuple[int, Chunk]]:

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from cdi_async.images.chunks import Chunk
 from cdi_async.images.errors import InvalidImageError, TargetError, TargetExistsError, TooLargeError, writing
@@ -17,6 +17,7 @@ _STAGING = ".cdi-async-partial"
 NOT_CONTENT = frozenset({"lost+found", ".snapshot"})  # Made by the file system, or by the NFS server.
 _MODE_BITS = 0o1777  # Owners are not kept, so set-user-ID would lend out our own.
 _MAX_DEPTH = 256
+_REMEMBERED_PARENTS = 1000
 _MAX_LOCKED_NAME_BYTES = 16 << 20
 
 
@@ -35,6 +36,18 @@ def _has_link(path: Path, root: Path) -> bool:
     return any(os.path.islink(each) for each in (path, *path.parents)[: len(path.parts) - len(root.parts)])
 
 
+def _leads_outside(name: str) -> InvalidImageError:
+    return InvalidImageError(f"The archive entry {name[:200]!r} leads outside the target. Remove it from the archive.")
+
+
+def _split(name: str) -> tuple[str, str]:
+    """An entry's directory and its own name, which is empty for the archive's root."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if "\0" in name or name.startswith("/") or ".." in parts:
+        raise _leads_outside(name)
+    return "/".join(parts[:-1]), "".join(parts[-1:])
+
+
 class Tree:
     """Takes entries by their names in an archive, and refuses those that would write outside it."""
 
@@ -46,31 +59,39 @@ class Tree:
         self._root, self._fd = root, fd
         self._staging = root / _STAGING
         self._unflushed = 0
+        self._parents: dict[str, str] = {}  # Where directories of the archive lie, until a link changes.
         self._locked: dict[str, int] = {}  # Directories whose modes would shut us out, so they are set last.
         self._locked_bytes = 0
 
     def _resolve(self, name: str) -> Path:
-        entry = PurePosixPath(name)
-        if "\0" not in name and not entry.is_absolute() and ".." not in entry.parts:
-            with suppress(RecursionError):  # A long chain of links.
-                parent = os.path.realpath(self._staging / entry.parent)
-                if parent.count("/") > _MAX_DEPTH:
-                    raise InvalidImageError(f"The archive nests directories more than {_MAX_DEPTH} deep. Flatten it.")
-                # After a loop of links, realpath leaves the rest of a path unresolved.
-                if Path(parent).is_relative_to(self._staging) and not _has_link(Path(parent), self._staging):
-                    return Path(parent, entry.name)
-        raise InvalidImageError(
-            f"The archive entry {name[:200]!r} leads outside the target. Remove it from the archive."
-        )
+        directory, own_name = _split(name)
+        with suppress(RecursionError):  # A long chain of links.
+            parent = os.path.realpath(self._staging / directory)
+            if parent.count("/") > _MAX_DEPTH:
+                raise InvalidImageError(f"The archive nests directories more than {_MAX_DEPTH} deep. Flatten it.")
+            # After a loop of links, realpath leaves the rest of a path unresolved.
+            if Path(parent).is_relative_to(self._staging) and not _has_link(Path(parent), self._staging):
+                return Path(parent, own_name)
+        raise _leads_outside(name)
 
-    def _place(self, name: str, *, directory: bool = False) -> Path:
+    def _place(self, name: str, *, directory: bool = False) -> str:
         """Where an entry goes, cleared of an earlier one of that name."""
-        path = self._resolve(name)
+        parent, own_name = _split(name)
         self._count(PAGE)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_symlink() or not (directory and path.is_dir()):
-                path.unlink(missing_ok=True)
+            if parent not in self._parents:
+                if len(self._parents) == _REMEMBERED_PARENTS:
+                    self._parents.clear()
+                resolved = self._resolve(name).parent if own_name else self._staging
+                resolved.mkdir(parents=True, exist_ok=True)
+                self._parents[parent] = str(resolved)
+            path = f"{self._parents[parent]}/{own_name}"
+            with suppress(FileNotFoundError):
+                mode = os.lstat(path).st_mode
+                if stat.S_ISLNK(mode):
+                    self._parents.clear()
+                if not (directory and stat.S_ISDIR(mode)):
+                    os.unlink(path)
         except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
             raise InvalidImageError(f"The archive uses a name in {name[:200]!r} for a file and a directory.") from error
         return path
@@ -85,11 +106,12 @@ class Tree:
         self.size += size
         if self.size > self.room:
             raise TooLargeError(self.size, self.room, exact=False)
-        with writing(self._root), self._place(name).open("xb") as file, closing(Writer(file.fileno())) as writer:
+        with writing(self._root), open(self._place(name), "xb", 0) as file, closing(Writer(file.fileno())) as writer:
             for offset, data in pieces:
                 writer.write_sparse(offset, data)
             writer.wait()
-            file.truncate(size)
+            if writer.written < size:
+                file.truncate(size)
             os.fchmod(writer.fd, mode & _MODE_BITS)
             with suppress(OverflowError, ValueError):
                 os.utime(writer.fd, (mtime, mtime))
@@ -97,7 +119,7 @@ class Tree:
 
     def add_directory(self, name: str, mode: int) -> None:
         with writing(self._root):
-            path = self._place(name, directory=True)
+            path = Path(self._place(name, directory=True))
             if path == self._staging:
                 return
             path.mkdir(exist_ok=True)
@@ -114,7 +136,7 @@ class Tree:
         if "\0" in destination or not destination:
             raise InvalidImageError(f"The archive's link {name[:200]!r} points to no valid name.")
         with writing(self._root):
-            self._place(name).symlink_to(destination)
+            os.symlink(destination, self._place(name))
 
     def add_hard_link(self, name: str, original: str) -> None:
         with writing(self._root):
@@ -127,7 +149,7 @@ class Tree:
     def add_fifo(self, name: str, mode: int) -> None:
         with writing(self._root):
             os.mkfifo(path := self._place(name))
-            path.chmod(mode & _MODE_BITS)
+            os.chmod(path, mode & _MODE_BITS)
 
     def finish(self) -> int:
         """Move the files into place and sync them. Returns their size."""

@@ -17,7 +17,7 @@ class Writer:
         self.written = 0
         self._keep_cache = keep_cache
         self._unflushed = 0
-        self._flusher = ThreadPoolExecutor(1, "flush")
+        self._flusher: ThreadPoolExecutor | None = None  # Most files of an archive are too small to need it.
         self._flush: Future[None] | None = None
 
     def write(self, offset: int, data: Chunk) -> None:
@@ -30,6 +30,7 @@ class Writer:
             if self._unflushed >= FLUSH_BYTES:
                 self._await_flush()
                 self._unflushed = 0
+                self._flusher = self._flusher or ThreadPoolExecutor(1, "flush")
                 self._flush = self._flusher.submit(self._flush_now)
 
     def write_sparse(self, offset: int, data: Chunk) -> None:
@@ -57,4 +58,5 @@ class Writer:
         os.fsync(self.fd)
 
     def close(self) -> None:
-        self._flusher.shutdown()
+        if self._flusher:
+            self._flusher.shutdown()
