@@ -20,12 +20,31 @@ def parse_checksum(text: str) -> str:
     return f"{algorithm}:{digits}"
 
 
-def verified(chunks: Iterable[Chunk], checksum: str) -> Iterator[Chunk]:
-    """The same chunks, and an error in place of their end if they do not match."""
-    algorithm = checksum.partition(":")[0]
-    digest = hashlib.new(algorithm, usedforsecurity=False)
-    for chunk in chunks:
-        digest.update(chunk)
-        yield chunk
-    if (calculated := f"{algorithm}:{digest.hexdigest()}") != checksum:
-        raise ChecksumError(checksum, calculated)
+class Digest:
+    """Hashes the chunks that pass through it, with the algorithm of a checksum."""
+
+    def __init__(self, checksum: str) -> None:
+        self._algorithm = checksum.partition(":")[0]
+        self._hash = hashlib.new(self._algorithm, usedforsecurity=False)
+
+    def __str__(self) -> str:
+        return f"{self._algorithm}:{self._hash.hexdigest()}"
+
+    def of(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        for chunk in chunks:
+            self._hash.update(chunk)
+            yield chunk
+
+
+def verified(chunks: Iterable[Chunk], checksum: str, as_sent: Digest | None = None) -> Iterator[Chunk]:
+    """The same chunks, and an error in place of their end if they do not match.
+
+    as_sent: of the same bytes before their Content-Encoding was undone. It may match instead.
+    """
+    digest = Digest(checksum)
+    yield from digest.of(chunks)
+    if as_sent is None:
+        if str(digest) != checksum:
+            raise ChecksumError(checksum, str(digest))
+    elif checksum not in (str(digest), str(as_sent)):
+        raise ChecksumError(checksum, f"{as_sent} as sent, and {digest} without the Content-Encoding")

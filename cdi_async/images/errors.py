@@ -28,7 +28,11 @@ class TruncatedError(InvalidImageError):
         super().__init__(f"The {what} is truncated: it ends too early. Get a complete copy of the image.")
 
 
-class WebPageError(InvalidImageError):
+class NotADiskError(InvalidImageError):
+    """The content is text, or is known to be something other than a whole disk in a format that we convert."""
+
+
+class WebPageError(NotADiskError):
     """A login or error page came in place of the image."""
 
     retryable = True

@@ -23,6 +23,7 @@ class LocalImport(msgspec.Struct, frozen=True, kw_only=True):
     size: int | None = None
     force: bool = False
     archive: bool = False
+    verbatim: bool = False
     preallocate: bool = False
     checksum: str | None = None
     spool: Path | None = None
@@ -99,14 +100,16 @@ def target_of(request: LocalImport) -> Target:
     dest, size = request.dest, request.size
     existing: Existing = "replace" if request.force else "refuse"
     if request.archive:
+        if request.verbatim:
+            raise SettingError("An archive is unpacked, so it cannot be raw. Leave out --archive or --format raw.")
         return DirectoryTarget(dest, existing, size)
     if os.path.isdir(dest):
         raise SettingError(f"{dest} is a directory. Name the disk file, or add --archive to unpack files into it.")
     if os.path.lexists(dest) and not request.force:
         raise TargetExistsError(f"{dest} already exists.")
     if os.path.exists(dest) and dest.is_block_device():
-        return DeviceTarget(dest, size, _within_room(size), request.preallocate)
-    return FileTarget(dest, existing, size, size, request.preallocate)
+        return DeviceTarget(dest, size, _within_room(size), request.preallocate, request.verbatim)
+    return FileTarget(dest, existing, size, size, request.preallocate, verbatim=request.verbatim)
 
 
 def _within_room(size: int | None) -> Callable[[int], int]:

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from cdi_async.images.chunks import CHUNK, SECTOR, Reader
 from cdi_async.images.errors import SourceError
-from cdi_async.images.formats import headers, raw, sniff
+from cdi_async.images.formats import gpt, headers, raw, sniff
 from cdi_async.images.formats.compression import decompressed
 from cdi_async.images.formats.qcow2 import layout
 from cdi_async.images.threads import Crew, in_thread
 
 
 def _raw_size(reader: Reader, fd: int | None) -> int:
+    promised = gpt.partitions_end(reader)
     if fd is not None:
         length = os.lseek(fd, 0, os.SEEK_END)
         last = os.pread(fd, SECTOR, max(0, length - SECTOR))
@@ -20,17 +21,19 @@ def _raw_size(reader: Reader, fd: int | None) -> int:
         for chunk in reader:
             last = (last + bytes(chunk[-SECTOR:]))[-SECTOR:]
         length = reader.position
-    return length - SECTOR if raw.is_fixed_vhd_footer(last, length - SECTOR) else length
+    return raw.disk_size(length, last, promised)
 
 
-def _measure(path: Path, archive: bool, crew: Crew) -> int:
+def _measure(path: Path, archive: bool, verbatim: bool, crew: Crew) -> int:
     with path.open("rb", buffering=0) as file:
+        if verbatim:
+            return file.seek(0, os.SEEK_END)
         try:
             reader, compressions = decompressed(Reader(iter(lambda: file.read(CHUNK), b"")), crew)
             if archive:
                 from cdi_async.images.formats import tar
 
-                sniff.refuse_non_content(reader)
+                sniff.require_tar(reader)
                 return sum(4096 + entry.size for entry in tar.entries(reader))
             match name := sniff.format_of(reader):
                 case "raw":
@@ -42,13 +45,14 @@ def _measure(path: Path, archive: bool, crew: Crew) -> int:
             crew.dismiss()
 
 
-async def virtual_size(path: Path, *, archive: bool = False) -> int:
+async def virtual_size(path: Path, *, archive: bool = False, verbatim: bool = False) -> int:
     """The size of the raw disk in a local image, or about the room that an archive's files take.
 
-    Headers tell it at once. Compressed raw disks and archives have none, so they are read through.
+    Headers tell it at once. Compressed raw disks and archives have none, so they are read through. With `verbatim`, as
+    on a target, it is the size of the file itself.
     """
     crew = Crew()
     try:
-        return await in_thread(lambda: _measure(path, archive, crew), crew.stopped.set)
+        return await in_thread(lambda: _measure(path, archive, verbatim, crew), crew.stopped.set)
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -13,19 +13,20 @@ import anyio
 import msgspec
 
 from cdi_async.images.allocator import reuse_freed_chunks
-from cdi_async.images.checksum import parse_checksum, verified
+from cdi_async.images.checksum import Digest, parse_checksum, verified
 from cdi_async.images.chunks import MIB, Chunk, Reader
+from cdi_async.images.container_disk import NO_DISK
 from cdi_async.images.errors import (
     ChecksumError,
     InvalidImageError,
+    NotADiskError,
     RestartError,
     SettingError,
     SourceError,
     StoppedError,
-    WebPageError,
 )
 from cdi_async.images.formats import raw, sniff
-from cdi_async.images.formats.compression import decompressed
+from cdi_async.images.formats.compression import decompressed, without_encodings
 from cdi_async.images.formats.job import Job
 from cdi_async.images.formats.qcow2 import stream as qcow2
 from cdi_async.images.sources.base import Source, Stream
@@ -73,10 +74,10 @@ class _Request(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _Transfer:
-    """One stream on its way to the target."""
+    """One stream on its way to the target. `later` are the source's streams after it."""
 
-    def __init__(self, stream: Stream, request: _Request) -> None:
-        self._stream, self._request = stream, request
+    def __init__(self, stream: Stream, later: Iterator[Stream], request: _Request) -> None:
+        self._stream, self._later, self._request = stream, later, request
         self._loop = asyncio.get_running_loop()
         self._pipe = Pipe()
         self._crew = Crew(request.threads)
@@ -94,6 +95,16 @@ class _Transfer:
             imported = await in_thread(self._work, self._stop)
         self._report()
         return imported
+
+    async def search(self) -> None:
+        """Only look through the stream, since the image was found in an earlier one."""
+        async with background() as self._tasks:
+            self._tasks.start_soon(self._pipe.fill, self._counted())
+            await in_thread(self._search, self._stop)
+
+    async def _search_later_streams(self) -> None:
+        for stream in self._later:
+            await _Transfer(stream, self._later, self._request).search()
 
     async def _counted(self) -> AsyncIterator[Chunk]:
         async for chunk in self._stream.chunks:
@@ -159,6 +170,8 @@ class _Transfer:
 
     def _received(self) -> None:
         self._verify()
+        if self._stream.find_image:
+            self._on_loop(self._search_later_streams)
         self._is_received = True
         if self._request.on_received:
             self._on_loop(self._request.on_received)
@@ -171,11 +184,25 @@ class _Transfer:
             self._readers.append(reader)
         return reader
 
-    def _open_content(self, *, verbatim: bool = False) -> tuple[Reader, list[str]] | None:
+    def _open_stream(self) -> tuple[Reader, list[str]]:
+        """The stream without its Content-Encoding. A checksum may be of that, or of the bytes as they were sent."""
         chunks: Iterable[Chunk] = self._pipe
-        for checksum in self._checksums:
-            chunks = verified(chunks, checksum)
-        reader = self._enter(Reader(chunks, self._stream.length))
+        if not self._stream.encodings:
+            for checksum in self._checksums:
+                chunks = verified(chunks, checksum)
+            return self._enter(Reader(chunks, self._stream.length)), []
+        as_sent = {checksum: Digest(checksum) for checksum in self._checksums}
+        for digest in as_sent.values():
+            chunks = digest.of(chunks)
+        sent = self._enter(Reader(chunks, self._stream.length))
+        decoded, encodings = without_encodings(sent, self._stream.encodings, self._crew)
+        chunks = decoded
+        for checksum, digest in as_sent.items():
+            chunks = verified(chunks, checksum, digest)
+        return self._enter(Reader(chunks, decoded.length)), encodings
+
+    def _open_content(self, *, verbatim: bool = False) -> tuple[Reader, list[str]] | None:
+        reader, encodings = self._open_stream()
         if self._stream.find_image:
             image = self._stream.find_image(self._enter(decompressed(reader, self._crew)[0]))
             if image is None:
@@ -183,9 +210,16 @@ class _Transfer:
                 return None
             reader = self._enter(image)
         if verbatim:
-            return reader, []
+            return reader, encodings
         reader, compressions = decompressed(reader, self._crew)
-        return self._enter(reader), compressions
+        return self._enter(reader), encodings + compressions
+
+    def _search(self) -> None:
+        try:
+            self._open_content()
+        finally:
+            self._stop()
+            self._crew.dismiss()
 
     def _work(self) -> Imported | None:
         target = self._request.target
@@ -201,7 +235,7 @@ class _Transfer:
     def _blame_checksum(self, error: InvalidImageError) -> None:
         """Damage in transit is better told as a mismatch, if little is left to download to find that out."""
         length = self._stream.length
-        if not self._checksums or isinstance(error, WebPageError) or not self._readers or self._is_received:
+        if not self._checksums or isinstance(error, NotADiskError) or not self._readers or self._is_received:
             return
         if length is not None and length - self._done_bytes <= _DIAGNOSIS_BYTES:
             self._crew.dismiss()
@@ -218,7 +252,7 @@ class _Transfer:
             if not (content := self._open_content()):
                 return None
             reader, compressions = content
-            sniff.refuse_non_content(reader)
+            sniff.require_tar(reader, self._stream.secrets)
             tar.unpack(reader, tree)
             self._received()
             self._crew.check()
@@ -242,7 +276,9 @@ class _Transfer:
                 read_at=self._read_at if is_bare and self._stream.read_at else None,
                 local_fd=self._stream.local_fd if is_bare else None,
             )
-            match name := "raw" if target.verbatim else sniff.format_of(reader):
+            match name := "raw" if target.verbatim else sniff.format_of(reader, self._stream.secrets):
+                case "raw" if target.verbatim:
+                    virtual_size = raw.copy(job)
                 case "raw":
                     virtual_size = raw.convert(job)
                 case "qcow2":
@@ -263,10 +299,11 @@ class _Transfer:
 
 async def _attempt(source: Source, request: _Request) -> Imported:
     async with source.open() as streams:
-        for stream in streams:
-            if imported := await _Transfer(stream, request).run():
+        later = iter(streams)
+        for stream in later:
+            if imported := await _Transfer(stream, later, request).run():
                 return imported
-    raise InvalidImageError("Failed to find VM disk image file in the container image. It must lie under /disk/.")
+    raise InvalidImageError(f"{NO_DISK} It must lie under /disk/.")
 
 
 def _default_spool(target: Target) -> Spool:
@@ -289,7 +326,8 @@ async def import_image(
     nothing partial behind.
 
     spool: for images that cannot be converted as they arrive. Default: beside a file, else the temporary directory.
-    checksum: `sha256:<hex>` or the like, over the source's bytes before decompression.
+    checksum: `sha256:<hex>` or the like, over the source's bytes before decompression, with or without a
+        Content-Encoding.
     threads: default: what the container's CPU and memory limits allow.
     on_progress: called on the event loop a few times a second, and at the end.
     on_received: called on the event loop, once, when all the data has arrived and passed every check that comes before

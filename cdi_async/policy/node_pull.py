@@ -17,8 +17,8 @@ b={BUSYBOX}
 trap 'exit 0' TERM
 cd {SHARED_DIRECTORY} && $b mkdir -p www || exit 1
 $b env > environment
-$b find -L /disk -type f > files
-[ "$($b wc -l < files)" -eq 1 ] && $b ln -sf "$($b cat files)" www/disk
+$b find -L /disk -type f -size +0 -exec $b stat -L -c '%d-%i %n' '{{}}' + > files
+while read -r inode path; do $b ln -sf "$path" "www/$inode"; done < files
 $b httpd -c /dev/null -p {NODE_PULL_ADDRESS} -h www || exit 1
 : > ready
 until [ -e done ]; do $b sleep 1 & wait; done
@@ -35,5 +35,5 @@ def node_selector(notes: Mapping[str, str]) -> dict[str, str]:
 
 
 def disk_server(notes: Mapping[str, str]) -> Program:
-    """Offers the image's one disk to the importer beside it, until that has made the file `done`."""
+    """Offers the files under /disk, by their inodes, to the importer beside it, until that has made the file `done`."""
     return Program(name="server", image=image_of(notes), command=(BUSYBOX, "sh", "-c", _SERVE), mounts=(SHARED,))

@@ -1,6 +1,7 @@
 """The importer: one image, from its origin onto a volume."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import anyio
 
 from cdi_async import images
+from cdi_async.images import container_disk
 from cdi_async.policy.protocol import NODE_PULL_ADDRESS, SHARED_DIRECTORY, ImportJob, Outcome, Result
 from cdi_async.workers import job as common
 
@@ -56,8 +58,9 @@ async def _import(job: ImportJob) -> tuple[images.Imported, Mapping[str, str]]:
 
     environment = None
     if origin.kind == "node":
-        environment = await _pulled_image(Path(SHARED_DIRECTORY))
-        source: images.Source = HttpSource(f"http://{NODE_PULL_ADDRESS}/disk", network=Network(proxy_variables={}))
+        urls, environment = await _pulled_image(Path(SHARED_DIRECTORY))
+        direct = Network(proxy_variables={})
+        source = await container_disk.disk_among({path: HttpSource(url, network=direct) for path, url in urls.items()})
     else:
         source = source_of(origin)
     imported = await images.import_image(
@@ -70,18 +73,21 @@ async def _import(job: ImportJob) -> tuple[images.Imported, Mapping[str, str]]:
     return imported, environment or imported.environment
 
 
-async def _pulled_image(shared: Path) -> dict[str, str]:
-    """Wait, however long the kubelet takes, for the container that serves the image. Returns its environment."""
+async def _pulled_image(shared: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """Wait, however long the kubelet takes, for the container that serves the image.
+
+    Returns the URLs of the files under /disk, by one path each, and the image's environment.
+    """
     while not (shared / "ready").exists():  # noqa: ASYNC110
         await anyio.sleep(0.05)
-    files = (shared / "files").read_text(errors="replace").splitlines()
-    if len(files) != 1:
+    paths = dict(re.findall(r"^(\d+-\d+) (.+)", (shared / "files").read_text(errors="replace"), re.MULTILINE))
+    if not paths:
         raise images.InvalidImageError(
-            "Failed to find VM disk image file in the container image. "
-            f"It must have exactly one file under /disk that user 107 can read, and has {len(files)}."
+            f"{container_disk.NO_DISK} It must lie under /disk/, where user 107 can read it."
         )
+    urls = {path: f"http://{NODE_PULL_ADDRESS}/{inode}" for inode, path in paths.items()}
     lines = (shared / "environment").read_text(errors="replace").splitlines()
-    return {name: value for name, _, value in (line.partition("=") for line in lines)}
+    return urls, {name: value for name, _, value in (line.partition("=") for line in lines)}
 
 
 def release_disk_server() -> None:

@@ -1,7 +1,9 @@
 """Imports from real servers into a `restricted` namespace, judged by the bytes on the volume."""
 
 import hashlib
+import json
 import lzma
+import tarfile
 
 import pytest
 
@@ -10,7 +12,7 @@ from tests.e2e.harness.disks import assert_holds, make_disk
 from tests.e2e.harness.imports import backing, condition, container_disk, http, pvc
 from tests.e2e.harness.sources import LOGIN, PASSWORD, SECRET_HEADER, Authority
 from tests.e2e.harness.volumes import MIB
-from tests.support.disks import tar
+from tests.support.disks import entry, tar
 
 NOTE = "cdi.kubevirt.io/storage."
 PREFERENCE = ["INSTANCETYPE_KUBEVIRT_IO_DEFAULT_PREFERENCE=fedora"]
@@ -20,6 +22,16 @@ def images(directory, *formats, **options):
     """The same disk in each format, and then the bytes that a guest would see."""
     made = [make_disk(directory, each, **options) for each in formats]
     return *(path.read_bytes() for path, _ in made), made[0][1]
+
+
+def push_layers(registry, repository, layers):
+    """An image of these tar archives, lowest first, with the tag 1."""
+    oci = "application/vnd.oci.image"
+    blobs = [registry._blob(repository, f"{oci}.layer.v1.tar", layer) for layer in layers]
+    rootfs = {"type": "layers", "diff_ids": [blob["digest"] for blob in blobs]}
+    config = json.dumps({"os": "linux", "architecture": registry.architecture(), "rootfs": rootfs}).encode()
+    fields = {"config": registry._blob(repository, f"{oci}.config.v1+json", config), "layers": blobs}
+    registry._manifest(repository, "1", f"{oci}.manifest.v1+json", fields)
 
 
 def test_a_web_server(imports, cluster, namespace, volumes, uploads, web, authority, tmp_path):
@@ -106,6 +118,38 @@ def test_object_stores_and_registries(imports, cluster, web, object_store, regis
     for name in ("plain", "by-node"):
         assert imports.get(name)["metadata"]["labels"]["instancetype.kubevirt.io/default-preference"] == "fedora"
     eventually(lambda: not imports.names("pods"), "the importers to go")
+
+
+def test_only_a_disk_is_taken_unless_raw_is_asked_for(imports, cluster, namespace, web, registry, tmp_path):
+    qcow2, raw = images(tmp_path, "qcow2")
+    imports.configure(config={"insecureRegistries": [registry.plain]})
+    ova = tar(("vm.ovf", b"<Envelope/>"), ("vm.qcow2", qcow2))
+    url, sums = web.put("vm.ova", ova), b"0123abcd  vm disk.qcow2\n"
+    link = entry("disk/latest", tarfile.SYMTYPE, linkname="vm disk.qcow2")
+    layers = {
+        "summed": [tar(("disk/vm disk.qcow2", qcow2), link), tar(("disk/SHA256SUMS", sums), ("disk/.keep", b""))],
+        "double": [tar(("disk/a.qcow2", qcow2)), tar(("disk/b.raw", raw))],
+    }
+    for name, its_layers in layers.items():
+        push_layers(registry, f"disks/{name}", its_layers)
+        cluster.apply(
+            imports.data_volume(f"{name}-pod", container_disk(f"{registry.plain}/disks/{name}:1")),
+            imports.data_volume(f"{name}-node", container_disk(f"{registry.local}/disks/{name}:1", pullMethod="node")),
+        )
+    cluster.apply(
+        imports.data_volume("ova", http(url)),
+        imports.data_volume("as-is", http(url), annotations={f"{NOTE}import.format": "raw"}),
+        imports.data_volume("misspelt", http(url), annotations={f"{NOTE}import.format": "rwa"}),
+    )
+
+    imports.holds("as-is", ova)
+    imports.says("ova", "Error", "Invalid format ova", "import.format: raw")
+    imports.says("misspelt", "Error", "cannot be 'rwa'")
+    for method in ("pod", "node"):
+        imports.holds(f"summed-{method}", raw)
+        imports.says(f"double-{method}", "Error", "more than one disk", "a.qcow2", "b.raw")
+    cluster.kubectl("annotate", "pvc", "ova", "-n", namespace, f"{NOTE}import.format=raw")
+    imports.holds("ova", ova)
 
 
 def test_one_authority_for_the_cluster(imports, cdi, cluster, web, object_store, registry, authority, tmp_path):

@@ -3,8 +3,10 @@
 import errno
 import io
 import random
+import struct
 import subprocess
 import tarfile
+import zlib
 
 from cdi_async.images import FileTarget, StreamSource, import_image
 
@@ -19,6 +21,16 @@ def disk(size=2 * MIB, seed=0):
         parts.append(rng.choice([rng.randbytes(count), bytes(count), (b"%d disk " % count * count)[:count]]))
         length += count
     return b"".join(parts)[: size - 3] + b"end"
+
+
+def gpt_disk(size=256 * KIB, sector=512):
+    """It has one partition, which ends with the disk, and no backup table."""
+    table = struct.pack("<16s16xQQ", b"type", 40, size // sector - 1).ljust(128 * 128, b"\0")
+    fields = struct.pack("<52xQIII", 2, 128, 128, zlib.crc32(table))
+    start = b"EFI PART" + struct.pack("<II", 0x10000, 92)
+    header = start + struct.pack("<I", zlib.crc32(start + bytes(4) + fields)) + fields
+    mbr = (bytes(450) + b"\xee").ljust(510, b"\0") + b"\x55\xaa"
+    return (mbr.ljust(sector, b"\0") + header.ljust(sector, b"\0") + table).ljust(size, b"\1")
 
 
 def tool(*command, stdin=None):

@@ -1,6 +1,7 @@
 """`cdi-async import`: an image onto a local file or device, with no cluster."""
 
 import gc
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,11 @@ import typer
 from cdi_async.cli import logs, process
 from cdi_async.cli.logs import Level
 from cdi_async.cli.options import LogLevel, parse_size
+
+
+class Format(StrEnum):
+    AUTO = "auto"
+    RAW = "raw"
 
 
 def import_disk(
@@ -32,6 +38,12 @@ def import_disk(
         str | None, typer.Option(metavar="sha256:HEX", help="Of SOURCE as it is downloaded. Also md5, sha1, sha512.")
     ] = None,
     archive: Annotated[bool, typer.Option("--archive", help="SOURCE is a tar archive of files.")] = False,
+    image_format: Annotated[
+        Format,
+        typer.Option(
+            "--format", case_sensitive=False, help="raw: write SOURCE's bytes as they are, whatever they are."
+        ),
+    ] = Format.AUTO,
     preallocate: Annotated[bool, typer.Option("--preallocate", help="Allocate the whole disk, zeros too.")] = False,
     spool_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For images that need a spool. Default: beside DEST, or $TMPDIR.")
@@ -71,6 +83,7 @@ def import_disk(
         size=size,
         force=force,
         archive=archive,
+        verbatim=image_format is Format.RAW,
         preallocate=preallocate,
         checksum=checksum,
         spool=spool_dir,

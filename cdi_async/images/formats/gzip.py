@@ -1,4 +1,4 @@
-"""Members of a gzip file, inflated by ISA-L."""
+"""Members of a gzip file, and deflate streams, inflated by ISA-L."""
 
 from collections.abc import Iterator
 from typing import cast
@@ -6,7 +6,7 @@ from typing import cast
 from isal import igzip_lib
 
 from cdi_async.images.chunks import KIB, Chunk, Reader
-from cdi_async.images.formats.compression import decode
+from cdi_async.images.formats.decoding import decode
 
 IsalError = cast(type[Exception], igzip_lib.IsalError)  # Its stub calls it an instance.
 
@@ -32,3 +32,12 @@ def member(reader: Reader) -> Iterator[Chunk]:
     _skip_header(reader)
     decoder = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP_NO_HDR_VER)
     yield from decode(reader, "gzip", decoder, IsalError)
+
+
+def deflated(reader: Reader) -> Iterator[Chunk]:
+    """HTTP's deflate is a zlib stream, but some servers leave out its header and checksum."""
+    header = int.from_bytes(reader.peek(2))
+    is_zlib = header & 0x8F20 == 0x0800 and header % 31 == 0
+    reader.skip(2 if is_zlib else 0)
+    flag = igzip_lib.DECOMP_ZLIB_NO_HDR_VER if is_zlib else igzip_lib.DECOMP_DEFLATE
+    yield from decode(reader, "deflate", igzip_lib.IgzipDecompressor(flag=flag), IsalError)

@@ -2,12 +2,13 @@
 
 import re
 import struct
+from contextlib import suppress
 from uuid import UUID
 
 from cdi_async.images.chunks import KIB, MIB, SECTOR, Reader
 from cdi_async.images.errors import InvalidImageError, TruncatedError
 
-HEAD_BYTES = 2 * MIB
+HEAD_BYTES = 4 * MIB  # With the metadata of a VHDX, where Hyper-V and qemu-img put it.
 _FLATTEN = "Make one self-contained image of it with qemu-img convert."
 _SELF_CONTAINED_VMDK = ("monolithicsparse", "streamoptimized")
 _DIFFERENCING_VHD = 4
@@ -15,6 +16,8 @@ _STANDALONE_VDI = (1, 2)  # Dynamic and static.
 _VHDX_REGIONS = 192 * KIB
 _VHDX_TABLE = 64 * KIB
 _VHDX_METADATA = UUID("8b7ca206-4790-4b9a-b8fe-575f050f886e").bytes_le
+_VHDX_PARAMETERS = UUID("caa16737-fa36-4d43-b3b6-33f0aa44e76b").bytes_le
+_VHDX_HAS_PARENT = 2 << 32
 _VHDX_DISK_SIZE = UUID("2fa54224-cd1b-4876-b211-5dbed83bf4b8").bytes_le
 
 
@@ -65,11 +68,14 @@ def stated_size(name: str, head: bytes) -> int | None:
             if int.from_bytes(head[60:64]) == _DIFFERENCING_VHD:
                 raise other_files_error("a differencing VHD")
             return int.from_bytes(head[48:56])
-    return None  # A VHDX keeps its size and its parent deep inside, and qemu-img opens none that has a parent.
+        case "vhdx":
+            with suppress(TruncatedError):  # Its metadata may lie further in. qemu-img opens none that has a parent.
+                vhdx_size(Reader([head]))
+    return None
 
 
 def vhdx_size(reader: Reader) -> int:
-    """Follow the region table to the metadata table, and that to the disk's size."""
+    """Follow the region table to the metadata table, and that to the disk's size. A differencing disk is refused."""
 
     def field(table: bytes, key: bytes, size: int) -> int:
         if (at := table.find(key)) < 0:
@@ -81,5 +87,9 @@ def vhdx_size(reader: Reader) -> int:
         return reader.read(size, "vhdx image")
 
     metadata = field(read(_VHDX_REGIONS, _VHDX_TABLE), _VHDX_METADATA, 8)
-    item = field(read(metadata, _VHDX_TABLE), _VHDX_DISK_SIZE, 4)
-    return int.from_bytes(read(metadata + item, 8), "little")
+    table = read(metadata, _VHDX_TABLE)
+    places = sorted((field(table, key, 4), key) for key in (_VHDX_PARAMETERS, _VHDX_DISK_SIZE))
+    items = {key: int.from_bytes(read(metadata + offset, 8), "little") for offset, key in places}
+    if items[_VHDX_PARAMETERS] & _VHDX_HAS_PARENT:
+        raise other_files_error("a differencing VHDX")
+    return items[_VHDX_DISK_SIZE]

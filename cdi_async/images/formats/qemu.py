@@ -22,7 +22,8 @@ from cdi_async.images.formats.job import Job
 from cdi_async.images.spool import open_spool
 from cdi_async.images.threads import Crew
 
-_DRIVERS = {"vhd": "vpc"}
+_VHD_CREATOR = 28
+_SIZED_BY_GEOMETRY = (b"vpc ", b"qemu")
 _INSPECT_SECONDS = 30
 _MAP_SECONDS = 600
 _INSPECT_MEMORY = f"--as={1024 * MIB}"
@@ -50,7 +51,11 @@ def _path(fd: int) -> str:
 
 
 def _source(name: str, fd: int) -> str:
-    return f"driver={_DRIVERS.get(name, name)},file.driver=file,file.locking=off,file.filename={_path(fd)}"
+    driver = name
+    if name == "vhd":  # Left to itself, an older qemu-img goes by the geometry for every creator that it does not know.
+        by_geometry = os.pread(fd, 4, _VHD_CREATOR) in _SIZED_BY_GEOMETRY
+        driver = f"vpc,force_size_calc={'chs' if by_geometry else 'current_size'}"
+    return f"driver={driver},file.driver=file,file.locking=off,file.filename={_path(fd)}"
 
 
 def _failure(name: str, status: int, complaint: str) -> Exception:

@@ -4,18 +4,26 @@ import struct
 
 from cdi_async.images.chunks import KIB, SECTOR, Chunk, Reader
 from cdi_async.images.errors import TooLargeError, TruncatedError
+from cdi_async.images.formats import gpt, signatures, sniff
 from cdi_async.images.formats.job import Job
 
 _ISO_DESCRIPTOR = 32 * KIB
 _FIXED_VHD = 2
 
 
-def is_fixed_vhd_footer(sector: bytes, disk_size: int) -> bool:
-    if len(sector) != SECTOR or not sector.startswith(b"conectix"):
-        return False
-    size, _, kind, checksum = struct.unpack_from(">QIII", sector, 48)
-    intact = checksum == ~(sum(sector) - sum(sector[64:68])) & 0xFFFFFFFF
-    return bool(intact and kind == _FIXED_VHD and 0 < size <= disk_size)
+def disk_size(length: int, last_sector: bytes, partitions_end: int) -> int:
+    """How much of a file that starts like a raw disk is the disk. Some things show only at its end."""
+    if signature := signatures.by_trailer(last_sector):
+        raise sniff.refusal(signature)
+    if len(last_sector) == SECTOR and last_sector.startswith(b"conectix"):
+        size, _, kind, checksum = struct.unpack_from(">QIII", last_sector, 48)
+        if checksum == ~(sum(last_sector) - sum(last_sector[64:68])) & 0xFFFFFFFF:
+            length -= SECTOR
+            if kind != _FIXED_VHD or not 0 < size <= length:
+                raise sniff.refusal(signatures.Signature("vhd without its start", signatures.Kind.PART))
+    if length < partitions_end:
+        raise sniff.cut_short(length, partitions_end)
+    return length
 
 
 def _iso_size(reader: Reader) -> int:
@@ -27,11 +35,24 @@ def _iso_size(reader: Reader) -> int:
     return int.from_bytes(blocks[4:]) * int.from_bytes(block_size[2:])
 
 
+def copy(job: Job) -> int:
+    """Write every byte as it is."""
+    reader, disk = job.reader, job.disk
+    disk.require(reader.length or 0)
+    sniff.refuse_empty(reader)
+    for chunk in reader:
+        disk.write(reader.position - len(chunk), chunk)
+    job.received()
+    return reader.position
+
+
 def convert(job: Job) -> int:
     reader, disk = job.reader, job.disk
     if reader.length and reader.length - SECTOR > disk.room:
         raise TooLargeError(reader.length, disk.room)
-    promised = _iso_size(reader)
+    promised, partitions_end = _iso_size(reader), gpt.partitions_end(reader)
+    if reader.length and reader.length < partitions_end:
+        raise sniff.cut_short(reader.length, partitions_end)
     disk.require(promised, exact=False)
     size = 0
     held: Chunk = b""  # The latest chunk waits, since its last sector may be a footer.
@@ -44,8 +65,7 @@ def convert(job: Job) -> int:
             disk.write(size, held)
             size += len(held)
             held = chunk
-    if is_fixed_vhd_footer(bytes(held[-SECTOR:]), reader.position - SECTOR):
-        held = held[:-SECTOR]
+    held = held[: disk_size(reader.position, bytes(held[-SECTOR:]), partitions_end) - size]
     size += len(held)
     if size < promised:
         raise TruncatedError("ISO image")

@@ -15,7 +15,7 @@ import msgspec
 
 from cdi_async.images.chunks import KIB, MIB, ZEROS, Chunk, Reader, is_zero
 from cdi_async.images.errors import TruncatedError
-from cdi_async.images.formats.compression import MAX_WINDOW, damaged, decode
+from cdi_async.images.formats.decoding import MAX_WINDOW, damaged, decode
 from cdi_async.images.threads import Crew
 
 _WHAT = "xz stream"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import zstandard
 
 from cdi_async.images.chunks import CHUNK, Chunk, Reader
-from cdi_async.images.formats.compression import MAX_WINDOW, damaged, window_too_large
+from cdi_async.images.formats.decoding import MAX_WINDOW, damaged, window_too_large
 
 _WHAT = "zstd stream"
 _MAX_HEADER = 18

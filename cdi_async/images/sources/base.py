@@ -23,7 +23,10 @@ class Stream(msgspec.Struct, frozen=True, kw_only=True):
     read_at: Callable[[int, int], Awaitable[bytes | None]] | None = None  # Offset and size; None if it will not.
     local_fd: int | None = None
     checksum: str | None = None  # One that the source itself vouches for.
-    # Finds the image in the decompressed stream, in a thread. None: it is not in this one.
+    encodings: tuple[str, ...] = ()  # Compressions that a server says it has applied, in that order.
+    secrets: tuple[str, ...] = ()  # What the server was told, and an error that quotes the stream must not show.
+    # Finds the image in the decompressed stream, in a thread. None: it is not in this one. Once it is found, the
+    # streams that are left are searched too, so that this can refuse a second image.
     find_image: Callable[[Reader], Reader | None] | None = None
     environment: Mapping[str, str] = {}
 

@@ -29,6 +29,32 @@ logger = logging.getLogger(__name__)
 
 ETAG, MODIFIED, OBJECT_VERSION = "etag", "modified", "version"
 
+_ENCODINGS = ("gzip", "deflate", "zstd", "xz", "bzip2")
+_NO_ENCODING = ("", "identity", "none", "binary", "utf-8", "utf8", "aws-chunked")  # As uploaders label plain objects.
+_MAX_ENCODINGS = 2
+_PUBLIC_HEADERS = ("host", "user-agent", "accept", "accept-encoding")
+
+
+def _encodings(response: Response) -> tuple[str, ...]:
+    names = ",".join(response.headers.getall("Content-Encoding", ())).lower().split(",")
+    return tuple(name for each in names if (name := each.strip().removeprefix("x-")) not in _NO_ENCODING)
+
+
+def _supported_encodings(response: Response) -> tuple[str, ...]:
+    encodings = _encodings(response)
+    if len(encodings) > _MAX_ENCODINGS or not set(encodings).issubset(_ENCODINGS):
+        raise SourceError(
+            f"{shown(response.url)} answered with the Content-Encoding {', '.join(encodings)[:50]!r}, which is not "
+            f"supported. Have the server send the file as it is, or with one of {', '.join(_ENCODINGS)}."
+        )
+    return encodings
+
+
+def _secrets(response: Response) -> tuple[str, ...]:
+    """The words of the request that may be secret."""
+    sent = [value for name, value in response.request_info.headers.items() if name.lower() not in _PUBLIC_HEADERS]
+    return tuple(re.findall(r"[^\s;,=]{4,}", " ".join((*sent, *response.url.query.values()))))
+
 
 def _strong_etag(headers: Mapping[str, str]) -> str | None:
     etag = headers.get("ETag")
@@ -116,6 +142,7 @@ class Download:
         self._settled_url = url  # Where the redirects ended, so that everything comes from one server.
         self._mark: tuple[str, str] | None = None  # The header that names the version, and its value.
         self._length: int | None = None
+        self._encodings: tuple[str, ...] = ()
 
     async def _start(self) -> Response:
         response = self._response = await self._client.retrying(
@@ -125,7 +152,7 @@ class Download:
             raise HttpStatusError(f"{shown(response.url)} answered HTTP {response.status}, not 200.", response.status)
         if self._pin and validator_of(response) not in (self._pin, None):
             raise VersionGoneError(f"{shown(self._url)} has changed since its version was looked up. Look again.")
-        self._settled_url, self._length = response.url, response.content_length
+        self._settled_url, self._length, self._encodings = response.url, response.content_length, _encodings(response)
         name = "ETag" if _strong_etag(response.headers) else "Last-Modified"
         self._mark = (name, response.headers[name]) if name in response.headers else None
         return response
@@ -152,7 +179,7 @@ class Download:
         same = not self._mark or response.headers.get(self._mark[0], self._mark[1]) == self._mark[1]
         if response.status == 206 and same and span and int(span[1]) == start:
             total = self._length if span[2] == "*" else int(span[2])
-            if self._length in (None, total):
+            if self._length in (None, total) and _encodings(response) == self._encodings:
                 self._settled_url, self._length = response.url, total
                 return response
         response.close()
@@ -212,7 +239,13 @@ class Download:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Stream]:
         try:
-            await self._start()
-            yield Stream(chunks=self.chunks(), length=self._length, read_at=self.read_at)
+            response = await self._start()
+            yield Stream(
+                chunks=self.chunks(),
+                length=self._length,
+                read_at=self.read_at,
+                encodings=_supported_encodings(response),
+                secrets=_secrets(response),
+            )
         finally:
             self.close()

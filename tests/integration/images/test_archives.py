@@ -52,6 +52,36 @@ async def test_sparse_files_stay_sparse(tmp_path, out, form):
     assert allocated(out / "sparse") < MIB
 
 
+async def test_a_sparse_file_with_a_size_record_is_read_as_gnu_tar_does(tmp_path, out):
+    data = disk(MIB)
+    stored = (b"2\n%d\n%d\n%d\n0\n" % (MIB // 2, MIB, 2 * MIB)).ljust(512, b"\0") + data
+    sparse = {"major": "1", "minor": "0", "name": "disk.raw", "realsize": str(2 * MIB)}
+    fields = {f"GNU.sparse.{key}": value for key, value in sparse.items()} | {"size": str(len(stored))}
+    archive = tar((entry("GNUSparseFile.1/disk.raw", pax_headers=fields), stored), ("next", bytes(512)))
+    tool("tar", "-xC", tmp_path, stdin=archive)
+    await unpack(archive, out)
+    assert names(out) == ["disk.raw", "next"]
+    for name in names(out):
+        assert (out / name).read_bytes() == (tmp_path / name).read_bytes()
+
+
+REFUSED = {
+    "data after its end marker": tar(("a", b"1")) + tar(("b", b"2")),
+    "a name of over 4096 characters": tar(("a/" * 200_000 + "a", b"")),
+    "which starts 'b/b/": tar(entry("a", tarfile.LNKTYPE, linkname="b/" * 200_000)),
+    "a header is out of range": tar(entry("a", pax_headers={"comment": "1" * 10_000})),
+    "its format is zip": b"PK\3\4",
+    "in place of an archive: 'Not Found'": b"Not Found",
+}
+
+
+@pytest.mark.parametrize(("cause", "content"), REFUSED.items(), ids=REFUSED)
+async def test_a_refusal_names_its_cause(out, cause, content):
+    with pytest.raises(InvalidImageError, match=cause):
+        await unpack(content, out)
+    assert names(out) == []
+
+
 ESCAPES = {
     "dots": lambda victim: [("a/../../../victim", b"x")],
     "an absolute name": lambda victim: [(str(victim), b"x")],
@@ -61,6 +91,12 @@ ESCAPES = {
         entry("loop", tarfile.SYMTYPE, linkname="loop"),
         entry("far", tarfile.SYMTYPE, linkname=str(victim.parent)),
         entry("l", tarfile.SYMTYPE, linkname="loop/../far"),
+        ("l/victim", b"x"),
+    ],
+    "through a link that has changed": lambda victim: [
+        entry("l", tarfile.SYMTYPE, linkname="."),
+        ("l/first", b"x"),
+        entry("l", tarfile.SYMTYPE, linkname=str(victim.parent)),
         ("l/victim", b"x"),
     ],
     "a hard link": lambda victim: [entry("l", tarfile.LNKTYPE, linkname=str(victim)), ("l", b"x")],

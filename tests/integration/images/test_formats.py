@@ -2,6 +2,7 @@ import gzip
 import os
 import random
 import struct
+from uuid import UUID
 
 import pytest
 
@@ -10,6 +11,7 @@ from cdi_async.images import (
     FileSource,
     FileTarget,
     InvalidImageError,
+    NotADiskError,
     Spool,
     SpoolFullError,
     TooLargeError,
@@ -18,7 +20,7 @@ from cdi_async.images import (
     import_image,
     virtual_size,
 )
-from tests.support.disks import KIB, MIB, converted, disk, imported, no_space, stream, tool
+from tests.support.disks import KIB, MIB, converted, disk, gpt_disk, imported, no_space, stream, tar, tool
 
 DATA = disk(2 * MIB)
 FORMATS = {
@@ -111,13 +113,76 @@ async def test_a_web_page_is_not_a_disk(out, page):
             await imported(content, out)
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"), [(b"", "empty"), (gzip.compress(b"", mtime=0), "empty"), (b"PK\3\4x", "zip")]
-)
+@pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (gzip.compress(b"", mtime=0), "empty")])
 async def test_what_is_no_disk_is_refused(out, content, cause):
     with pytest.raises(InvalidImageError, match=cause):
         await imported(content, out)
     assert not list(out.iterdir())
+
+
+NO_DISKS = {
+    "format tar": tar(("disk.raw", DATA[: 64 * KIB])),
+    "A text of 10 bytes": b"Not Found\n",
+    "format dmg": gpt_disk() + (b"koly" + struct.pack(">II", 4, 512)).ljust(512, b"\0"),
+    "format Macrium Reflect": DATA[: 64 * KIB] + b"MACRIUM_FILE",
+    "only its first part: it has 131072 bytes": gpt_disk()[: 128 * KIB],
+    "has a partition that ends at 262144": gpt_disk(sector=4 * KIB)[:-512],
+}
+
+
+@pytest.mark.parametrize(("cause", "content"), NO_DISKS.items(), ids=NO_DISKS)
+async def test_a_refusal_holds_beneath_a_compression_and_yields_to_verbatim(tmp_path, out, cause, content):
+    for image in (content, gzip.compress(content, 1)):
+        (path := tmp_path / "image").write_bytes(image)
+        for attempt in (lambda path: imported(FileSource(path), out), virtual_size):
+            with pytest.raises(NotADiskError, match=cause):
+                await attempt(path)
+        assert not list(out.iterdir())
+        await import_image(stream(image), FileTarget(tmp_path / "as-is", "replace", verbatim=True))
+        assert (tmp_path / "as-is").read_bytes() == image
+        assert await virtual_size(path, verbatim=True) == len(image)
+
+
+@pytest.mark.parametrize("name", ["qcow2", "vhd, fixed"])
+async def test_verbatim_converts_nothing(tmp_path, out, name):
+    image = converted(tmp_path, DATA, *FORMATS[name])
+    await import_image(FileSource(image), FileTarget(out / "disk", verbatim=True))
+    assert (out / "disk").read_bytes() == image.read_bytes()
+
+
+async def test_a_gpt_needs_only_its_partitions_and_counts_only_if_intact(out):
+    whole = gpt_disk()
+    for data in (whole, whole[:1030] + b"?" + whole[1031 : 128 * KIB]):
+        assert await imported(data, out) == data
+
+
+async def test_the_last_part_of_a_vhd_is_refused(tmp_path, out):
+    with pytest.raises(NotADiskError, match="only a part of a disk"):
+        await imported(converted(tmp_path, DATA, *FORMATS["vhd, fixed"]).read_bytes()[MIB:], out)
+
+
+async def test_a_part_of_a_split_vmdk_is_refused(tmp_path, out):
+    converted(tmp_path, DATA, "vmdk", "-o", "subformat=twoGbMaxExtentSparse")
+    with pytest.raises(InvalidImageError, match="one part of a VMDK"):
+        await imported(FileSource(tmp_path / "image-s001"), out)
+
+
+async def test_a_differencing_vhdx_is_refused(tmp_path, out):
+    image = bytearray(converted(tmp_path, DATA, *FORMATS["vhdx"]).read_bytes())
+    table = image.index(b"metadata")
+    parameters = image.index(UUID("caa16737-fa36-4d43-b3b6-33f0aa44e76b").bytes_le, table)
+    image[table + struct.unpack_from("<I", image, parameters + 16)[0] + 4] |= 2
+    with pytest.raises(InvalidImageError, match="a differencing VHDX"):
+        await imported(bytes(image), out)
+
+
+@pytest.mark.parametrize(("creator", "size"), [(b"vbox", 2 * MIB), (b"vpc ", 2040 * KIB), (b"qemu", 2040 * KIB)])
+async def test_a_vhds_geometry_counts_only_for_two_creators(tmp_path, out, creator, size):
+    image = converted(tmp_path, DATA, *FORMATS["vhd"]).read_bytes()
+    footer = bytearray(image[:512])
+    footer[28:32], footer[56:60], footer[64:68] = creator, struct.pack(">HBB", 60, 4, 17), bytes(4)
+    footer[64:68] = struct.pack(">I", ~sum(footer) & 0xFFFFFFFF)
+    assert await imported(bytes(footer) + image[512:-512] + footer, out) == DATA[:size]
 
 
 KEY = "--object secret,id=key,data=abc"

@@ -6,20 +6,25 @@ import logging
 import socket
 import struct
 import traceback
+import zlib
 
 import pytest
 from msgspec.structs import replace
 from yarl import URL
 
 from cdi_async.images import (
+    ChecksumError,
     DnsError,
+    FileTarget,
     HttpStatusError,
+    NotADiskError,
     NoVersionError,
     SettingError,
     SourceError,
     TlsError,
     TransferError,
     VersionGoneError,
+    import_image,
 )
 from cdi_async.images.remote import HttpSource, Login
 from cdi_async.images.sources.client import Access, connect
@@ -274,3 +279,38 @@ async def test_a_given_host_header_does_not_reach_a_mirror_on_resuming(out, serv
     assert await imported(source(url, headers=("Host: images.test",)), out) == DATA
     assert [request.host for request in server.requests] == ["images.test"]
     assert [request.url.host for request in other_server.requests] == ["localhost"] * 2
+
+
+ENCODINGS = [
+    ("gzip", gzip.compress),
+    ("X-GZIP, aws-chunked", gzip.compress),
+    ("deflate", zlib.compress),
+    ("deflate", lambda data: zlib.compress(data, wbits=-15)),
+    ("deflate, gzip", lambda data: gzip.compress(zlib.compress(data))),
+    ("gzip", bytes),  # Claimed, but not applied.
+    ("UTF-8", bytes),
+]
+
+
+@pytest.mark.parametrize(("encoding", "encode"), ENCODINGS)
+async def test_a_content_encoding_is_undone_and_either_checksum_will_do(out, server, encoding, encode):
+    file = gzip.compress(data := disk(MIB // 8))
+    body = encode(file) if encode is not bytes else (file := data)
+    url = server.add("/disk", File(body, {"Content-Encoding": encoding, "ETag": '"1"'}, faults=[("cut", 1000)]))
+    for content in (file, body):
+        assert await imported(source(url), out, checksum=f"md5:{hashlib.md5(content).hexdigest()}") == data
+    with pytest.raises(ChecksumError, match=hashlib.md5(file).hexdigest()):
+        await imported(source(url), out, checksum="md5:" + "0" * 32)
+    await import_image(source(url), FileTarget(out / "as-is", verbatim=True))
+    assert (out / "as-is").read_bytes() == file
+
+
+async def test_an_unknown_content_encoding_is_refused(out, server):
+    with pytest.raises(SourceError, match="Content-Encoding 'br'"):
+        await imported(source(server.add("/disk", File(DATA, {"Content-Encoding": "br"}))), out)
+
+
+async def test_an_error_with_status_200_is_shown_without_our_secrets(out, server):
+    url = server.add("/disk", b"Neither hunter2 nor swordfish is valid")
+    with pytest.raises(NotADiskError, match=r"'Neither \.\.\. nor \.\.\. is valid'"):
+        await imported(source(f"{url}?a=hunter2", secret_headers=("X-Pass: swordfish",)), out)

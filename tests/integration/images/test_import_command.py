@@ -43,6 +43,19 @@ async def test_an_existing_file_needs_force_and_survives_a_failure(tmp_path, out
     assert [path.read_bytes() for path in out.iterdir()] == [DATA]
 
 
+async def test_format_raw_takes_what_is_otherwise_refused(tmp_path, out):
+    (source := tmp_path / "source").write_bytes(packed := gzip.compress(tar(("a", DATA)), 1))
+    for flags, cause in (
+        ([], "Invalid format tar"),
+        (["--format", "vmdk"], "is not one of"),
+        (["--format", "raw", "--archive"], "cannot be raw"),
+    ):
+        status, output = await run(*IMPORT, source, out / "disk", *flags)
+        assert (status != 0, cause in output, os.listdir(out)) == (True, True, []), output
+    assert (await run(*IMPORT, source, out / "disk", "--format", "RAW"))[0] == 0
+    assert (out / "disk").read_bytes() == packed
+
+
 def test_an_archive_may_come_from_a_pipe(out):
     tool(*IMPORT, "-", out, "--archive", stdin=gzip.compress(tar(("a", DATA))))
     assert (out / "a").read_bytes() == DATA
@@ -110,7 +123,7 @@ XZ = {
 @pytest.mark.parametrize(("flags", "blocks", "allowance"), XZ.values(), ids=XZ)
 def test_memory_does_not_grow_with_an_xz_image(tmp_path, out, flags, blocks, allowance):
     # No zeros, which would take no memory wherever they were kept.
-    data = b"".join(b"%07d " % index * (8 * KIB) for index in range(4096))
+    data = b"".join(b"%07d\1" % index * (8 * KIB) for index in range(4096))
     for name, content in (("small", data[: 16 * MIB]), ("large", data)):
         (tmp_path / name).write_bytes(tool("xz", "-0", *flags, stdin=content))
     assert tool("xz", "--robot", "--list", tmp_path / "large").split(b"totals")[1].split()[1] == b"%d" % blocks

@@ -68,7 +68,8 @@ async def test_a_disk_in_a_layer_needs_no_spool(tmp_path, out, server, pack, dri
 
 
 LAYERS = {
-    "the top layer wins": ([("disk/b.img", OTHER)], OTHER),
+    "the top layer wins": ([("disk/a.img", OTHER)], OTHER),
+    "a disk takes the place of a removed one": ([("disk/b.img", OTHER), ("disk/.wh.a.img", b"")], OTHER),
     "other files do not matter": ([("disks/b", OTHER), ("etc/disk/b", OTHER), ("disk/.wh.b", b"")], DATA),
     "an empty layer": ([], DATA),
     "a whiteout hides the file": ([("disk/.wh.a.img", b"")], None),
@@ -88,6 +89,55 @@ async def test_layers_are_searched_from_the_top(out, server, top, expected):
         with pytest.raises(InvalidImageError, match="Failed to find VM disk image file in the container image"):
             await imported(source(server), out)
         assert not list(out.iterdir())
+
+
+DISK, SUMS = ("disk/vm.img", DATA), ("disk/SHA256SUMS", b"0123abcd" * 8 + b"  vm.img\n")
+COMPANIONS = [SUMS, ("disk/README.gz", gzip.compress(b"Read me")), ("disk/vm.sig", OTHER[:566] + b"\1")]
+ZIP = ("disk/drivers.zip", b"PK\3\4" + OTHER)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [[[*COMPANIONS, ZIP, DISK]], [[DISK, ZIP, *COMPANIONS]], [[DISK], COMPANIONS], [COMPANIONS, [DISK]]],
+    ids=["before", "after", "above", "below"],
+)
+async def test_other_files_beside_the_disk_are_passed_over(out, server, layers):
+    push(server, *(gzip.compress(tar(*files), 1) for files in layers))
+    assert await imported(source(server), out) == DATA
+    assert len(paths := [request.path for request in server.requests]) == len(set(paths))
+
+
+REFUSED = {
+    "two disks in a layer": ([[DISK, ("disk/b", OTHER)]], "more than one disk: '/disk/b', '/disk/vm.img'"),
+    "two disks far apart": ([[("disk/b", OTHER)], [SUMS], [DISK]], "more than one disk"),
+    "one name twice": ([[DISK, (DISK[0], OTHER)]], "more than one disk"),
+    "a disk and its changes": ([[DISK, ("disk/delta", b"COWD\1")]], "more than one disk"),
+    "only a text": ([[SUMS]], "A text of 73 bytes"),
+    "an archive and a text": ([[ZIP], [SUMS]], "Invalid format zip"),
+    "only texts": ([[SUMS, ("disk/a", b"text")]], "None of these is a disk: '/disk/SHA256SUMS', '/disk/a'"),
+}
+
+
+@pytest.mark.parametrize(("layers", "cause"), REFUSED.values(), ids=REFUSED)
+async def test_an_image_must_hold_exactly_one_disk(out, server, layers, cause):
+    push(server, *(tar(*files) for files in layers))
+    with pytest.raises(InvalidImageError, match=cause):
+        await imported(source(server), out)
+    assert not list(out.iterdir())
+
+
+@pytest.mark.parametrize("driver", ["qcow2", "vmdk"])
+async def test_a_second_disk_is_seen_after_a_converted_one(tmp_path, out, server, driver):
+    push(server, LAYER, tar(("disk/b", converted(tmp_path, DATA, driver).read_bytes())))
+    with pytest.raises(InvalidImageError, match="more than one disk"):
+        await imported(source(server), out)
+    assert not list(out.iterdir())
+
+
+async def test_verbatim_takes_the_likeliest_file(out, server):
+    push(server, tar(SUMS, ZIP))
+    await import_image(source(server), FileTarget(out / "disk", verbatim=True))
+    assert (out / "disk").read_bytes() == ZIP[1]
 
 
 async def test_a_layer_must_match_its_digest(out, server):

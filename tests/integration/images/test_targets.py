@@ -209,20 +209,20 @@ async def test_the_next_disk_zeroes_what_failed_ones_left_past_its_end(tmp_path,
 
 @pytest.mark.parametrize("driver", ["raw", "vmdk"])
 async def test_a_killed_import_leaves_nothing_to_boot_from_and_the_next_zeroes_the_rest(tmp_path, device, driver):
-    image = converted(tmp_path, b"boot" * 5 * MIB, driver)  # More than the writer's buffers hold.
+    image = converted(tmp_path, b"boot\1" * 4 * MIB, driver)  # More than the writer's buffers hold.
     device.write_bytes(b"\xff" * 24 * MIB)
     assert (await run(sys.executable, "-c", KILLED_BEFORE_THE_END, image, device))[0] == -signal.SIGKILL
     assert b"boot" in device.read_bytes()[2 * MIB :]
     assert b"boot" not in device.read_bytes()[: 4 * KIB]
-    await import_image(stream(b"short"), DeviceTarget(device))
-    assert device.read_bytes()[: 20 * MIB] == b"short".ljust(20 * MIB, b"\0")
+    await import_image(stream(b"\1short"), DeviceTarget(device))
+    assert device.read_bytes()[: 20 * MIB] == b"\1short".ljust(20 * MIB, b"\0")
 
 
 async def test_what_a_failure_left_is_zeroed_only_within_the_room(device, no_discard):
     with pytest.raises(TransferError):
         await import_image(stream(b"x" * 8 * MIB, length=9 * MIB), DeviceTarget(device))
-    await import_image(stream(b"short"), DeviceTarget(device, max_size=2 * MIB))
-    assert device.read_bytes()[: 3 * MIB] == b"short".ljust(2 * MIB, b"\0") + b"x" * MIB
+    await import_image(stream(b"\1short"), DeviceTarget(device, max_size=2 * MIB))
+    assert device.read_bytes()[: 3 * MIB] == b"\1short".ljust(2 * MIB, b"\0") + b"x" * MIB
 
 
 @pytest.mark.parametrize("size", [512, 4 * KIB, 4 * KIB + 512])

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from cdi_async.images import InvalidImageError, SettingError
-from cdi_async.policy.protocol import JOB_VARIABLE, Origin
+from cdi_async.policy.protocol import JOB_VARIABLE, ImportJob, Origin, Volume
 from cdi_async.workers import importer
 from cdi_async.workers.origin import source_of
 from tests.support.disks import MIB, converted, disk
@@ -113,11 +113,19 @@ def test_a_secret_with_the_wrong_keys_is_told_the_right_ones(tmp_path, kind, wan
         source_of(Origin(kind=kind, secret_directory=mounted(tmp_path, {"user": "me"})))
 
 
-async def test_a_pulled_image_must_hold_one_disk_and_may_name_labels(tmp_path):
+async def test_a_pulled_image_must_hold_one_disk_and_may_name_labels(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(importer, "SHARED_DIRECTORY", str(tmp_path))
+    monkeypatch.setattr(importer, "NODE_PULL_ADDRESS", server.host)
+    for inode, content in {"9-1": b"0123  vm disk\n", "9-2": DATA, "9-3": DATA}.items():
+        server.add(f"/{inode}", content)
+    (data := tmp_path / "data").mkdir()
+    job = ImportJob(origin=Origin(kind="node"), volume=Volume(path=str(data), requested_bytes=len(DATA)))
+    files = "9-1 /disk/SUMS\n9-2 /disk/vm disk\n9-2 /disk/link\n"
     environment = "PATH=/bin\nINSTANCETYPE_KUBEVIRT_IO_DEFAULT_PREFERENCE=a=b\n"
-    mounted(tmp_path, {"ready": "", "files": "/disk/a\n", "environment": environment})
-    labels = importer.labels_from(await importer._pulled_image(tmp_path))
-    assert labels == {"instancetype.kubevirt.io/default-preference": "a=b"}
-    (tmp_path / "files").write_text("/disk/a\n/disk/b\n")
-    with pytest.raises(InvalidImageError, match="has 2"):
-        await importer._pulled_image(tmp_path)
+    mounted(tmp_path, {"ready": "", "files": files, "environment": environment})
+    assert (await importer.fetch(job)).labels == {"instancetype.kubevirt.io/default-preference": "a=b"}
+    assert (data / "disk.img").read_bytes() == DATA
+    for listing, cause in ((f"{files}9-3 /disk/b\n", "more than one disk"), ("", "Failed to find VM disk")):
+        (tmp_path / "files").write_text(listing)
+        with pytest.raises(InvalidImageError, match=cause):
+            await importer.fetch(job)

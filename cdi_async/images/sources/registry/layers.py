@@ -1,9 +1,12 @@
 """Finds the disk among an image's layers, from the top one down."""
 
 import posixpath
+from collections.abc import Iterator
+from tarfile import TarInfo
 
-from cdi_async.images.chunks import Reader
-from cdi_async.images.errors import InvalidImageError
+from cdi_async.images import container_disk
+from cdi_async.images.chunks import Chunk, Reader
+from cdi_async.images.container_disk import Likeness
 from cdi_async.images.formats import tar
 
 _DIRECTORY = "/disk"
@@ -13,15 +16,27 @@ _MAX_HIDDEN = 10_000
 
 
 class DiskFinder:
-    """Takes the first file under /disk that no higher layer has removed or replaced."""
+    """Takes the disk from the files under /disk that no higher layer has removed or replaced.
 
-    def __init__(self) -> None:
+    It goes on looking after it has found one, in that layer and in those that it is given later, and refuses a second.
+    With `wanted`, it takes that file whatever it looks like.
+    """
+
+    def __init__(self, wanted: str | None = None) -> None:
+        self.files: dict[str, Likeness] = {}
+        self._wanted = wanted
         self._hidden: set[str] = set()  # Each with all that is below it.
 
-    def _is_hidden(self, path: str) -> bool:
-        return any(path == each or path.startswith(each.rstrip("/") + "/") for each in self._hidden)
+    @property
+    def has_found(self) -> bool:
+        return Likeness.DISK in self.files.values()
 
-    def __call__(self, layer: Reader) -> Reader | None:
+    def _is_hidden(self, path: str) -> bool:
+        while path not in self._hidden and path != "/":
+            path = posixpath.dirname(path)
+        return path in self._hidden
+
+    def _visible_files(self, layer: Reader) -> Iterator[tuple[str, TarInfo]]:
         hides = set()  # A whiteout applies only to the layers below its own.
         # The layer's digest shows whether it is whole, and some builders write no end marker.
         for entry in tar.entries(layer, needs_end_marker=False) if layer.peek(1) else ():
@@ -34,10 +49,32 @@ class DiskFinder:
             elif entry.isdir():
                 continue
             elif entry.isreg() and entry.size and path.startswith(f"{_DIRECTORY}/") and not self._is_hidden(path):
-                return Reader(tar.content(layer, entry), entry.size)
+                yield path, entry
             if path in ("/", _DIRECTORY) or path.startswith(f"{_DIRECTORY}/"):
-                hides.add(path[:4096])
-                if len(hides) + len(self._hidden) > _MAX_HIDDEN:
-                    raise InvalidImageError("The container image has too many entries under /disk. It needs one file.")
+                hides.add(path)
+                if len(hides) + len(self._hidden) > _MAX_HIDDEN or len(self.files) > container_disk.MAX_FILES:
+                    raise container_disk.too_many_files()
         self._hidden |= hides
-        return None
+
+    def _disks(self, layer: Reader) -> Iterator[Reader]:
+        """Yields once at most, over all layers."""
+        for path, entry in self._visible_files(layer):
+            file = Reader(tar.content(layer, entry), entry.size)
+            likeness = container_disk.likeness(file.peek(container_disk.HEAD_BYTES))
+            if path in self.files:  # Of two entries with one name the later counts, but the first may be written.
+                path += " (again)"
+            self.files[path] = Likeness.DISK if path == self._wanted else likeness
+            if self.files[path] is Likeness.DISK:
+                container_disk.choose(self.files)
+                yield file
+
+    def __call__(self, layer: Reader) -> Reader | None:
+        disks = self._disks(layer)
+        if (disk := next(disks, None)) is None:
+            return None
+
+        def then_the_rest() -> Iterator[Chunk]:
+            yield from disk
+            next(disks, None)
+
+        return Reader(then_the_rest(), disk.length)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 from yarl import URL
 
+from cdi_async.images import container_disk
 from cdi_async.images.checksum import verified
 from cdi_async.images.errors import HttpStatusError, InvalidImageError, SourceError, TlsError, TransferError
 from cdi_async.images.sources.base import Stream, Version
@@ -178,16 +179,21 @@ async def _speaks_tls(repository: _Repository) -> bool:
 def _layers(
     repository: _Repository, layers: list[_Descriptor], environment: dict[str, str], cleanup: ExitStack
 ) -> Iterator[Stream]:
-    finder = DiskFinder()
-    for layer in reversed(layers):
-        download = Download(
-            repository.client, repository.url("blobs", layer.digest), repository.access, is_verified=True
-        )
-        cleanup.callback(download.close)
-        yield Stream(
-            chunks=download.chunks(),
-            length=layer.size,
-            checksum=layer.digest,
-            find_image=finder,
-            environment=environment,
-        )
+    def search(finder: DiskFinder) -> Iterator[Stream]:
+        for layer in reversed(layers):
+            download = Download(
+                repository.client, repository.url("blobs", layer.digest), repository.access, is_verified=True
+            )
+            cleanup.callback(download.close)
+            yield Stream(
+                chunks=download.chunks(),
+                length=layer.size,
+                checksum=layer.digest,
+                find_image=finder,
+                environment=environment,
+            )
+
+    yield from search(first := DiskFinder())
+    if first.files and not first.has_found:
+        # Read the likeliest file after all, so that it is refused by name, or taken as it is if that was asked for.
+        yield from search(DiskFinder(container_disk.choose(first.files)))
