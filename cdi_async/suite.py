@@ -15,7 +15,8 @@ from cdi_async.errors import UserError
 from cdi_async.policy.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE, Settings
 
 if TYPE_CHECKING:
-    from cdi_async.runtime import Controller, Manager
+    from cdi_async.runtime import Controller, Manager, Task
+    from cdi_async.runtime.auth.locate import HostConfiguration
 
 # Each name, and the module in `reconcilers` whose `controller(settings)` makes it.
 _MODULES = {
@@ -74,10 +75,13 @@ def create_manager(
     worker_pull_policy: str = DEFAULT_PULL_POLICY,
     dry_run: bool = False,
     extra: Iterable[Controller] = (),
+    configuration: HostConfiguration = None,
+    tasks: Iterable[Task] = (),
 ) -> Manager:
-    """What `cdi-async run` runs, with arguments like its flags. `extra` controllers share its caches and its Lease.
+    """What `cdi-async run` runs, with arguments like its flags.
 
-    The Lease is the one that CDI's own controller uses, so the two never work at the same time.
+    `extra` controllers and `tasks` share its caches and its Lease. The Lease is the one that CDI's own controller uses,
+    so the two never work at the same time.
     """
     from cdi_async.runtime import Lease, Manager
 
@@ -87,4 +91,12 @@ def create_manager(
     if workers is not None:
         ours = [dataclasses.replace(controller, workers=workers) for controller in ours]
     lease = Lease(namespace, names.CONTROLLER_LEASE)
-    return Manager([*ours, *extra], kubeconfig=kubeconfig, context=context, lease=lease, dry_run=dry_run)
+    return Manager(
+        [*ours, *extra],
+        kubeconfig=kubeconfig,
+        context=context,
+        configuration=configuration,
+        lease=lease,
+        dry_run=dry_run,
+        tasks=tasks,
+    )

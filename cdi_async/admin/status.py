@@ -16,7 +16,6 @@ from rich.padding import Padding
 from cdi_async.admin import troubles
 from cdi_async.admin.terminal import plain
 from cdi_async.api import names
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
@@ -32,6 +31,7 @@ from cdi_async.runtime import (
     Resource,
     UnreachableError,
     UnreadableError,
+    find_condition,
 )
 from cdi_async.runtime.client.decoding import decode, identify, page_of
 from cdi_async.tasks import task_group

@@ -8,14 +8,14 @@ from cdi_async.admin.waiting import wait_for
 from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import CONTROLLER, OPERATOR, metadata_only
+from cdi_async.api.installation import CONTROLLER, OPERATOR
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
 from cdi_async.policy.disowning import disown
 from cdi_async.policy.installation import installed_resource, some_of
 from cdi_async.policy.locating import install_namespace, read_marker
 from cdi_async.policy.settings import DEFAULT_NAMESPACE
-from cdi_async.runtime import Client, Json, Key, Resource
+from cdi_async.runtime import Client, Json, Key, Resource, metadata_only
 
 # The Deployment is first, so that a run that is cut short leaves no operator without its rights.
 _UPSTREAM_OPERATOR = (

@@ -5,7 +5,7 @@ from typing import Annotated
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfigSpec
 from cdi_async.api.conditions import Condition
-from cdi_async.api.schema import Int32, Required, Schema, one_of
+from cdi_async.runtime.crd.schema import Int32, Required, Schema, one_of
 from cdi_async.runtime.objects import Json, Kind, Model, Resource
 
 Duration = Annotated[str, Schema(maxLength=64)]

@@ -6,7 +6,7 @@ from msgspec import field
 
 from cdi_async.api import names
 from cdi_async.api.common import Empty, LocalReference, Resources
-from cdi_async.api.schema import Int32, Required, Schema, one_of
+from cdi_async.runtime.crd.schema import Int32, Required, Schema, one_of
 from cdi_async.runtime.objects import Json, Kind, Model, Resource
 
 Percent = Annotated[str, Schema(pattern=r"^(0(\.[0-9]{1,3})?|1)$")]

@@ -1,8 +1,12 @@
-"""Building blocks of CEL rules that Kubernetes 1.30 accepts within its cost budget."""
+"""Building blocks of the CEL rules of CDI's kinds, which Kubernetes 1.30 accepts within its cost budget.
+
+The limits on length in our types are generous, and there only for that budget.
+"""
 
 from collections.abc import Iterator
 
-from cdi_async.runtime.objects import Json
+from cdi_async.runtime import Json, Rule
+from cdi_async.runtime.crd.schema import attach
 
 _EMPTY = {"string": "''", "boolean": "false", "integer": "-1", "array": "[]", "object": "{}"}
 # Go clients add or drop these when they are empty, so only what is in them counts.
@@ -11,8 +15,7 @@ _TRANSPARENT = frozenset({"resources", "requests", "limits", "platform", "select
 
 def add_rule(schema: Json, field: str, rule: str, message: str) -> None:
     """Have the object that `schema` describes refused, with `field` named, unless `rule` holds."""
-    entry = {"rule": rule, "message": message} | ({"fieldPath": f".{field}"} if field else {})
-    schema.setdefault("x-kubernetes-validations", []).append(entry)
+    attach(Rule(rule, message, field), schema)
 
 
 def part(schema: Json, path: str) -> Json:

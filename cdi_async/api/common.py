@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from cdi_async.api.schema import Quantity, Required, Schema
+from cdi_async.runtime.crd.schema import Quantity, Required, Schema
 from cdi_async.runtime.objects import Key, Model
 
 

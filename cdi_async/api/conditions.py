@@ -1,32 +1,15 @@
-"""The conditions that all our kinds report, and the one rule by which their times move."""
+"""The conditions of CDI's kinds, which have a heartbeat where the standard ones have an observed generation."""
 
 from datetime import datetime
 
-from cdi_async.api.schema import Time
-from cdi_async.runtime.objects import Model, timestamp
+from cdi_async.runtime.conditions import BaseCondition, find_condition, with_condition
+from cdi_async.runtime.crd.schema import Time
+from cdi_async.runtime.objects import timestamp
 
 
-class Condition(Model, frozen=True, kw_only=True):
-    type: str
-    """What the condition is about."""
-    status: str
-    """True, False or Unknown."""
-    reason: str = ""
-    """Why it has this status, for programs."""
-    message: str = ""
-    """Why it has this status, for people."""
-    last_transition_time: Time | None = None
-    """When the status last changed."""
+class Condition(BaseCondition, frozen=True, kw_only=True):
     last_heartbeat_time: Time | None = None
     """When the status, reason or message last changed."""
-
-    @property
-    def holds(self) -> bool:
-        return self.status == "True"
-
-
-def find_condition(conditions: tuple[Condition, ...], type_: str) -> Condition | None:
-    return next((condition for condition in conditions if condition.type == type_), None)
 
 
 def set_condition(
@@ -43,10 +26,8 @@ def set_condition(
 
     The transition time moves with the status, or if `transition` says so. The heartbeat moves with any change.
     """
-    status = str(holds)
-    old = find_condition(conditions, type_)
-    steady = old if old and old.status == status and not transition else None
-    if steady and (steady.reason, steady.message) == (reason, message):
+    status, old = str(holds), find_condition(conditions, type_)
+    if old and not transition and (old.status, old.reason, old.message) == (status, reason, message):
         return conditions
     moment = timestamp(now)
     new = Condition(
@@ -54,7 +35,7 @@ def set_condition(
         status=status,
         reason=reason,
         message=message,
-        last_transition_time=(steady and steady.last_transition_time) or moment,
+        last_transition_time=moment,
         last_heartbeat_time=moment,
     )
-    return tuple(new if each is old else each for each in conditions) if old else (*conditions, new)
+    return with_condition(conditions, new, transition=transition)

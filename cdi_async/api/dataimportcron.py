@@ -8,7 +8,7 @@ from cdi_async.api import names
 from cdi_async.api.common import Reference
 from cdi_async.api.conditions import Condition
 from cdi_async.api.datavolume import DataVolumeSpec, DataVolumeStatus
-from cdi_async.api.schema import Int32, Required, Schema, Time
+from cdi_async.runtime.crd.schema import Int32, Required, Schema, Time
 from cdi_async.runtime.objects import Kind, Model, Resource
 
 

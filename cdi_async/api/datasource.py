@@ -5,7 +5,7 @@ from msgspec import field
 from cdi_async.api import names
 from cdi_async.api.common import Reference
 from cdi_async.api.conditions import Condition
-from cdi_async.api.schema import Required
+from cdi_async.runtime.crd.schema import Required
 from cdi_async.runtime.objects import Kind, Model, Resource
 
 

@@ -7,8 +7,8 @@ from msgspec import field
 from cdi_async.api import names
 from cdi_async.api.common import Empty, Reference
 from cdi_async.api.conditions import Condition
-from cdi_async.api.schema import Int32, Required, Schema, one_of
 from cdi_async.api.storage import ClaimSpec, FullClaimSpec
+from cdi_async.runtime.crd.schema import Int32, Required, Schema, one_of
 from cdi_async.runtime.objects import Kind, Model, Resource
 
 

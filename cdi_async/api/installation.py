@@ -1,13 +1,10 @@
 """The kinds that an installation is made of, and the marks that the operator leaves on them."""
 
-from functools import cache
-
-import msgspec
-
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Secret, Service
 from cdi_async.api.network import Route
-from cdi_async.runtime.objects import Kind, Resource
+from cdi_async.runtime.crd import definition
+from cdi_async.runtime.objects import Kind
 
 _RBAC = "rbac.authorization.k8s.io/v1"
 _ADMISSION = "admissionregistration.k8s.io/v1"
@@ -27,7 +24,7 @@ MUTATING_WEBHOOK = Kind(_ADMISSION, "MutatingWebhookConfiguration", "mutatingweb
 VALIDATING_WEBHOOK = Kind(
     _ADMISSION, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations", namespaced=False
 )
-CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", namespaced=False)
+CRD = definition.CRD
 PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
 CRON_JOB = Kind("batch/v1", "CronJob", "cronjobs")
 JOB = Kind("batch/v1", "Job", "jobs")
@@ -63,11 +60,3 @@ _WORKER_ROLES = (
     names.POLLER_ROLE,
 )
 WORKER_SELECTOR = f"{names.APP_LABEL}={names.APP},{names.ROLE_LABEL} in ({','.join(_WORKER_ROLES)})"
-
-
-@cache
-def metadata_only(kind: Kind) -> type[Resource]:
-    """The type that reads nothing but the metadata of a kind's objects."""
-    made = msgspec.defstruct(kind.name, (), bases=(Resource,), namespace={"kind": kind}, frozen=True)
-    assert issubclass(made, Resource)
-    return made

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cdi_async.api import quantity
 from cdi_async.api.common import LabelSelector, ObjectReference, Resources
-from cdi_async.api.schema import Schema
+from cdi_async.runtime.crd.schema import Schema
 from cdi_async.runtime.objects import Kind, Model, Resource
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Condition
-from cdi_async.api.schema import Required, Schema, one_of
+from cdi_async.runtime.crd.schema import Required, Schema, one_of
 from cdi_async.runtime.objects import Kind, Model, Resource
 
 

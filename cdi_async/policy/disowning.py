@@ -8,11 +8,10 @@ from contextlib import suppress
 import msgspec
 
 from cdi_async.api import installation, names
-from cdi_async.api.installation import metadata_only
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
 from cdi_async.policy.installation import has_cdi_owner, is_cdi
-from cdi_async.runtime import Client, ConflictError, NotFoundError, Resource
+from cdi_async.runtime import Client, ConflictError, NotFoundError, Resource, metadata_only
 
 
 async def still_owned(client: Client, namespace: str, crd_labels: str = "") -> list[Resource]:

@@ -1,8 +1,7 @@
 """Asks the cluster where CDI is installed, and for which CDI resource."""
 
 from cdi_async.api import installation, names
-from cdi_async.api.installation import metadata_only
-from cdi_async.runtime import Client, Key, Resource
+from cdi_async.runtime import Client, Key, Resource, metadata_only
 
 
 async def install_namespace(client: Client) -> str | None:

@@ -1,12 +1,25 @@
 """A controller runtime for any Kubernetes kind. What this module exports is public; the modules beneath it are not."""
 
-from cdi_async.runtime.cache.cache import Cache
+from cdi_async.runtime.cache.cache import Cache, open_cache
 from cdi_async.runtime.cache.informer import WatchTiming
-from cdi_async.runtime.cache.informers import Source
+from cdi_async.runtime.cache.source import Source
 from cdi_async.runtime.cache.store import Index
 from cdi_async.runtime.client.client import Client, connect
 from cdi_async.runtime.client.patches import merge_patch, metadata_patch
-from cdi_async.runtime.controller.controller import Context, Controller, Requeue, Watch, always, owner, same_name, via
+from cdi_async.runtime.conditions import Condition, find_condition, set_condition
+from cdi_async.runtime.controller.controller import (
+    Context,
+    Controller,
+    Requeue,
+    Task,
+    Watch,
+    always,
+    owner,
+    same_name,
+    via,
+)
+from cdi_async.runtime.crd.definition import Column, crd_for
+from cdi_async.runtime.crd.schema import Rule, Schema
 from cdi_async.runtime.errors import (
     AlreadyExistsError,
     ApiError,
@@ -16,6 +29,7 @@ from cdi_async.runtime.errors import (
     LeaseLostError,
     MissingApiError,
     NotFoundError,
+    NotOwnedError,
     RequestError,
     TerminalError,
     UnauthorizedError,
@@ -23,15 +37,31 @@ from cdi_async.runtime.errors import (
     UnreadableError,
 )
 from cdi_async.runtime.events import Recorder
+from cdi_async.runtime.finalizers import finalizer
 from cdi_async.runtime.leader_election import Lease
 from cdi_async.runtime.manager import Manager
-from cdi_async.runtime.objects import Json, Key, Kind, Model, ObjectMeta, OwnerReference, Resource, timestamp
+from cdi_async.runtime.objects import (
+    Json,
+    Key,
+    Kind,
+    Model,
+    ObjectMeta,
+    OwnerReference,
+    Resource,
+    metadata_only,
+    timestamp,
+)
+from cdi_async.runtime.testing import eventually
+from cdi_async.runtime.webhooks import AdmissionRequest, UserInfo, Verdict, Webhook
 
 __all__ = [
+    "AdmissionRequest",
     "AlreadyExistsError",
     "ApiError",
     "Cache",
     "Client",
+    "Column",
+    "Condition",
     "ConfigError",
     "ConflictError",
     "Context",
@@ -47,25 +77,39 @@ __all__ = [
     "MissingApiError",
     "Model",
     "NotFoundError",
+    "NotOwnedError",
     "ObjectMeta",
     "OwnerReference",
     "Recorder",
     "RequestError",
     "Requeue",
     "Resource",
+    "Rule",
+    "Schema",
     "Source",
+    "Task",
     "TerminalError",
     "UnauthorizedError",
     "UnreachableError",
     "UnreadableError",
+    "UserInfo",
+    "Verdict",
     "Watch",
     "WatchTiming",
+    "Webhook",
     "always",
     "connect",
+    "crd_for",
+    "eventually",
+    "finalizer",
+    "find_condition",
     "merge_patch",
+    "metadata_only",
     "metadata_patch",
+    "open_cache",
     "owner",
     "same_name",
+    "set_condition",
     "timestamp",
     "via",
 ]

@@ -35,6 +35,10 @@ class TerminalError(UserError):
     """Raised by a reconcile when trying again cannot help until something changes."""
 
 
+class NotOwnedError(UserError):
+    """The name that a child should have is taken by an object that its owner does not control."""
+
+
 class RequestError(UserError):
     """A request to the API server failed."""
 

@@ -1,4 +1,4 @@
-"""Kubernetes Events: never in a reconcile's way, and never a flood."""
+"""Records Kubernetes Events in the background, combining repeats and limiting their rate."""
 
 import asyncio
 import logging

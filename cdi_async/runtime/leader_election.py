@@ -1,4 +1,4 @@
-"""Leader election on a Lease, by this process's own clock alone."""
+"""Leader election on a Lease. It measures time locally, and never trusts the timestamps in the Lease."""
 
 import logging
 import math
@@ -56,6 +56,8 @@ def _clock() -> float:
 
 
 class LeaderElection:
+    """One replica's part in the election: `acquire`, then `hold` while it works, then `release`."""
+
     def __init__(self, lease: Lease, client: Client, credentials: CredentialCache) -> None:
         self._lease, self._client, self._credentials = lease, client, credentials
         self._key = Key(lease.namespace, lease.name)

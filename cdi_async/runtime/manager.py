@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
 from functools import partial
 from typing import Self
 
@@ -14,19 +15,19 @@ from yarl import URL
 
 from cdi_async.errors import UserError
 from cdi_async.runtime.auth.cluster import Cluster
-from cdi_async.runtime.auth.locate import Kubeconfig, find_cluster
+from cdi_async.runtime.auth.locate import HostConfiguration, Kubeconfig, find_cluster
 from cdi_async.runtime.cache.cache import Cache
 from cdi_async.runtime.cache.informer import WatchTiming
 from cdi_async.runtime.cache.informers import SharedInformers
-from cdi_async.runtime.client.client import Client, open_transport
-from cdi_async.runtime.client.transport import no_fence
-from cdi_async.runtime.controller.controller import Context, Controller, sources_of
+from cdi_async.runtime.client.client import Client
+from cdi_async.runtime.client.transport import no_fence, open_transport
+from cdi_async.runtime.controller.controller import Context, Controller, Task, sources_of
 from cdi_async.runtime.controller.worker import WorkerPool
 from cdi_async.runtime.events import EventSink, Recorder
 from cdi_async.runtime.health import metrics_route, probe_routes
 from cdi_async.runtime.leader_election import LeaderElection, Lease
 from cdi_async.runtime.metrics import Metrics
-from cdi_async.runtime.objects import Kind
+from cdi_async.runtime.objects import Key, Kind
 from cdi_async.tasks import background, task_group
 
 log = logging.getLogger(__name__)
@@ -35,10 +36,10 @@ _FLUSH_SECONDS = 1
 
 
 class Manager:
-    """Runs once. It installs no signal handler and configures no logging.
+    """Runs controllers and tasks, once. It installs no signal handler and configures no logging.
 
     Without a `lease` it works at once, so run only one replica. A dry run takes no lease and only logs its writes.
-    When it is stopped, reconciles under way have `drain` seconds to end.
+    When it is stopped, reconciles under way have `drain` seconds to end. `clock` is what `Context.now` calls.
     """
 
     def __init__(
@@ -51,19 +52,27 @@ class Manager:
         dry_run: bool = False,
         drain: float = 10,
         timing: WatchTiming | None = None,
+        configuration: HostConfiguration = None,
+        tasks: Iterable[Task] = (),
+        clock: Callable[[], datetime] | None = None,
     ) -> None:
         self._controllers = tuple(controllers)
-        names = [controller.name for controller in self._controllers]
+        self._tasks = tuple(tasks)
+        readers: list[Controller | Task] = [*self._controllers, *self._tasks]
+        names = [reader.name for reader in readers]
         if len(set(names)) < len(names):
             raise ValueError(f"Controllers need different names, but these are {', '.join(names)}")
-        self._find_cluster = partial(find_cluster, kubeconfig, context)
+        self._find_cluster = partial(find_cluster, kubeconfig, context, configuration)
+        self._clock = clock or partial(datetime.now, UTC)
         self._lease = None if dry_run else lease
         self._dry_run, self._drain = dry_run, drain
         self._shared = SharedInformers(timing or WatchTiming())
-        self._informers = [
-            {source.kind: self._shared.subscribe(source) for source in sources_of(controller)}
-            for controller in self._controllers
-        ]
+        self._informers = {
+            reader.name: {source.kind: self._shared.subscribe(source) for source in sources_of(reader)}
+            for reader in readers
+        }
+        self._pools: dict[str, WorkerPool] = {}
+        self._woken_early: set[tuple[str, Key]] = set()
         self._metrics = Metrics()
         for kind in {informer.kind for informer in self._shared.informers.values()}:
             self._metrics.unreadable.labels(str(kind)).set_function(partial(self._count_unreadable, kind))
@@ -79,6 +88,20 @@ class Manager:
         """Wait until every cache has been filled, which is never if `run` fails first."""
         await self._shared.synced()
 
+    def wake(self, controller: Controller, key: Key) -> None:
+        """Have `key` reconciled, for a cause outside the cluster. Call this on the manager's event loop.
+
+        A standby ignores it: whoever comes to lead reconciles every object anyway.
+        """
+        if controller.name not in self._informers:
+            raise ValueError(f"This manager does not run the controller {controller.name!r}")
+        if not isinstance(key, Key):
+            raise TypeError(f"Wake Key(namespace, name), not {key!r}")
+        if pool := self._pools.get(controller.name):
+            pool.wake(key)
+        elif not self._lease:
+            self._woken_early.add((controller.name, key))
+
     async def run(self) -> None:
         """Work until cancelled; then drain and release the lease.
 
@@ -88,7 +111,7 @@ class Manager:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
-        """Work beside a block, which begins once the caches are filled.
+        """Run in the background of an `async with` block, which begins once the caches are filled.
 
         A failure before that is raised at once. A later one is logged, and raised when the block ends.
         """
@@ -108,7 +131,7 @@ class Manager:
                 work.result()
 
     def routes(self, *, prefix: str = "") -> list[web.RouteDef]:
-        """`/healthz`, `/readyz` and `/metrics`. A standby is ready, and an outage of the API server is not a death."""
+        """`/healthz`, `/readyz` and `/metrics`. A standby is ready; an API server outage fails only `/readyz`."""
         prefix = prefix.rstrip("/")
         return [
             *probe_routes(f"{prefix}/healthz", lambda: {"manager": self._failure}),
@@ -198,22 +221,31 @@ class Manager:
             await self._work(Client(work, fence=fence, dry_run=self._dry_run, observer=self._shared), stop)
 
     async def _work(self, client: Client, stop: anyio.Event) -> None:
-        sink, pools = EventSink(client), []
-        for controller, informers in zip(self._controllers, self._informers, strict=True):
-            recorder = Recorder(sink, f"{controller.name}-controller")
-            logger = logging.getLogger(f"cdi_async.{controller.name}")
-            context = Context(cache=Cache(informers), client=client, events=recorder, log=logger)
-            pools.append(WorkerPool(controller, informers, context, self._metrics))
-        log.info("Started", extra={"controllers": ",".join(controller.name for controller in self._controllers)})
+        sink = EventSink(client)
+
+        def context_of(name: str) -> Context:
+            events, logger = Recorder(sink, f"{name}-controller"), logging.getLogger(f"cdi_async.{name}")
+            cache = Cache(self._informers[name])
+            return Context(cache=cache, client=client, events=events, log=logger, _clock=self._clock)
+
+        for controller in self._controllers:
+            name = controller.name
+            self._pools[name] = WorkerPool(controller, self._informers[name], context_of(name), self._metrics)
+        for name, key in self._woken_early:
+            self._pools[name].wake(key)
+        log.info("Started", extra={"controllers": ",".join(self._pools)})
         async with background() as senders:
             senders.start_soon(sink.run)
-            async with task_group() as tasks:
-                for pool in pools:
-                    tasks.start_soon(pool.run)
-                await stop.wait()
-                for pool in pools:
-                    pool.drain()
-                tasks.cancel_scope.deadline = anyio.current_time() + self._drain
+            async with task_group() as workers:
+                for pool in self._pools.values():
+                    workers.start_soon(pool.run)
+                async with background() as tasks:
+                    for task in self._tasks:
+                        tasks.start_soon(task.run, context_of(task.name))
+                    await stop.wait()
+                    for pool in self._pools.values():
+                        pool.drain()
+                    workers.cancel_scope.deadline = anyio.current_time() + self._drain
             with anyio.move_on_after(_FLUSH_SECONDS):
                 await sink.flush()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 from urllib.parse import quote
 
@@ -55,11 +56,16 @@ def _segment(text: str) -> str:
 class Model(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", gc=False):
     """Base of all API data. Fields are snake_case here and camelCase on the wire; undeclared ones are skipped.
 
+    A field that equals its default is left out when written, unless the class says `omit_defaults=False`. A name with
+    an acronym has to be spelled out: `pod_ip: str = field(default="", name="podIP")`.
+
     msgspec does not inherit `frozen` for type checkers, nor `kw_only` at all: repeat them on each subclass.
     """
 
 
 class OwnerReference(Model, frozen=True, kw_only=True):
+    """An entry of `metadata.ownerReferences`."""
+
     api_version: str
     kind: str
     name: str
@@ -68,8 +74,8 @@ class OwnerReference(Model, frozen=True, kw_only=True):
     block_owner_deletion: bool = False
 
 
-class _Nothing(dict[str, str]):
-    """Stands in for every absent map, which saves about a fifth of a cached object. So it has to stay empty."""
+class _EmptyMap(dict[str, str]):
+    """The read-only empty map that all objects without labels or annotations share. It saves a fifth of each."""
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("An object's labels and annotations are shared. Copy them, or use metadata_patch")
@@ -80,10 +86,12 @@ class _Nothing(dict[str, str]):
         return dict, ()  # A copy is free to change.
 
 
-_NOTHING = _Nothing()
+_EMPTY_MAP = _EmptyMap()
 
 
 class ObjectMeta(Model, frozen=True, kw_only=True):
+    """An object's `metadata`, without `managedFields`."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -91,8 +99,8 @@ class ObjectMeta(Model, frozen=True, kw_only=True):
     generation: int = 0
     creation_timestamp: str = ""
     deletion_timestamp: str = ""
-    labels: dict[str, str] = msgspec.field(default_factory=lambda: _NOTHING)
-    annotations: dict[str, str] = msgspec.field(default_factory=lambda: _NOTHING)
+    labels: dict[str, str] = msgspec.field(default_factory=lambda: _EMPTY_MAP)
+    annotations: dict[str, str] = msgspec.field(default_factory=lambda: _EMPTY_MAP)
     owner_references: tuple[OwnerReference, ...] = ()
     finalizers: tuple[str, ...] = ()
 
@@ -154,6 +162,18 @@ R = TypeVar("R", bound=Resource)
 
 def kind_of(kind: Kind | type[Resource]) -> Kind:
     return kind if isinstance(kind, Kind) else kind.kind
+
+
+def metadata_only(kind: Kind | type[Resource]) -> type[Resource]:
+    """The type that reads nothing but the metadata of a kind's objects. The server then sends no more than that."""
+    return _metadata_type(kind_of(kind))
+
+
+@cache
+def _metadata_type(kind: Kind) -> type[Resource]:
+    made = msgspec.defstruct(kind.name, (), bases=(Resource,), namespace={"kind": kind}, frozen=True)
+    assert issubclass(made, Resource)
+    return made
 
 
 def timestamp(moment: datetime) -> str:

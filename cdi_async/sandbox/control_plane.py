@@ -11,8 +11,9 @@ from pathlib import Path
 import anyio
 
 from cdi_async.api.installation import CRD
-from cdi_async.runtime import Client, Json, RequestError, connect
+from cdi_async.runtime import Client, Json, RequestError, Resource, connect
 from cdi_async.sandbox.daemon import Daemon
+from cdi_async.sandbox.field_check import unknown_fields
 from cdi_async.sandbox.identity import write_pair
 from cdi_async.sandbox.programs import SandboxError, program
 
@@ -126,6 +127,20 @@ class Sandbox:
                 paths.append(f"/apis/{spec['group']}/{version}/{spec['names']['plural']}")
             for path in paths:
                 await self._until_served(client, path)
+
+    async def check_fields(self, *resources: type[Resource]) -> None:
+        """Raise `AssertionError` if one of these types declares a field that its kind does not have."""
+        async with connect(self.kubeconfig) as client:
+            problems = [problem for resource in resources for problem in await unknown_fields(client, resource)]
+        if problems:
+            raise AssertionError("\n".join(problems))
+
+    async def new_namespace(self) -> str:
+        """Create a namespace, and return its name."""
+        name = f"test-{secrets.token_hex(4)}"
+        async with connect(self.kubeconfig) as client:
+            await client.request("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        return name
 
     async def _until_served(self, client: Client, path: str) -> None:
         with anyio.move_on_after(_START_SECONDS):

@@ -1,13 +1,20 @@
+import base64
+import json
 import sys
+from contextlib import AsyncExitStack, chdir, suppress
 from pathlib import Path
 
 import aiohttp
 import pytest
+from greeting_operator import webhook
+from greetings import Greeting, crd
 
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
 from cdi_async.api.crds import crds
 from cdi_async.api.datasource import DataSource
+from cdi_async.api.installation import MUTATING_WEBHOOK
+from cdi_async.runtime import ApiError, eventually
 from cdi_async.sandbox.control_plane import free_ports
 from tests.support.kube import LEASE, NAMESPACE, Kube, annotations, condition
 from tests.support.program import run, started
@@ -46,3 +53,31 @@ async def test_the_embedded_controllers_live_as_long_as_their_host(own_kube):
     assert "Traceback" not in host.output
     lease = await Kube(kube.sandbox, kube.client, "cdi").get(LEASE, names.CONTROLLER_LEASE)
     assert lease["spec"]["holderIdentity"] == ""
+
+
+async def test_the_greeting_operator(kube, tmp_path):
+    async def signed():
+        body, path = {"apiVersion": "example.com/v1", "kind": "Greeting", **hello}, Greeting.kind.path(kube.namespace)
+        with suppress(ApiError):  # The operator is not listening yet.
+            return annotations(json.loads(await kube.client.request("POST", path, body, query={"dryRun": "All"})))
+
+    hello = {"metadata": {"name": "hello"}, "spec": {"text": "Hello"}}
+    [port], keys = free_ports(1), kube.sandbox.directory
+    await kube.sandbox.install([crd])
+    target = {"url": f"https://localhost:{port}", "caBundle": base64.b64encode((keys / "ca.crt").read_bytes()).decode()}
+    [hook] = webhook.manifest("sign.example.com", target, operations=["CREATE"])["webhooks"]
+    hook["namespaceSelector"] = {"matchLabels": {"kubernetes.io/metadata.name": kube.namespace}}
+    command = sys.executable, EXAMPLES / "greeting_operator.py", port, keys / "server.crt", keys / "server.key"
+    with chdir(tmp_path):
+        async with AsyncExitStack() as stack:
+            await kube.create(MUTATING_WEBHOOK, kube.namespace, webhooks=[hook])
+            stack.push_async_callback(kube.delete, MUTATING_WEBHOOK, kube.namespace)
+            await stack.enter_async_context(started(*command, env={"KUBECONFIG": kube.sandbox.kubeconfig}))
+            assert await eventually(signed) == {"example.com/author": "admin"}
+            await kube.create(Greeting, "hello", spec=hello["spec"])
+            found = await kube.until(Greeting, "hello", lambda found: condition(found, "Ready")["status"] == "True")
+            file = tmp_path / f"{found['metadata']['uid']}.txt"
+            assert file.read_text() == (await kube.get(ConfigMap, "hello"))["data"]["text"] == "Hello"
+            await kube.delete(Greeting, "hello")
+            await kube.gone(Greeting, "hello")
+            assert not file.exists()

@@ -10,12 +10,13 @@ import typer.main
 import cdi_async
 from cdi_async import runtime
 from cdi_async.cli.app import build
+from cdi_async.sandbox import pytest_plugin
 from cdi_async.sandbox.control_plane import Sandbox
 
 PINNED = Path(__file__).with_name("surface.txt")
 MANUAL = Path(__file__).parents[2] / "docs/runtime.md"
 HANDED_OUT = (runtime.Cache, runtime.Client, runtime.Context, runtime.Recorder)  # Users never construct these.
-FIXTURE = ("install", "kill_api_server", "start_api_server")
+FIXTURE = ("check_fields", "install", "kill_api_server", "start_api_server")
 
 
 def signature(function):
@@ -70,6 +71,7 @@ def surface():
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield "kube_sandbox"
     yield from (member(Sandbox, name) for name in FIXTURE)
+    yield pytest_plugin.kube_namespace.__name__
     yield from (f"{route.method} {route.path}" for route in runtime.Manager([]).routes())
     yield from command_lines("cdi-async", typer.main.get_command(build()))
 

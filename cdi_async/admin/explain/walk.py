@@ -14,7 +14,6 @@ from cdi_async.admin.explain.rejected_writes import rejected_write
 from cdi_async.admin.status import progress_words
 from cdi_async.admin.troubles import Part, Trouble
 from cdi_async.api import names
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
@@ -26,7 +25,7 @@ from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.pod_report import RUNNING, report
 from cdi_async.policy.progress import Attempt, read_attempt, worker_of
 from cdi_async.policy.requests import Request, has_failed, is_filled, is_true, requests
-from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError
+from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError, find_condition
 
 P = ParamSpec("P")
 Step = Callable[Concatenate["Walk", Key, P], Awaitable[Link]]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from cdi_async.api import names
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.network import HTTPRoute, Ingress, IngressBackend, Route
+from cdi_async.runtime import find_condition
 
 Entrance = Ingress | Route | HTTPRoute
 

@@ -4,7 +4,6 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from cdi_async.api import names
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.core import Pod
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
@@ -13,7 +12,7 @@ from cdi_async.policy.pod_report import Report
 from cdi_async.policy.protocol import Version
 from cdi_async.policy.requests import count
 from cdi_async.reconcilers.dataimportcron.schedule import next_time
-from cdi_async.runtime import timestamp
+from cdi_async.runtime import find_condition, timestamp
 
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _FIRST_PAUSE = timedelta(seconds=10)

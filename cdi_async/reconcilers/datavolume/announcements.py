@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cdi_async.api import names
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.datavolume import DataVolumeStatus
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import parse
@@ -14,6 +13,7 @@ from cdi_async.policy.requests import Request, is_filled, pod_phase
 from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.reconcilers.datavolume.status import work_of
+from cdi_async.runtime import find_condition
 
 _ON_ENTRY = {
     "ImportScheduled": "Import into {claim} scheduled",

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 
 from cdi_async.api import names
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
@@ -16,7 +15,7 @@ from cdi_async.reconcilers.datavolume import announcements, growth, ordering, ow
 from cdi_async.reconcilers.datavolume.clones import finishing, planning
 from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone
 from cdi_async.reconcilers.datavolume.hold import HoldError
-from cdi_async.runtime import Cache, Context, Key, Requeue, merge_patch
+from cdi_async.runtime import Cache, Context, Key, Requeue, find_condition, merge_patch
 from cdi_async.transfers import blocks
 from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.news import News, look_again

@@ -8,14 +8,25 @@ import msgspec
 
 from cdi_async.api import installation
 from cdi_async.api.cdi import CDI
-from cdi_async.api.installation import CREATE_VERSION_LABEL, UPDATE_VERSION_LABEL, metadata_only
+from cdi_async.api.installation import CREATE_VERSION_LABEL, UPDATE_VERSION_LABEL
 from cdi_async.errors import UserError
 from cdi_async.policy.installation import as_label, other_owners
 from cdi_async.reconcilers.operator import merge
 from cdi_async.reconcilers.operator.lifecycle import Call, Callbacks, State
 from cdi_async.reconcilers.operator.manifests import KINDS, key_of
 from cdi_async.reconcilers.operator.settings import Settings
-from cdi_async.runtime import ApiError, Client, ConflictError, Context, Json, Key, Kind, Recorder, Resource
+from cdi_async.runtime import (
+    ApiError,
+    Client,
+    ConflictError,
+    Context,
+    Json,
+    Key,
+    Kind,
+    Recorder,
+    Resource,
+    metadata_only,
+)
 
 _INHERITED_LABELS = ("app.kubernetes.io/part-of", "app.kubernetes.io/version")
 

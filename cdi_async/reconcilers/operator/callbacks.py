@@ -2,12 +2,12 @@
 
 from cdi_async.api import installation, names
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import CONFIG_MAP, SECRET, metadata_only
+from cdi_async.api.installation import CONFIG_MAP, SECRET
 from cdi_async.policy.installation import has_cdi_owner, other_owners
 from cdi_async.reconcilers.operator import openshift
 from cdi_async.reconcilers.operator.applier import reported
 from cdi_async.reconcilers.operator.lifecycle import Call, Callbacks, NotYetError, State
-from cdi_async.runtime import Key, Resource
+from cdi_async.runtime import Key, Resource, metadata_only
 
 _OBSOLETE = {
     "cdi-api-server-cert": SECRET,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import CONFIG_MAP, SECRET, metadata_only
+from cdi_async.api.installation import CONFIG_MAP, SECRET
 from cdi_async.errors import UserError
 from cdi_async.pki.certificates import Identity
 from cdi_async.pki.rotation import Authority, Lifetimes
@@ -20,7 +20,7 @@ from cdi_async.reconcilers.operator.applier import write
 from cdi_async.reconcilers.operator.components import POD_SELECTOR
 from cdi_async.reconcilers.operator.manifests import LABELS
 from cdi_async.reconcilers.operator.settings import Settings
-from cdi_async.runtime import Client, Context, Key, Kind, NotFoundError
+from cdi_async.runtime import Client, Context, Key, Kind, NotFoundError, metadata_only
 from cdi_async.tasks import task_group
 
 _SIGNERS = (names.API_SIGNER, names.UPLOAD_PROXY_SIGNER, names.UPLOAD_SERVER_SIGNER, names.UPLOAD_CLIENT_SIGNER)

@@ -7,7 +7,6 @@ from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import metadata_only
 from cdi_async.reconcilers.operator import certificates, definitions
 from cdi_async.reconcilers.operator.callbacks import CALLBACKS
 from cdi_async.reconcilers.operator.components import POD_SELECTOR
@@ -15,7 +14,7 @@ from cdi_async.reconcilers.operator.lifecycle import Callbacks
 from cdi_async.reconcilers.operator.manifests import PRUNED
 from cdi_async.reconcilers.operator.reconciler import Reconciler
 from cdi_async.reconcilers.operator.settings import Settings
-from cdi_async.runtime import Cache, Controller, Key, Resource, Source, Watch, WatchTiming
+from cdi_async.runtime import Cache, Controller, Key, Resource, Source, Watch, WatchTiming, metadata_only
 
 # The operator makes the very CRDs that it watches, and an installation waits for it to notice them.
 TIMING = WatchTiming(probe=0.3)

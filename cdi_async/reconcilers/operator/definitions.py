@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from cdi_async.api import installation
 from cdi_async.api.crds import crds
-from cdi_async.api.installation import CRD, CRD_VERSION, metadata_only
+from cdi_async.api.installation import CRD, CRD_VERSION
 from cdi_async.errors import UserError
 from cdi_async.policy.disowning import disown
 from cdi_async.policy.installation import as_label, is_newer
@@ -14,7 +14,19 @@ from cdi_async.reconcilers.operator.applier import Applier
 from cdi_async.reconcilers.operator.lifecycle import Callbacks
 from cdi_async.reconcilers.operator.manifests import LABELS, key_of
 from cdi_async.reconcilers.operator.settings import Settings
-from cdi_async.runtime import Context, Controller, Json, Key, Kind, NotFoundError, Requeue, Source, Watch, always
+from cdi_async.runtime import (
+    Context,
+    Controller,
+    Json,
+    Key,
+    Kind,
+    NotFoundError,
+    Requeue,
+    Source,
+    Watch,
+    always,
+    metadata_only,
+)
 
 _ALL = Key("", "all")
 

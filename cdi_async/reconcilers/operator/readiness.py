@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.core import Pod
+from cdi_async.runtime import find_condition
 from cdi_async.runtime.objects import Json
 
 _LONGEST_DETAIL = 400

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI, CDIStatus
 from cdi_async.api.cdiconfig import CDIConfig
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.installation import FINALIZER
 from cdi_async.errors import UserError
 from cdi_async.policy.disowning import disown
@@ -20,7 +19,16 @@ from cdi_async.reconcilers.operator.rollout import Rollout, config_map, desired_
 from cdi_async.reconcilers.operator.settings import Settings
 from cdi_async.reconcilers.operator.status import Fault, Findings
 from cdi_async.reconcilers.operator.teardown import tear_down
-from cdi_async.runtime import ConflictError, Context, Key, LeaseLostError, Requeue, merge_patch, metadata_patch
+from cdi_async.runtime import (
+    ConflictError,
+    Context,
+    Key,
+    LeaseLostError,
+    Requeue,
+    find_condition,
+    merge_patch,
+    metadata_patch,
+)
 
 _SOON = Requeue(0.5)
 _AFTER_A_FAULT = Requeue(10)

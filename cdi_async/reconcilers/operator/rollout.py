@@ -4,7 +4,7 @@ from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import API_SERVICE, DEPLOYMENT, metadata_only
+from cdi_async.api.installation import API_SERVICE, DEPLOYMENT
 from cdi_async.reconcilers.operator import components, rbac, readiness, webhooks
 from cdi_async.reconcilers.operator.applier import Applier, WriteError
 from cdi_async.reconcilers.operator.certificates import Kept
@@ -12,7 +12,7 @@ from cdi_async.reconcilers.operator.customize import BadPatchError, customized, 
 from cdi_async.reconcilers.operator.manifests import KINDS, PRUNED, key_of, manifest
 from cdi_async.reconcilers.operator.settings import Settings
 from cdi_async.reconcilers.operator.status import Fault, Findings, ignored_settings
-from cdi_async.runtime import Context, Json, Key
+from cdi_async.runtime import Context, Json, Key, metadata_only
 
 
 def config_map(namespace: str) -> Json:

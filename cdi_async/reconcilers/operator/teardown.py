@@ -7,13 +7,12 @@ from cdi_async.api import installation, names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.installation import metadata_only
 from cdi_async.api.storage import Claim
 from cdi_async.reconcilers.operator.applier import Applier
 from cdi_async.reconcilers.operator.lifecycle import NotYetError, State
 from cdi_async.reconcilers.operator.manifests import KINDS, key_of
 from cdi_async.reconcilers.operator.status import is_ours
-from cdi_async.runtime import Client, Context, Json, Kind, NotFoundError, Resource
+from cdi_async.runtime import Client, Context, Json, Kind, NotFoundError, Resource, metadata_only
 
 _PATIENCE = timedelta(seconds=60)
 # With the controller gone, nothing else would ever remove these.

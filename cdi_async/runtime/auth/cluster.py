@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
+from yarl import URL
 
 from cdi_async.runtime.errors import ConfigError
 
@@ -19,6 +20,8 @@ REREAD_SECONDS = 50.0
 
 @dataclass(frozen=True)
 class Credential:
+    """An Authorization header, a client certificate or both, and the seconds for which to use them."""
+
     authorization: str = field(default="", repr=False)
     certificate: bytes = field(default=b"", repr=False)  # PEM: the chain, then the key.
     good_for: float = field(default=REREAD_SECONDS, compare=False)
@@ -49,13 +52,16 @@ class CredentialCache:
 
 @dataclass(frozen=True)
 class Cluster:
+    """All that is needed to connect to one API server."""
+
     server: str
     credentials: CredentialCache
     authority: bytes = b""  # PEM. Empty: the system's roots.
     verify: bool = True
     server_name: str | None = None
     proxy: str | None = field(default=None, repr=False)
-    headers: tuple[tuple[str, str], ...] = ()
+    proxy_from_environment: bool = True  # Used if `proxy` is not set.
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     namespace: str = "default"
 
     def tls(self, certificate: bytes) -> ssl.SSLContext:
@@ -112,6 +118,25 @@ def read_file(path: Path, purpose: str) -> bytes:
         ) from error
 
 
+def server_url(text: str, setting: str) -> str:
+    """The API server's URL, without a user or a trailing slash. `setting` names its origin in an error."""
+    return str(_url(text, setting, ("https", "http")).with_user(None)).rstrip("/")
+
+
+def proxy_url(text: str | None, setting: str) -> str | None:
+    return str(_url(text, setting, ("http", "https", "socks5"))) if text else None
+
+
+def _url(text: str, setting: str, schemes: tuple[str, ...]) -> URL:
+    try:
+        url = URL(text)
+        if url.scheme in schemes and url.host and url.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise ConfigError(f"{setting} is not a URL. Write it as {' or '.join(schemes)}, then ://HOST:PORT.")
+
+
 def header_safe(authorization: str) -> str:
     authorization = authorization.strip()
     if not (authorization.isascii() and authorization.isprintable()):
@@ -120,10 +145,7 @@ def header_safe(authorization: str) -> str:
 
 
 def in_cluster(account: Path = SERVICE_ACCOUNT) -> Cluster | None:
-    """The cluster that this pod runs in, if any.
-
-    This does without kubernetes-asyncio, whose import would add 30 MiB to every pod for the sake of two files.
-    """
+    """The cluster that this pod runs in, if any."""
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT")
     if not (host and port and (account / "token").exists()):
         return None

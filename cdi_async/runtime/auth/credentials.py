@@ -1,34 +1,27 @@
-"""Turns a kubeconfig's context into a Cluster, through kubernetes-asyncio's loader and around its traps."""
+"""Turns a kubeconfig's context into a Cluster and its credentials."""
 
 import base64
 import binascii
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
 
-from yarl import URL
-
-from cdi_async.runtime.auth import library
-from cdi_async.runtime.auth.cluster import REREAD_SECONDS, Cluster, Credential, CredentialCache, header_safe, read_file
+from cdi_async.runtime.auth.cluster import (
+    REREAD_SECONDS,
+    Cluster,
+    Credential,
+    CredentialCache,
+    header_safe,
+    proxy_url,
+    read_file,
+    server_url,
+)
 from cdi_async.runtime.auth.exec_plugin import run_plugin
 from cdi_async.runtime.auth.kubeconfig import AuthProvider, Selection, UserEntry
 from cdi_async.runtime.auth.oidc import Oidc, seconds_left
 from cdi_async.runtime.errors import ConfigError
-from cdi_async.runtime.objects import Json
 
 
-@dataclass
-class _Loaded:
-    """What the library's loader fills in, in place of its own `Configuration`."""
-
-    host: str = ""
-    verify_ssl: bool = True
-    tls_server_name: str | None = None
-    proxy: str | None = None
-    api_key: dict[str, str] = field(default_factory=dict, repr=False)
-
-
-async def cluster_of(selection: Selection) -> Cluster:
+def cluster_of(selection: Selection) -> Cluster:
     entry, user = selection.cluster, selection.user
     authority = _pem(entry.certificate_authority_data, entry.certificate_authority, "certificate-authority")
     server = _server(selection, has_authority=bool(authority))
@@ -44,22 +37,21 @@ async def cluster_of(selection: Selection) -> Cluster:
         if oidc and not token:
             token = await oidc.token()
             good_for = max(1, min(good_for, seconds_left(token)))
-        authorization = header_safe((await _load(selection, server, token)).api_key.get("BearerToken", ""))
+        authorization = header_safe(f"Bearer {token}" if token else _basic(user))
         if user.exec and not (authorization or chain):
             return await run_plugin(user.exec, selection, authority)
         return Credential(authorization, chain and chain + b"\n" + key, good_for)
 
-    loaded = await _load(selection, server)
-    cluster = Cluster(
-        server=loaded.host,
+    return Cluster(
+        server=server,
         credentials=CredentialCache(fetch),
         authority=authority,
-        verify=loaded.verify_ssl,
-        server_name=loaded.tls_server_name if secure else None,
-        proxy=_proxy(loaded.proxy),
+        verify=not entry.insecure_skip_tls_verify,
+        server_name=(entry.tls_server_name or None) if secure else None,
+        proxy=proxy_url(entry.proxy_url, "The kubeconfig's proxy-url"),
+        headers=_impersonation(user) if secure else (),
         namespace=selection.namespace,
     )
-    return replace(cluster, headers=_impersonation(user)) if secure else cluster
 
 
 def _token(user: UserEntry) -> str:
@@ -68,31 +60,9 @@ def _token(user: UserEntry) -> str:
     return user.token.strip()
 
 
-async def _load(selection: Selection, server: str, token: str = "") -> _Loaded:
-    """The library's view of the context.
-
-    Certificates are kept from it, because it leaves private keys in temporary files, and so are plugins, which it runs
-    with no deadline and never again.
-    """
-    entry, user = selection.cluster, selection.user
-    cluster = {
-        "server": server,
-        "insecure-skip-tls-verify": entry.insecure_skip_tls_verify,
-        "tls-server-name": entry.tls_server_name,
-        "proxy-url": entry.proxy_url,
-    }
-    credentials: Json = {"token": token}
-    if user.username:
-        credentials |= {"username": user.username, "password": user.password}
-    document = {
-        "current-context": "it",
-        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-        "clusters": [{"name": "it", "cluster": {name: value for name, value in cluster.items() if value}}],
-        "users": [{"name": "it", "user": credentials}],
-    }
-    loaded = _Loaded()
-    await library.kube_config().load_kube_config_from_dict(document, client_configuration=loaded)
-    return loaded
+def _basic(user: UserEntry) -> str:
+    pair = f"{user.username}:{user.password}".encode()
+    return f"Basic {base64.b64encode(pair).decode()}" if user.username else ""
 
 
 def _oidc(selection: Selection) -> Oidc | None:
@@ -124,21 +94,7 @@ def _server(selection: Selection, *, has_authority: bool) -> str:
         has_certificate = user.client_certificate or user.client_certificate_data
         secure = has_authority or has_certificate or selection.cluster.insecure_skip_tls_verify
         server = f"{'https' if secure else 'http'}://{server}"
-    return str(_url(server, "server", ("https", "http")).with_user(None))
-
-
-def _proxy(proxy: str | None) -> str | None:
-    return proxy and str(_url(proxy, "proxy-url", ("http", "https", "socks5")))
-
-
-def _url(text: str, name: str, schemes: tuple[str, ...]) -> URL:
-    try:
-        url = URL(text)
-        if url.scheme in schemes and url.host and url.port != 0:
-            return url
-    except ValueError:
-        pass
-    raise ConfigError(f"The kubeconfig's {name} is not a URL. Write it as {' or '.join(schemes)}, then ://HOST:PORT.")
+    return server_url(server, "The kubeconfig's server")
 
 
 def _impersonation(user: UserEntry) -> tuple[tuple[str, str], ...]:

@@ -2,15 +2,28 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from cdi_async.runtime.auth.cluster import Cluster, in_cluster
 from cdi_async.runtime.errors import ConfigError
 
+if TYPE_CHECKING:
+    from kubernetes_asyncio.client import ApiClient, Configuration
+
 Kubeconfig = str | os.PathLike[str] | None
+HostConfiguration: TypeAlias = "Configuration | ApiClient | None"
 
 
-async def find_cluster(kubeconfig: Kubeconfig = None, context: str | None = None) -> Cluster:
-    """In order: the file named here, the files in `KUBECONFIG`, the pod's service account, `~/.kube/config`."""
+async def find_cluster(
+    kubeconfig: Kubeconfig = None, context: str | None = None, configuration: HostConfiguration = None
+) -> Cluster:
+    """In order: what is given here, the files in `KUBECONFIG`, the pod's service account, `~/.kube/config`."""
+    if configuration is not None:
+        if kubeconfig or context:
+            raise ValueError("Give either a configuration, or a kubeconfig and context")
+        from cdi_async.runtime.auth.configuration import cluster_of as cluster_of_host
+
+        return cluster_of_host(configuration)
     if kubeconfig:
         paths = [Path(kubeconfig).expanduser()]
     elif listed := os.environ.get("KUBECONFIG"):
@@ -30,4 +43,4 @@ async def find_cluster(kubeconfig: Kubeconfig = None, context: str | None = None
     from cdi_async.runtime.auth.credentials import cluster_of
     from cdi_async.runtime.auth.kubeconfig import select
 
-    return await cluster_of(select(paths, context))
+    return cluster_of(select(paths, context))

@@ -1,7 +1,4 @@
-"""The kubeconfig's `oidc` auth-provider.
-
-kubernetes-asyncio's own refresh checks no certificate unless an authority is named, and fails if one is.
-"""
+"""The kubeconfig's `oidc` auth-provider."""
 
 import base64
 import ssl

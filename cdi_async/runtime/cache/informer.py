@@ -1,4 +1,4 @@
-"""One list and one watch, kept going through every kind of failure."""
+"""An informer: one list and one watch that keep stores current, retried after every kind of failure."""
 
 import asyncio
 import logging
@@ -14,7 +14,16 @@ import tenacity
 
 from cdi_async.runtime.cache.store import Store
 from cdi_async.runtime.client.client import Client
-from cdi_async.runtime.client.decoding import PAGE_SIZE, WatchEvent, decode, identify, pages, selectors, watch_events
+from cdi_async.runtime.client.decoding import (
+    PAGE_SIZE,
+    WatchEvent,
+    accept_for,
+    decode,
+    identify,
+    pages,
+    selectors,
+    watch_events,
+)
 from cdi_async.runtime.client.transport import Query, Transport
 from cdi_async.runtime.errors import (
     ApiError,
@@ -37,7 +46,10 @@ _CHANGES_PER_TURN = 500
 
 @dataclass(frozen=True, kw_only=True)
 class WatchTiming:
-    """Seconds. HTTP/1.1 has no ping, so a silent connection shows only by outlasting the end that we asked for."""
+    """The timeouts of lists and watches, in seconds.
+
+    HTTP/1.1 has no ping, so a dead connection is noticed only when a watch outlasts the timeout that it asked for.
+    """
 
     watch: int = 55  # Each watch asks to end after between two thirds of this and all of it.
     grace: float = 10  # How long past its end a watch may stay open.
@@ -73,9 +85,9 @@ class Informer:
         return None
 
     async def run(self, transport: Transport, pooled: Transport) -> None:
-        """Never returns. It raises only at the start, for what a person has to mend.
+        """List and watch until cancelled. It raises only at the start, for what a person has to correct.
 
-        `pooled` saves the first list its handshakes. Later it might replace a dead connection with another.
+        Only the first list uses `pooled`, to save handshakes: later, its idle connections may be dead too.
         """
         jitter = tenacity.wait_random_exponential(multiplier=0.5, min=0.2, max=self._timing.longest_backoff)
 
@@ -110,7 +122,7 @@ class Informer:
             log.warning(problem, extra={"kind": str(self.kind)})
 
     async def _step(self, transport: Transport, pooled: Transport) -> None:
-        """Returns after whatever is routine, which resets the backoff; raises for what is not."""
+        """One watch, after a list if that is due. A routine end returns, which resets the backoff; others raise."""
         listed_at = None
         try:
             if not self._version:
@@ -156,8 +168,11 @@ class Informer:
     async def _list(self, transport: Transport) -> None:
         listed: dict[type[Resource], dict[Key, Resource | str]] = {kind: {} for kind in self.stores}
         version = ""
+        accept = accept_for(self.stores, listing=True)
         try:
-            async with aclosing(pages(transport, self._path, self._labels, self._fields, self._page_size)) as listing:
+            async with aclosing(
+                pages(transport, self._path, self._labels, self._fields, self._page_size, accept)
+            ) as listing:
                 async for page in listing:
                     version = page.metadata.resource_version
                     for kind, found in listed.items():
@@ -193,7 +208,7 @@ class Informer:
         }
         began, first_version = time.monotonic(), self._version
         async with (
-            transport.stream(self._path, query, seconds + self._timing.grace) as chunks,
+            transport.stream(self._path, query, seconds + self._timing.grace, accept_for(self.stores)) as chunks,
             aclosing(watch_events(chunks)) as batches,
         ):
             trouble, self._trouble, self._started = self._trouble, None, True

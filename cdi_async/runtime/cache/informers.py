@@ -1,55 +1,31 @@
 """Shares one informer among all who read the same kind, namespace and selector."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic
+from typing import Any
 
 from cdi_async.runtime.cache.informer import Informer, WatchTiming
+from cdi_async.runtime.cache.source import Source
 from cdi_async.runtime.cache.store import Store
 from cdi_async.runtime.client.transport import Transport
-from cdi_async.runtime.objects import Kind, R, Resource
+from cdi_async.runtime.objects import Key, Kind, R, Resource
 from cdi_async.tasks import task_group
 
 
-@dataclass(frozen=True)
-class Source(Generic[R]):
-    """The objects of a kind in one namespace (default: all) that match selectors, written as for kubectl.
-
-    An `optional` kind counts as empty while its API is not installed, and is picked up when it appears.
-    """
-
-    kind: type[R]
-    _: KW_ONLY
-    namespace: str = ""
-    labels: str = ""
-    fields: str = ""
-    optional: bool = False
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.kind, type) and issubclass(self.kind, Resource)):
-            raise TypeError(f"{self.kind!r} is not a subclass of Resource. Give the class that objects are read as")
-        if not isinstance(getattr(self.kind, "kind", None), Kind):
-            raise TypeError(
-                f'{self.kind.__name__} needs a line like `kind = Kind("v1", "Pod", "pods")`, with no annotation'
-            )
-        if not (isinstance(self.labels, str) and isinstance(self.fields, str)):
-            raise TypeError('Selectors are text, as for kubectl: labels="app=mine,tier"')
-
-
-def as_source(source: type[R] | Source[R]) -> Source[R]:
-    return source if isinstance(source, Source) else Source(source)
-
-
 class SharedInformers:
+    """All the informers of one manager or cache."""
+
     def __init__(self, timing: WatchTiming) -> None:
         self._timing = timing
         self.informers: dict[tuple[Kind, str, str, str], Informer] = {}
         self._stores: dict[type[Resource], list[tuple[str, Store[Any]]]] = {}  # Each with its namespace.
 
-    def subscribe(self, source: Source[R]) -> Informer:
-        """The informer that holds `source` in `stores[source.kind]`. Call this before `run`."""
-        kind = source.kind.kind
-        selection = kind, source.namespace if kind.namespaced else "", source.labels, source.fields
+    def subscribe(self, source: Source[R]) -> list[Informer]:
+        """The informers, one for each namespace, that hold `source` in `stores[source.kind]`. Call it before `run`."""
+        namespaces = (source.namespaces or [source.namespace]) if source.kind.kind.namespaced else [""]
+        return [self._subscribe(source, namespace) for namespace in namespaces]
+
+    def _subscribe(self, source: Source[R], namespace: str) -> Informer:
+        selection = source.kind.kind, namespace, source.labels, source.fields
         if not (informer := self.informers.get(selection)):
             informer = self.informers[selection] = Informer(*selection, self._timing)
         if source.kind not in informer.stores:
@@ -74,5 +50,15 @@ class SharedInformers:
             for namespace, tell in waiting:
                 if namespace in ("", result.namespace):
                     tell(result)
+
+        return record
+
+    def expect_unguarded(self, kind: type[R], key: Key) -> Callable[[R], None]:
+        stores = (store for namespace, store in self._stores.get(kind, ()) if namespace in ("", key.namespace))
+        waiting = [store.expect_unguarded(key) for store in stores]
+
+        def record(result: R) -> None:
+            for tell in waiting:
+                tell(result)
 
         return record

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections import ChainMap
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -34,6 +35,8 @@ class _OwnWrite(NamedTuple):
 
 
 class Store(Generic[R]):
+    """Objects by key. Each listener is called with the old and the new state of every change."""
+
     def __init__(self, kind: type[R]) -> None:
         self.kind = kind
         self.listeners: list[Listener[R]] = []
@@ -108,6 +111,14 @@ class Store(Generic[R]):
 
         return record
 
+    def expect_unguarded(self, key: Key) -> Callable[[R], None]:
+        """Like `expect`. The outcome is no older than what is known of `key` before the write is sent."""
+        own = self._own_writes.get(key)
+        known = own.result if own and isinstance(own.result, self.kind) else self._objects.get(key)
+        version = known.metadata.resource_version if known else None
+        record = self.expect(version)
+        return lambda result: record(result) if result.metadata.resource_version != version else None
+
     def forget_unreported(self) -> None:
         """Drop the writes of ours that the watch should have reported by now."""
         now = time.monotonic()
@@ -125,6 +136,24 @@ class Store(Generic[R]):
             _move(entries, key, _values(index, old), _values(index, new))
         for listener in self.listeners:
             listener(old, new)
+
+
+class MergedStore(Generic[R]):
+    """Reads the stores of several namespaces as one."""
+
+    def __init__(self, by_namespace: Mapping[str, Store[R]]) -> None:
+        self._stores = by_namespace
+        self.unreadable = ChainMap(*(store.unreadable for store in by_namespace.values()))
+
+    def get(self, key: Key) -> R | None:
+        store = self._stores.get(key[0])
+        return store.get(key) if store else None
+
+    def readable(self) -> list[R]:
+        return [item for store in self._stores.values() for item in store.readable()]
+
+    def lookup(self, index: Index[R], value: Hashable) -> Collection[Key]:
+        return tuple(key for store in self._stores.values() for key in store.lookup(index, value))
 
 
 def _values(index: Index[R], item: R | None) -> Collection[Hashable]:

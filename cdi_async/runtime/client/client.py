@@ -6,16 +6,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, Literal, Protocol
 
-import anyio
 import msgspec
 
-from cdi_async.runtime.auth.cluster import Cluster
-from cdi_async.runtime.auth.locate import Kubeconfig, find_cluster
-from cdi_async.runtime.client.decoding import decode, page_of, pages, selectors
-from cdi_async.runtime.client.patches import without_nulls
-from cdi_async.runtime.client.transport import REQUEST_SECONDS, Fence, Query, Transport, no_fence
-from cdi_async.runtime.errors import ConflictError, NotFoundError
-from cdi_async.runtime.objects import Json, Key, Kind, R, Resource, kind_of
+from cdi_async.runtime.auth.locate import HostConfiguration, Kubeconfig, find_cluster
+from cdi_async.runtime.client.decoding import accept_for, decode, page_of, pages, selectors
+from cdi_async.runtime.client.patches import status_patch, without_nulls
+from cdi_async.runtime.client.transport import REQUEST_SECONDS, Fence, Query, Transport, no_fence, open_transport
+from cdi_async.runtime.errors import ConflictError, NotFoundError, NotOwnedError
+from cdi_async.runtime.objects import Json, Key, Kind, Model, R, Resource, kind_of, metadata_only
 from cdi_async.runtime.redaction import redacted_json
 
 log = logging.getLogger(__name__)
@@ -23,15 +21,25 @@ log = logging.getLogger(__name__)
 _JSON = "application/json"
 _MERGE = "application/merge-patch+json"
 _APPLY = "application/apply-patch+yaml"
+# No object has this version, since an empty etcd begins with it. An apply that it guards can therefore only create.
+_NO_OBJECTS_VERSION = "1"
 
 
 class WriteObserver(Protocol):
+    """Is told of writes, so that a cache can show them before its watch does."""
+
     def expect(self, kind: type[R], replaces: str | None) -> Callable[[R], None]:
         """Called before a create, or a write over the version `replaces`. The result is then given the outcome."""
 
+    def expect_unguarded(self, kind: type[R], key: Key) -> Callable[[R], None]:
+        """The same, for a write that replaces whatever version there is."""
+
 
 class Client:
-    """Failures raise `RequestError`. In a dry run, writes are logged and return what they were given."""
+    """Reads from and writes to the API server. Failures raise `RequestError`.
+
+    In a dry run, writes are logged and return what they were given.
+    """
 
     def __init__(
         self,
@@ -41,17 +49,17 @@ class Client:
         dry_run: bool = False,
         observer: WriteObserver | None = None,
     ) -> None:
-        self._transport, self._fence, self._observer = transport, fence, observer
+        self.transport, self._fence, self._observer = transport, fence, observer
         self.dry_run = dry_run
 
     @property
     def namespace(self) -> str:
         """The namespace of the kubeconfig's context, or of the pod."""
-        return self._transport.cluster.namespace
+        return self.transport.cluster.namespace
 
     async def get(self, kind: type[R], key: Key) -> R | None:
         """The object as it is now; None if it, or its API, is not there."""
-        content = await self._get(kind.kind, key)
+        content = await self._get(kind.kind, key, accept_for([kind]))
         return None if content is None else decode(kind, content)
 
     async def get_json(self, kind: Kind | type[Resource], key: Key) -> Json | None:
@@ -73,10 +81,11 @@ class Client:
 
         With `cached`, the server answers from its memory: far cheaper for it, and perhaps a moment old.
         """
+        accept = accept_for([kind], listing=True)
         if not cached:
-            return [decode(kind, item) async for item in self._items(kind.kind, namespace, labels, fields)]
+            return [decode(kind, item) async for item in self._items(kind.kind, namespace, labels, fields, accept)]
         query = {**selectors(labels, fields), "resourceVersion": "0"}
-        page = page_of(await self.request("GET", kind.kind.path(namespace), query=query))
+        page = page_of(await self.transport.request("GET", kind.kind.path(namespace), query=query, accept=accept))
         return [decode(kind, item) for item in page.items or ()]
 
     async def serves(self, kind: Kind | type[Resource]) -> bool:
@@ -88,38 +97,89 @@ class Client:
             return False
         return any(resource["name"] == kind.plural for resource in found.get("resources") or ())
 
+    async def verify_current(self, item: Resource, *, unchanged: bool = False) -> None:
+        """Raise `ConflictError` unless this very object still exists; with `unchanged`, in this very version.
+
+        A write is guarded only by the object that it changes. Call this for the other cached objects that it rests on.
+        """
+        live = await self.get(metadata_only(item.kind), item.key)
+        same = live and live.metadata.uid == item.metadata.uid
+        if not (live and same) or (unchanged and live.metadata.resource_version != item.metadata.resource_version):
+            raise ConflictError(409, "Conflict", f"The cached {item.kind.name} {item.key} is out of date.")
+
     async def create(self, kind: type[R], body: Json) -> R:
         """Create an object, or raise `AlreadyExistsError`. `apiVersion` and `kind` are filled in."""
         body = _typed(kind.kind, body)
-        if self._pretend("create", kind.kind, _key(body), body):
+        if self._skip_in_dry_run("create", kind.kind, _key(body), body):
             return _as_stored(kind, body)
         return await self._write(kind, None, "POST", kind.kind.path(_key(body).namespace), body, _JSON)
 
     async def patch(self, current: R, patch: Json, *, subresource: str = "") -> R:
         """Merge-patch `current`, or raise `ConflictError` if it has changed since. An empty patch sends nothing."""
-        if not patch or self._pretend("patch", current.kind, current.key, patch):
+        if not patch or self._skip_in_dry_run("patch", current.kind, current.key, patch):
             return current
         version = _guard(current.metadata.resource_version, current.kind, current.key)
         body = {**patch, "metadata": {**patch.get("metadata", {}), "resourceVersion": version}}
         path = current.kind.path(current.namespace, current.name, subresource)
         return await self._write(type(current), version, "PATCH", path, body, _MERGE)
 
+    async def patch_status(self, current: R, status: Model | Json) -> R:
+        """Make `status` the status of `current`, through that subresource. It sends nothing if the two are equal."""
+        if "status" not in current.__struct_fields__:
+            raise TypeError(f"{type(current).__name__} needs a field `status`, to tell what has changed")
+        patch = status_patch(getattr(current, "status"), status)  # noqa: B009
+        return await self.patch(current, patch and {"status": patch}, subresource="status")
+
+    async def add_finalizer(self, current: R, name: str) -> R:
+        """Add a finalizer unless it is there. It is guarded like `patch`, so it loses nobody else's."""
+        held = current.metadata.finalizers
+        return current if name in held else await self.patch(current, {"metadata": {"finalizers": [*held, name]}})
+
+    async def remove_finalizer(self, current: R, *names: str) -> R:
+        """Remove those of these finalizers that are there. It is guarded like `patch`."""
+        held = current.metadata.finalizers
+        kept = [name for name in held if name not in names]
+        return current if len(kept) == len(held) else await self.patch(current, {"metadata": {"finalizers": kept}})
+
     async def replace(self, kind: type[R], body: Json) -> R:
         """Write back a whole object from `get_json`, or raise `ConflictError` if it has changed since."""
         body = _typed(kind.kind, body)
-        if self._pretend("replace", kind.kind, _key(body), body):
+        if self._skip_in_dry_run("replace", kind.kind, _key(body), body):
             return _as_stored(kind, body)
         version = _guard(body["metadata"].get("resourceVersion"), kind.kind, _key(body))
         return await self._write(kind, version, "PUT", kind.kind.path(*_key(body)), body, _JSON)
 
-    async def apply(self, kind: type[R], body: Json, *, manager: str, force: bool = False) -> R:
+    async def apply(self, kind: type[R], body: Json, *, manager: str, force: bool = False, subresource: str = "") -> R:
         """Server-side apply. It creates what is missing, so it can undo a deletion unless `body` holds a UID."""
         body = _typed(kind.kind, body)
-        if self._pretend("apply", kind.kind, _key(body), body):
+        if self._skip_in_dry_run("apply", kind.kind, _key(body), body):
             return _as_stored(kind, body)
         query = {"fieldManager": manager, "force": str(force).lower()}
-        path = kind.kind.path(*_key(body))
-        return decode(kind, await self.request("PATCH", path, body, query=query, content_type=_APPLY))
+        path = kind.kind.path(*_key(body), subresource)
+        record = self._observer and self._observer.expect_unguarded(kind, _key(body))
+        written = decode(kind, await self.request("PATCH", path, body, query=query, content_type=_APPLY))
+        if record:
+            record(written)
+        return written
+
+    async def ensure_child(self, owner: Resource, kind: type[R], body: Json) -> R:
+        """Create or update an object that `owner` controls, by server-side apply.
+
+        Its namespace defaults to the owner's. Raises `NotOwnedError` if another's object has its name, and
+        `ConflictError` if the child comes or changes between the check and the write.
+        """
+        metadata = {**({"namespace": owner.namespace} if kind.kind.namespaced else {}), **body.get("metadata", {})}
+        key = _key({"metadata": metadata})
+        if not key.name or owner.namespace not in ("", key.namespace):
+            raise ValueError(f"A child of {owner.kind.name} {owner.key} needs a name, and its owner's namespace")
+        found = await self.get(metadata_only(kind), key)
+        if found and not owner.controls(found):
+            raise NotOwnedError(
+                f"{kind.kind.name} {key} already exists and belongs to something else. Remove it, or use another name."
+            )
+        metadata["ownerReferences"] = [*metadata.get("ownerReferences", ()), owner.as_owner()]
+        metadata["resourceVersion"] = found.metadata.resource_version if found else _NO_OBJECTS_VERSION
+        return await self.apply(kind, body | {"metadata": metadata}, manager=str(owner.kind), force=True)
 
     async def delete(
         self,
@@ -129,7 +189,7 @@ class Client:
         if_unchanged: bool = False,
     ) -> None:
         """Delete this very object, never a later one of its name. One that is gone already is no error."""
-        if self._pretend("delete", current.kind, current.key, None):
+        if self._skip_in_dry_run("delete", current.kind, current.key, None):
             return
         guards = {"uid": _guard(current.metadata.uid, current.kind, current.key)}
         if if_unchanged:
@@ -158,25 +218,27 @@ class Client:
         All but GET count as writes: they need the lease, and no dry run.
         """
         if method == "GET":
-            return await self._transport.request(method, path, query=query, timeout=timeout)
+            return await self.transport.request(method, path, query=query, timeout=timeout)
         if self.dry_run:
             log.info("Would send a request", extra={"method": method, "path": path})
             return msgspec.json.encode(body)
         content = msgspec.json.encode({} if body is None else body)
-        return await self._transport.request(
+        return await self.transport.request(
             method, path, query=query, body=content, content_type=content_type, timeout=timeout, fence=self._fence
         )
 
-    async def _get(self, kind: Kind, key: Key) -> bytes | None:
+    async def _get(self, kind: Kind, key: Key, accept: str = "") -> bytes | None:
         if not key.name:  # The path would be the collection's.
             return None
         try:
-            return await self.request("GET", kind.path(*key))
+            return await self.transport.request("GET", kind.path(*key), accept=accept)
         except NotFoundError:
             return None
 
-    async def _items(self, kind: Kind, namespace: str, labels: str, fields: str) -> AsyncIterator[msgspec.Raw]:
-        async with aclosing(pages(self._transport, kind.path(namespace), labels, fields)) as listing:
+    async def _items(
+        self, kind: Kind, namespace: str, labels: str, fields: str, accept: str = ""
+    ) -> AsyncIterator[msgspec.Raw]:
+        async with aclosing(pages(self.transport, kind.path(namespace), labels, fields, accept=accept)) as listing:
             async for page in listing:
                 for item in page.items or ():
                     yield item
@@ -188,7 +250,7 @@ class Client:
             record(written)
         return written
 
-    def _pretend(self, verb: str, kind: Kind, key: Key, change: Json | None) -> bool:
+    def _skip_in_dry_run(self, verb: str, kind: Kind, key: Key, change: Json | None) -> bool:
         if self.dry_run:
             fields: dict[str, Any] = {"kind": kind.name, "object": str(key)}
             if change and kind.name != "Secret":
@@ -219,21 +281,16 @@ def _key(body: Json) -> Key:
 
 
 @asynccontextmanager
-async def open_transport(
-    cluster: Cluster, answers: Counter[tuple[str, str]], *, pooled: bool = True
-) -> AsyncIterator[Transport]:
-    transport = Transport(cluster, answers, pooled=pooled)
-    try:
-        yield transport
-    finally:
-        with anyio.CancelScope(shield=True):
-            await transport.close()
-
-
-@asynccontextmanager
 async def connect(
-    kubeconfig: Kubeconfig = None, *, context: str | None = None, dry_run: bool = False
+    kubeconfig: Kubeconfig = None,
+    *,
+    context: str | None = None,
+    configuration: HostConfiguration = None,
+    dry_run: bool = False,
 ) -> AsyncIterator[Client]:
-    """A client without a manager. It looks in `kubeconfig`, `KUBECONFIG`, the pod's account, then `~/.kube/config`."""
-    async with open_transport(await find_cluster(kubeconfig, context), Counter()) as transport:
+    """A client without a manager, on a kubeconfig or a kubernetes-asyncio `configuration`.
+
+    With neither, it looks in `KUBECONFIG`, the pod's account, then `~/.kube/config`.
+    """
+    async with open_transport(await find_cluster(kubeconfig, context, configuration), Counter()) as transport:
         yield Client(transport, dry_run=dry_run)

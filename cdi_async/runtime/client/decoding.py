@@ -1,7 +1,7 @@
-"""From the API server's bytes to objects, one at a time, so that a bad one spoils no other."""
+"""Decodes lists and watches one object at a time, so that a bad one spoils no other."""
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ import msgspec
 
 from cdi_async.runtime.client.transport import Transport
 from cdi_async.runtime.errors import ApiError, UnreadableError
-from cdi_async.runtime.objects import Key, Model, R
+from cdi_async.runtime.objects import Key, Model, R, Resource
 
 PAGE_SIZE = 500
 PAGE_SECONDS = 65.0  # The server gives up on a list after 60.
@@ -88,6 +88,13 @@ def decode(kind: type[R], content: bytes | msgspec.Raw) -> R:
     return decoded
 
 
+def accept_for(kinds: Iterable[type[Resource]], *, listing: bool = False) -> str:
+    """The Accept header that asks for metadata alone, if none of `kinds` reads more; otherwise nothing."""
+    if any(kind.__struct_fields__ != ("metadata",) for kind in kinds):
+        return ""
+    return f"application/json;as=PartialObjectMetadata{'List' if listing else ''};g=meta.k8s.io;v=v1,application/json"
+
+
 def selectors(labels: str, fields: str) -> dict[str, str | int]:
     return {name: value for name, value in (("labelSelector", labels), ("fieldSelector", fields)) if value}
 
@@ -98,12 +105,12 @@ def page_of(content: bytes) -> Page:
 
 
 async def pages(
-    transport: Transport, path: str, labels: str, fields: str, size: int = PAGE_SIZE
+    transport: Transport, path: str, labels: str, fields: str, size: int = PAGE_SIZE, accept: str = ""
 ) -> AsyncGenerator[Page, None]:
     """A consistent list. It names no version, so it never goes back in time, and the server does page it."""
     query = {**selectors(labels, fields), "limit": size}
     while True:
-        page = page_of(await transport.request("GET", path, query=query, timeout=PAGE_SECONDS))
+        page = page_of(await transport.request("GET", path, query=query, timeout=PAGE_SECONDS, accept=accept))
         yield page
         if not page.metadata.next_page:
             return

@@ -1,6 +1,8 @@
 """JSON merge patches that hold only a difference."""
 
 from collections.abc import Mapping
+from functools import cache
+from typing import Any
 
 import msgspec
 
@@ -25,6 +27,39 @@ def _difference(current: Json, wanted: Json) -> Json:
         elif old != value:
             patch[name] = value
     return patch
+
+
+def status_patch(current: object, wanted: object) -> Json:
+    """Like `merge_patch`, but it repeats the defaults that `wanted` writes out, which the server may not have yet."""
+    if current == wanted:
+        return {}
+    return _difference(_without_defaults(current) or {}, msgspec.to_builtins(wanted))
+
+
+def _without_defaults(value: object) -> Any:
+    if not isinstance(value, msgspec.Struct):
+        return msgspec.to_builtins(value)
+    values = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), _defaults(type(value)), strict=True)
+    return {name: _without_defaults(item) for name, item, default in values if item != default}
+
+
+@cache
+def _defaults(model: type[msgspec.Struct]) -> list[object]:
+    fields = msgspec.structs.fields(model)
+    return [each.default if each.default_factory is msgspec.NODEFAULT else each.default_factory() for each in fields]
+
+
+def patched(document: Json, patch: Json) -> Json:
+    """`document` after a merge patch, as RFC 7386 defines it. Neither is changed."""
+    result = dict(document)
+    for name, value in patch.items():
+        if value is None:
+            result.pop(name, None)
+        elif isinstance(value, dict):
+            result[name] = patched(old if isinstance(old := result.get(name), dict) else {}, value)
+        else:
+            result[name] = value
+    return result
 
 
 def without_nulls(value: object) -> object:

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 import aiohttp
+import anyio
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
@@ -17,7 +18,7 @@ from cdi_async.runtime.auth.cluster import Cluster, Credential
 from cdi_async.runtime.errors import ApiError, UnauthorizedError, UnreachableError, api_error
 from cdi_async.version import __version__
 
-Fence = Callable[[], None]
+Fence = Callable[[], None]  # Raises if this process may no longer write.
 Query = Mapping[str, str | int]
 
 REQUEST_SECONDS = 30.0
@@ -40,7 +41,7 @@ class _FencedBody(aiohttp.BytesPayload):
 
 
 def _insist_on_name(context: ssl.SSLContext, name: str) -> None:
-    """aiohttp-socks drops a request's `server_hostname`."""
+    """Make `context` verify `name`, because aiohttp-socks drops a request's `server_hostname`."""
     wrap = context.wrap_bio
     vars(context)["wrap_bio"] = lambda *buffers, **options: wrap(*buffers, **options | {"server_hostname": name})
 
@@ -54,9 +55,11 @@ class Transport:
 
     def __init__(self, cluster: Cluster, answers: Counter[tuple[str, str]], *, pooled: bool = True) -> None:
         self.cluster = cluster
-        self._answers = answers
+        self.answers = answers
         self._tls: tuple[bytes, ssl.SSLContext] | None = None
-        self._proxy = URL(cluster.proxy) if cluster.proxy else proxy_for(URL(cluster.server))
+        self._proxy = URL(cluster.proxy) if cluster.proxy else None
+        if not self._proxy and cluster.proxy_from_environment:
+            self._proxy = proxy_for(URL(cluster.server))
         self._failures: tuple[type[Exception], ...] = (aiohttp.ClientError, OSError)
         limits: dict[str, Any] = {"limit": _CONNECTIONS} if pooled else {"limit": 0, "force_close": True}
         self._socks = bool(self._proxy and self._proxy.scheme.startswith("socks"))
@@ -94,6 +97,7 @@ class Transport:
         content_type: str = "application/json",
         timeout: float = REQUEST_SECONDS,
         fence: Fence = no_fence,
+        accept: str = "",
     ) -> bytes:
         """The body of a successful answer. Waits as told when throttled; repeats only what cannot have landed."""
         tries, rejected = 0, False
@@ -104,7 +108,7 @@ class Transport:
             payload = None if body is None else _FencedBody(body, content_type, fence)
             try:
                 async with asyncio.timeout(timeout):
-                    return await (await self._send(method, path, query, payload, credential)).read()
+                    return await (await self._send(method, path, query, payload, credential, accept)).read()
             except UnauthorizedError:
                 if rejected or credential == await self.cluster.credentials.current():
                     raise
@@ -119,39 +123,50 @@ class Transport:
                 raise self._unreachable(method, error) from error
 
     @asynccontextmanager
-    async def stream(self, path: str, query: Query, timeout: float) -> AsyncIterator[AsyncIterator[bytes]]:
+    async def stream(
+        self, path: str, query: Query, timeout: float, accept: str = ""
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The chunks of a long answer, which must end within `timeout`."""
         credential = await self.cluster.credentials.current()
         try:
             async with asyncio.timeout(timeout):
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    response = await self._send("GET", path, query, None, credential)
+                    response = await self._send("GET", path, query, None, credential, accept)
                 async with response:
                     yield response.content.iter_any()
         except self._failures as error:
             raise self._unreachable("GET", error) from error
 
     async def _send(
-        self, method: str, path: str, query: Query | None, payload: aiohttp.Payload | None, credential: Credential
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        payload: aiohttp.Payload | None,
+        credential: Credential,
+        accept: str,
     ) -> aiohttp.ClientResponse:
         if self._tls is None or self._tls[0] != credential.certificate:
             # Connections are pooled by TLS context, so a new certificate also means new connections.
             self._tls = credential.certificate, self.cluster.tls(credential.certificate)
             if self._socks and self.cluster.server_name:
                 _insist_on_name(self._tls[1], self.cluster.server_name)
+        headers = {"Authorization": credential.authorization} if credential.authorization else {}
+        if accept:
+            headers["Accept"] = accept
         response = await self._session.request(
             method,
             URL(
                 f"{self.cluster.server}{path}?{urlencode(query)}" if query else self.cluster.server + path, encoded=True
             ),
             data=payload,
-            headers={"Authorization": credential.authorization} if credential.authorization else None,
+            headers=headers,
             ssl=self._tls[1],
             server_hostname=self.cluster.server_name,
             proxy=self._proxy,
             allow_redirects=False,
         )
-        self._answers[str(response.status), method] += 1
+        self.answers[str(response.status), method] += 1
         if response.status < 300:
             return response
         if response.status == 401:
@@ -159,7 +174,7 @@ class Transport:
         raise api_error(await response.read(), response.status, response.headers.get("Retry-After", ""))
 
     def _unreachable(self, method: str, error: Exception) -> UnreachableError:
-        self._answers["<error>", method] += 1
+        self.answers["<error>", method] += 1
         remedy = "Check that the cluster is up and that the kubeconfig's context is the right one."
         match error:
             case aiohttp.ClientConnectorCertificateError(certificate_error=ssl.SSLCertVerificationError() as cause):
@@ -176,3 +191,15 @@ class Transport:
             case _:
                 why = str(error) or type(error).__name__
         return UnreachableError(f"Cannot reach the API server at {self.cluster.server}: {why}. {remedy}")
+
+
+@asynccontextmanager
+async def open_transport(
+    cluster: Cluster, answers: Counter[tuple[str, str]], *, pooled: bool = True
+) -> AsyncIterator[Transport]:
+    transport = Transport(cluster, answers, pooled=pooled)
+    try:
+        yield transport
+    finally:
+        with anyio.CancelScope(shield=True):
+            await transport.close()

@@ -2,13 +2,13 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Generic
 
 from cdi_async.runtime.cache.cache import Cache
-from cdi_async.runtime.cache.informers import Source, as_source
+from cdi_async.runtime.cache.source import Source, as_source, distinct_sources
 from cdi_async.runtime.cache.store import Index
 from cdi_async.runtime.client.client import Client
 from cdi_async.runtime.events import Recorder
@@ -30,15 +30,17 @@ class Requeue:
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """All that a reconcile works with. The manager makes it."""
+    """All that a reconcile or a task works with. The manager makes it."""
 
     cache: Cache
     client: Client
     events: Recorder
     log: logging.Logger
+    _clock: Callable[[], datetime]
 
     def now(self) -> datetime:
-        return datetime.now(UTC)
+        """The time by the manager's clock, which a test can fix."""
+        return self._clock()
 
 
 def same_name(_: Cache, changed: Resource, /) -> Iterable[Key]:
@@ -115,11 +117,20 @@ class Controller:
             raise ValueError(f"Controller {self.name!r} needs a timeout above 0 and a resync above 0")
         if not all(isinstance(watch, Watch) for watch in self.watches):
             raise TypeError(f"Each of the watches of controller {self.name!r} has to be a Watch(source, wakes)")
-        kinds = [source.kind for source in sources_of(self)]
-        if twice := next((kind for kind in kinds if kinds.count(kind) > 1), None):
-            raise ValueError(
-                f"Controller {self.name!r} selects {twice.__name__} in two ways. Use one Source, or a subclass for each"
-            )
+        sources_of(self)  # It refuses two selections of one type.
+
+
+@dataclass(frozen=True)
+class Task:
+    """Work that is not a reconcile, such as polling another system. It runs only while the manager leads.
+
+    It is cancelled when the manager stops. If it raises, the manager fails; if it returns, it is not run again.
+    """
+
+    run: Callable[[Context], Coroutine[Any, Any, None]]
+    _: KW_ONLY
+    name: str  # In logs and Events.
+    reads: Sequence[type[Resource] | Source[Any]] = ()
 
 
 def triggers_of(controller: Controller) -> list[Watch[Any]]:
@@ -131,6 +142,7 @@ def triggers_of(controller: Controller) -> list[Watch[Any]]:
     return [Watch(controller.source, own_key), *controller.watches]
 
 
-def sources_of(controller: Controller) -> list[Source[Any]]:
-    declared = (controller.source, *(watch.source for watch in controller.watches), *controller.reads)
-    return list(dict.fromkeys(as_source(source) for source in declared))
+def sources_of(reader: Controller | Task) -> list[Source[Any]]:
+    """All that its cache holds."""
+    watched = [watch.source for watch in triggers_of(reader)] if isinstance(reader, Controller) else []
+    return distinct_sources(f"{type(reader).__name__} {reader.name!r}", [*watched, *reader.reads])

@@ -4,13 +4,13 @@ import asyncio
 import random
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from cdi_async.errors import UserError, leaves
-from cdi_async.runtime.cache.informer import Informer
-from cdi_async.runtime.cache.informers import as_source
+from cdi_async.runtime.cache.cache import InformersByType
+from cdi_async.runtime.cache.source import as_source
 from cdi_async.runtime.controller.controller import Context, Controller, Requeue, Watch, triggers_of
 from cdi_async.runtime.controller.queue import Priority, Work, WorkQueue
 from cdi_async.runtime.errors import ConflictError, LeaseLostError, NotFoundError, TerminalError
@@ -24,15 +24,14 @@ _REPEAT_ERROR_SECONDS = 60
 
 
 class WorkerPool:
-    def __init__(
-        self, controller: Controller, informers: Mapping[type[Resource], Informer], context: Context, metrics: Metrics
-    ) -> None:
+    """The queue and the workers of one controller."""
+
+    def __init__(self, controller: Controller, informers: InformersByType, context: Context, metrics: Metrics) -> None:
         self._controller, self._context = controller, context
         self._queue = WorkQueue[Key]()
         self._metrics = metrics.for_controller(controller.name, controller.workers, self._queue)
-        self._watches = [
-            (watch, informers[kind := as_source(watch.source).kind].stores[kind]) for watch in triggers_of(controller)
-        ]
+        kinds = ((watch, as_source(watch.source).kind) for watch in triggers_of(controller))
+        self._watches = [(watch, informer.stores[kind]) for watch, kind in kinds for informer in informers[kind]]
         self._idle: deque[asyncio.Future[None]] = deque()
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
         self._deadlines: dict[Key, asyncio.Timeout] = {}
@@ -46,7 +45,7 @@ class WorkerPool:
         try:
             async with background() as timers, task_group() as workers:
                 timers.start_soon(self._resync)
-                timers.start_soon(self._cut_off_overdue)
+                timers.start_soon(self._enforce_timeout)
                 for _ in range(self._controller.workers):
                     workers.start_soon(self._work)
         finally:
@@ -58,6 +57,9 @@ class WorkerPool:
             self._alarm[1].cancel()
         while self._idle:
             self._wake_one()
+
+    def wake(self, key: Key) -> None:
+        self._add(key, Priority.LIVE)
 
     def _changed(self, watch: Watch[Any], old: Resource | None, new: Resource | None) -> None:
         for key in self._woken(watch, old, new):
@@ -86,8 +88,8 @@ class WorkerPool:
                     await asyncio.sleep(0)
             await asyncio.sleep(self._controller.resync * random.uniform(0.9, 1.1))
 
-    async def _cut_off_overdue(self) -> None:
-        """One timer for all: a timer for each reconcile would cost as much as one that has nothing to do."""
+    async def _enforce_timeout(self) -> None:
+        """Cancel reconciles that run past the timeout. A timer for each would double the cost of an idle one."""
         limit = self._controller.timeout
         while True:
             now = time.monotonic()
@@ -161,19 +163,19 @@ class WorkerPool:
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            result, failed = self._judge(work.key, error)  # It awaited something that somebody else cancelled.
+            result, failed = self._classify(work.key, error)  # It awaited something that somebody else cancelled.
         except Exception as error:
             if deadline.expired():
                 self._metrics.timeouts.inc()
             late = UserError(f"It took longer than {self._controller.timeout:g} s.")
-            result, failed = self._judge(work.key, late if deadline.expired() else leaves(error)[0])
+            result, failed = self._classify(work.key, late if deadline.expired() else leaves(error)[0])
         finally:
             self._deadlines.pop(work.key, None)
         now = time.monotonic()
         self._queue.done(work, now, failed=failed, again_after=again_after)
         self._metrics.finished(result, now - began, retried=failed)
 
-    def _judge(self, key: Key, error: BaseException) -> tuple[str, bool]:
+    def _classify(self, key: Key, error: BaseException) -> tuple[str, bool]:
         """The result to count for a reconcile that raised, and whether to try again."""
         if isinstance(error, LeaseLostError):
             raise error
@@ -189,7 +191,7 @@ class WorkerPool:
         return "error", not isinstance(error, TerminalError)
 
     def _report(self, what: str, key: Key, error: BaseException) -> None:
-        """An outage or a missing right fails every key in the same words, which are worth one line a minute."""
+        """Log an error, but each text only once a minute: an outage fails every key in the same words."""
         now, text = time.monotonic(), redacted(str(error)) or type(error).__name__
         if now < self._reported.get(text, 0):
             self._context.log.debug("%s: %s", what, text, extra={"object": str(key)})

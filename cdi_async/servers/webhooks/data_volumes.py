@@ -12,14 +12,13 @@ from typing import NamedTuple
 import msgspec
 
 from cdi_async.api import names
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.core import Namespace
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.pki import tokens
 from cdi_async.policy.clone_access import REQUESTER, denial, may_clone, service_account
 from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by
-from cdi_async.runtime import Client, Key
+from cdi_async.runtime import Client, Key, find_condition
 from cdi_async.servers.webhooks import admission
 
 # As Kubernetes completes a generateName.

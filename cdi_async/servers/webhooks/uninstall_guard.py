@@ -2,8 +2,8 @@
 
 from cdi_async.api.cdi import CDI
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.installation import metadata_only
 from cdi_async.policy.installation import WORKLOAD_SELECTOR, guards_workloads, uninstall_refusal
+from cdi_async.runtime import metadata_only
 from cdi_async.servers.webhooks.admission import Context, Request, Verdict, allow, deny
 
 

@@ -11,7 +11,7 @@ from cdi_async.api.core import ConfigMap, Secret
 from cdi_async.runtime import Client, ConfigError, Lease, LeaseLostError, Manager
 from cdi_async.runtime.auth.cluster import CredentialCache
 from cdi_async.runtime.auth.locate import find_cluster
-from cdi_async.runtime.client.client import open_transport
+from cdi_async.runtime.client.transport import open_transport
 from cdi_async.runtime.leader_election import LeaderElection
 from tests.support.kube import LEASE, annotations
 from tests.support.link import link_to

@@ -2,6 +2,7 @@ import asyncio
 import logging
 import signal
 from collections import Counter
+from contextlib import AsyncExitStack
 
 import pytest
 from aiohttp import web
@@ -17,6 +18,7 @@ from cdi_async.runtime import (
     Requeue,
     Resource,
     Source,
+    Task,
     TerminalError,
     Watch,
     WatchTiming,
@@ -268,3 +270,48 @@ async def test_a_host_outlives_a_lost_lease_and_keeps_its_signals_and_logging(ku
         assert 'leader_election_master_status{name="lease"} 0.0' in await answers(http, "/metrics", 200)
     assert [type(failure).__name__ for failure in failures] == ["LeaseLostError"]
     assert (await kube.get(LEASE, "lease"))["spec"]["holderIdentity"] == "usurper"
+
+
+async def test_a_key_is_woken_from_outside_even_before_the_start(kube):
+    async def reconcile(_, key):
+        woken.append(key.name)
+
+    woken, controller = [], on_config_maps(kube, reconcile)
+    manager = Manager([controller], kubeconfig=kube.sandbox.kubeconfig)
+    manager.wake(controller, Key(kube.namespace, "early"))
+    async with manager.running():
+        await eventually(lambda: woken)
+        manager.wake(controller, Key(kube.namespace, "late"))
+        await eventually(lambda: woken == ["early", "late"])
+    with pytest.raises(ValueError, match="does not run the controller 'secret'"):
+        manager.wake(Controller(Secret, reconcile), Key("a", "b"))
+
+
+async def test_a_task_runs_only_on_the_leader_and_ends_before_the_next_begins(kube):
+    def replica(name):
+        async def run(_):
+            history.append(f"{name} begins")
+            try:
+                await asyncio.Future()
+            finally:
+                history.append(f"{name} ends")
+
+        return kube.running(tasks=[Task(run, name="task")], lease=Lease(kube.namespace, "lease", retry=0.1))
+
+    history = []
+    async with AsyncExitStack() as first:
+        await first.enter_async_context(replica("first"))
+        await eventually(lambda: history)
+        async with replica("second") as standby:
+            await eventually(lambda: total(standby, "rest_client_requests_total") >= 2)
+            await first.aclose()
+            await eventually(lambda: len(history) == 3)
+    assert history == ["first begins", "first ends", "second begins", "second ends"]
+
+
+async def test_a_task_that_raises_stops_the_manager(kube):
+    async def run(_):
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        await Manager([], tasks=[Task(run, name="task")], kubeconfig=kube.sandbox.kubeconfig).run()

@@ -1,13 +1,12 @@
 """Finds a clone's source, and holds the DataVolume until it may be read and is fit to be."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import find_condition
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by, source_of
 from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.clones.steps import Clone, unfit, waiting
-from cdi_async.runtime import Key, Resource
+from cdi_async.runtime import Key, Resource, find_condition
 from cdi_async.transfers import clone_sources, permits
 
 

@@ -16,7 +16,7 @@ from cdi_async.runtime import ApiError, ConfigError, UnreachableError, connect
 from cdi_async.runtime.auth import cluster as cluster_module
 from cdi_async.runtime.auth import exec_plugin
 from cdi_async.runtime.auth.cluster import in_cluster
-from cdi_async.runtime.client.client import open_transport
+from cdi_async.runtime.client.transport import open_transport
 from cdi_async.sandbox.identity import write_pair
 from tests.support.link import link_to
 from tests.support.scripted import refusal, scripted, write_kubeconfig

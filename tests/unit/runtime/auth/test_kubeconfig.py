@@ -120,14 +120,14 @@ async def test_in_a_list_the_first_file_wins_and_paths_start_from_their_own_file
     assert (chosen.server, chosen.namespace) == ("https://api.example:6443", "default")
 
 
-def test_the_librarys_models_stay_unloaded_and_a_host_can_still_have_them(tmp_path):
+def test_kubernetes_asyncio_is_not_imported_unless_a_host_passes_its_configuration(tmp_path):
     (tmp_path / "config").write_text(PLAIN)
     program = """
-import asyncio, sys
+import asyncio, sys, cdi_async
 from cdi_async.runtime.auth.locate import find_cluster
-print(asyncio.run(find_cluster(sys.argv[1])).server, [name for name in sys.modules if "kubernetes" in name])
-from kubernetes_asyncio import client
-print(client.V1Pod(kind="Pod").kind, client.Configuration.get_default_copy().api_key)
+cdi_async.create_manager()
+unused = [name for name in sys.modules if "kubernetes" in name or name == "jsonpatch"]
+print(asyncio.run(find_cluster(sys.argv[1])).server, unused, "kubernetes_asyncio" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "config"], text=True)
-    assert output == "https://api.example:6443 []\nPod {}\n"
+    assert output == "https://api.example:6443 [] False\n"

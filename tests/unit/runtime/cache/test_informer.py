@@ -12,9 +12,8 @@ from aiohttp import web
 from cdi_async.runtime import ConfigError, Key, Lease, MissingApiError, Source, UnreadableError, WatchTiming
 from cdi_async.runtime.auth.locate import find_cluster
 from cdi_async.runtime.cache.informers import SharedInformers
-from cdi_async.runtime.client.client import open_transport
 from cdi_async.runtime.client.decoding import PAGE_SECONDS
-from cdi_async.runtime.client.transport import CONNECT_SECONDS
+from cdi_async.runtime.client.transport import CONNECT_SECONDS, open_transport
 from cdi_async.tasks import background
 from tests.support.scripted import Widget, line, listing, refusal, widget
 from tests.support.waiting import eventually
@@ -27,7 +26,7 @@ def following(kubeconfig):
     @asynccontextmanager
     async def following(source=Source(Widget), **timing):  # noqa: B008
         shared = SharedInformers(WatchTiming(**QUICK | timing))
-        informer = shared.subscribe(source)
+        [informer] = shared.subscribe(source)
         async with (
             open_transport(await find_cluster(kubeconfig), Counter(), pooled=False) as transport,
             background() as tasks,

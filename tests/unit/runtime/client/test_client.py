@@ -20,7 +20,7 @@ from cdi_async.runtime import (
     metadata_patch,
 )
 from cdi_async.runtime.auth.locate import find_cluster
-from cdi_async.runtime.client.client import open_transport
+from cdi_async.runtime.client.transport import open_transport
 from cdi_async.runtime.redaction import redacted
 from tests.support.scripted import Widget, refusal, serving, widget, write_kubeconfig
 

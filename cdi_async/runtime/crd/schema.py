@@ -1,9 +1,9 @@
 """How a type says what its CRD needs to know beyond the shape.
 
-A field's description is the string that follows it. A field without a default is required. Limits on length are
-generous, and there only to keep CEL rules within their cost budget.
+A field's description is the string that follows it. A field without a default is required.
 """
 
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +15,23 @@ class Schema:
     def __init__(self, *, required: bool = False, **keywords: Any) -> None:
         self.required = required
         self.keywords = keywords
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A CEL rule, given in `Annotated`: the API server refuses an object with `message` unless `rule` holds.
+
+    `self` is the annotated value, and `oldSelf` its stored one. `field` names the field below it that is to blame.
+    """
+
+    rule: str
+    message: str
+    field: str = ""
+
+
+def attach(rule: Rule, schema: dict[str, Any]) -> None:
+    entry = {"rule": rule.rule, "message": rule.message} | ({"fieldPath": f".{rule.field}"} if rule.field else {})
+    schema.setdefault("x-kubernetes-validations", []).append(entry)
 
 
 def one_of(*values: str) -> Schema:
