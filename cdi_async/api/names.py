@@ -96,6 +96,7 @@ CLONE_OF = "k8s.io/CloneOf"
 
 # Annotations that tie a claim to its DataVolume.
 CREATED_FOR_DATA_VOLUME = f"{GROUP}/createdForDataVolume"
+ADOPTED_BY_DATA_VOLUME = f"{GROUP}/adoptedByDataVolume"  # As `<its UID> <the claim's UID>`.
 ALLOW_CLAIM_ADOPTION = f"{GROUP}/allowClaimAdoption"
 POPULATED_FOR = f"{GROUP}/storage.populatedFor"
 PRE_POPULATED = f"{GROUP}/storage.prePopulated"
@@ -108,6 +109,7 @@ POPULATOR_KIND = f"{GROUP}/storage.populator.kind"
 
 # Annotations that say how a clone is made.
 CLONE_SOURCE = f"{GROUP}/storage.clone.source"  # As `pvc <namespace>/<name>` or `snapshot <namespace>/<name>`.
+CLONE_SOURCE_SIGNATURE = f"{GROUP}/storage.clone.sourceSignature"  # Proves that the DataSource named that source.
 CLONE_TYPE = f"{GROUP}/cloneType"
 CLONE_FALLBACK_REASON = f"{GROUP}/cloneFallbackReason"
 CLONE_DISK_SIZE = f"{GROUP}/storage.clone.diskSize"  # As `<UID of the source> <bytes>`.

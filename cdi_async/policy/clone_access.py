@@ -1,7 +1,9 @@
 """Who may clone a claim or a snapshot out of another namespace. KubeVirt asks the same questions for its own users."""
 
 from cdi_async.api import names
+from cdi_async.api.datasource import DataSource
 from cdi_async.policy.access import User, may
+from cdi_async.policy.clone_source import CloneSource, named_by
 from cdi_async.runtime import Client, Key
 
 REQUESTER = "requester"  # The parameter of a clone token that holds its `User`, as JSON.
@@ -28,6 +30,14 @@ async def may_clone(client: Client, user: User, source: Key, target_namespace: s
         return await may(client, user, verb="create", namespace=source.namespace, name=source.name, **what)
 
     return await may_create(_CLONE_SOURCE) or (await may_create(_PODS) and (not snapshot or await may_create(_PVCS)))
+
+
+async def named_by_data_source(client: Client, data_source: DataSource | None) -> CloneSource | None:
+    """What its spec leads to, ready or not. It may go through one other DataSource of its own namespace."""
+    if data_source and (hop := data_source.spec.source.data_source):
+        key = hop.key(data_source.namespace)
+        data_source = await client.get(DataSource, key) if key.namespace == data_source.namespace else None
+    return named_by(data_source.spec.source, data_source.namespace) if data_source else None
 
 
 def denial(user: User, source_namespace: str) -> str:

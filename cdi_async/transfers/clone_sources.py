@@ -10,7 +10,7 @@ from cdi_async.policy import protocol
 from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.config import Config
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import is_archive, is_unfinished
+from cdi_async.policy.requests import has_failed, is_archive, is_unfinished
 from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount
 from cdi_async.runtime import Client, Context, Key
 from cdi_async.transfers.blocks import BlockedError
@@ -44,6 +44,10 @@ def _unready(context: Context, source: Claim) -> str:
 
 async def require_readable(context: Context, source: Claim) -> None:
     """Raises `BlockedError` unless it is whole and nothing writes to it. DataVolumes and WORKER_PODS must be cached."""
+    if (has_failed(source) or source.status.phase == "Lost") and not source.terminating:
+        cause = "filling it has failed for good" if has_failed(source) else "its volume is lost"
+        remedy = "Create the source anew, and the clone starts by itself."
+        raise BlockedError(Why(NOT_READY, f"The source pvc {source.key} cannot be cloned: {cause}. {remedy}"))
     if cause := _unready(context, source):
         message = f"The source pvc {source.key} is not ready: {cause}. The clone starts by itself when it is."
         raise BlockedError(Why(NOT_READY, message))
@@ -57,9 +61,10 @@ async def require_provisioned(client: Client, claim: Claim) -> None:
         not (volume and _PROVISIONER_WAS_ASKED & claim.annotations.keys())
         or _CHOSEN_BY_THE_BINDER in volume.annotations
     ):
+        remedy = "It is made anew once it has gone." if claim.terminating else "Delete that PVC, and it is made anew."
         message = (
             f"PVC {claim.key} was bound to PersistentVolume {claim.spec.volume_name}, which existed already and does "
-            "not hold the source's data. Delete that PVC, and it is made anew."
+            f"not hold the source's data. {remedy}"
         )
         raise BlockedError(Why("ErrVolumeNotCloned", message))
 

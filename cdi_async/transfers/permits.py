@@ -1,17 +1,23 @@
-"""Whether a DataVolume may read a source in another namespace. Only its own token says so."""
+"""Whether a DataVolume may read a source in another namespace. Only its own token says so.
 
+A token names one source, or else a namespace. That kind opens only what the DataVolume's DataSource names, or named
+when the controller pinned and signed it: a tenant can write the pin, but not its signature.
+"""
+
+import hmac
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
 
 import msgspec
 
 from cdi_async.api import names
 from cdi_async.api.core import Secret
+from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.errors import UserError
 from cdi_async.policy.access import User
-from cdi_async.policy.clone_access import REQUESTER, denial, may_clone
-from cdi_async.policy.clone_source import CloneSource
+from cdi_async.policy.clone_access import REQUESTER, denial, may_clone, named_by_data_source, service_account
+from cdi_async.policy.clone_source import CloneSource, data_source_of
 from cdi_async.policy.refusals import Why
 from cdi_async.runtime import Client, Key
 from cdi_async.transfers.blocks import BlockedError
@@ -19,14 +25,31 @@ from cdi_async.transfers.blocks import BlockedError
 NOT_AUTHORIZED = "CloneNotAuthorized"
 
 
-class Permit(NamedTuple):
-    source: CloneSource  # Without a name: any in that namespace which the requester may clone.
+@dataclass(frozen=True)
+class Permit:
+    """What a DataVolume's token says."""
+
+    source: CloneSource  # Without a name, the DataSource chooses one in that namespace.
     requester: User | None  # CDI's own tokens name nobody.
+    signing_key: bytes = field(repr=False)
 
     def covers(self, source: CloneSource) -> bool:
         if self.source.key.name:
             return source == self.source
         return bool(self.requester) and source.key.namespace == self.source.key.namespace
+
+    def signature(self, volume: DataVolume, source: CloneSource) -> str | None:
+        """For a source that the DataSource is seen to name. None if the token leaves no choice."""
+        if self.source.key.name or not self.signing_key:
+            return None
+        return hmac.digest(self.signing_key, f"{volume.metadata.uid} {source}".encode(), "sha256").hex()
+
+    def vouches_for(self, volume: DataVolume, source: CloneSource) -> bool:
+        """Whether the source is known to be the DataVolume's, whatever its DataSource names by now."""
+        if signature := self.signature(volume, source):
+            found = volume.annotations.get(names.CLONE_SOURCE_SIGNATURE, "")
+            return hmac.compare_digest(found.encode(), signature.encode())
+        return source == self.source
 
 
 def _refused(cause: str) -> BlockedError:
@@ -53,16 +76,43 @@ async def permit_of(client: Client, volume: DataVolume, install_namespace: str) 
     if grant.operation != tokens.CLONE or target != volume.key or grant.resource.resource not in kinds:
         raise _refused("Its token was made for something else.")
     requester = msgspec.json.decode(grant.params[REQUESTER], type=User) if REQUESTER in grant.params else None
-    return Permit(CloneSource(Key(grant.namespace, grant.name), kinds[grant.resource.resource]), requester)
+    source = CloneSource(Key(grant.namespace, grant.name), kinds[grant.resource.resource])
+    return Permit(source, requester, secret.data.get(store.PRIVATE_KEY, b""))
 
 
-async def require(client: Client, volume: DataVolume, source: CloneSource, install_namespace: str) -> None:
-    """Call it before looking at a source. The requester's rights are asked for again: they may have been revoked."""
-    if source.key.namespace == volume.namespace:
+async def data_source_names(client: Client, volume: DataVolume, source: CloneSource) -> bool:
+    """Whether the DataVolume's DataSource, read live, leads to this source."""
+    key = data_source_of(volume)
+    return bool(key and await named_by_data_source(client, await client.get(DataSource, key)) == source)
+
+
+async def _require_rightly_chosen(client: Client, volume: DataVolume, source: CloneSource, permit: Permit) -> None:
+    """For a token that names only a namespace."""
+    key = data_source_of(volume)
+    if not (key and (permit.vouches_for(volume, source) or await data_source_names(client, volume, source))):
+        raise _refused(f"Its DataSource does not name {source}.")
+    if key.namespace == source.key.namespace:
         return
+    # Earlier releases gave such tokens for a DataSource that a stranger to the source can edit. So it opens no more
+    # than what the tenant could have anyway.
+    account = service_account(volume.namespace)
+    if not await may_clone(client, account, source.key, volume.namespace, snapshot=source.snapshot):
+        raise _refused(f"Its token names no source, and DataSource {key} may have been edited since.")
+
+
+async def require(client: Client, volume: DataVolume, source: CloneSource, install_namespace: str) -> Permit | None:
+    """Call it before looking at a source. Raises `BlockedError`; within a namespace no permit is needed.
+
+    The requester's rights are asked for again: they may have been revoked.
+    """
+    if source.key.namespace == volume.namespace:
+        return None
     permit = await permit_of(client, volume, install_namespace)
     if not permit.covers(source):
         raise _refused(f"Its token does not cover {source}.")
+    if not permit.source.key.name:
+        await _require_rightly_chosen(client, volume, source, permit)
     user = permit.requester
     if user and not await may_clone(client, user, source.key, volume.namespace, snapshot=source.snapshot):
         raise BlockedError(Why(NOT_AUTHORIZED, denial(user, source.key.namespace)))
+    return permit

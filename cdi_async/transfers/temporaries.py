@@ -47,14 +47,14 @@ def metadata(key: Key, owner: Resource, role: str = names.CLONE_SOURCE_ROLE) -> 
     }
 
 
-def pod(key: Key, plan: PodPlan, owner: Resource, config: Config, settings: Settings) -> Json:
+def pod(key: Key, plan: PodPlan, owner: Resource, config: Config, settings: Settings, priority_class: str = "") -> Json:
     """It is not restarted, and has no fsGroup: some drivers apply that even to a volume that is mounted read-only.
 
-    Abroad it takes only its priority from its owner, whose author must not choose labels, networks or an account there.
+    Abroad it takes nothing from its owner's metadata, which a tenant can write, and has `priority_class`.
     """
     model = owner
     if key.namespace != owner.namespace:
-        priority = {names.POD_PRIORITY_CLASS: owner.annotations.get(names.POD_PRIORITY_CLASS, "")}
+        priority = {names.POD_PRIORITY_CLASS: priority_class}
         model = msgspec.structs.replace(owner, metadata=ObjectMeta(annotations=priority))
     body, ours = worker_pod(key.name, plan, model, config, settings), metadata(key, owner, plan.role)
     body["metadata"] = ours | {part: body["metadata"][part] | ours[part] for part in ("labels", "annotations")}

@@ -119,6 +119,9 @@ def test_clones_follow_a_cron_through_its_data_source(imports, tenant, node, nam
 
     clone("first")
     tenant.says("first", "DataSourceNotFound", f"{namespace}/linux", type_="Bound")
+    pin = "cdi.kubevirt.io/storage.clone.source"
+    node.kubectl("annotate", "--as=alice", "-n", tenant.namespace, "datavolume/first", f"{pin}=pvc {namespace}/private")
+    eventually(lambda: pin not in tenant.get("first")["metadata"]["annotations"], "the tenant's pin to be dropped")
     registry.push("golden:latest", old)
     storage_class = f"cron-{namespace}"
     storage, _ = (imports.claim_spec(mib=4, storage_class=storage_class) for _ in range(2))

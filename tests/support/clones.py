@@ -9,7 +9,7 @@ from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.pki.certificates import public_key_pem
+from cdi_async.pki.certificates import key_pem, public_key_pem
 from cdi_async.policy.access import User
 from cdi_async.policy.clone_access import may_clone
 from cdi_async.reconcilers import clone, datasource, datavolume, upload
@@ -50,12 +50,16 @@ class Clones:
     def running(self, *more, **options):
         return self.volumes.running(datavolume, clone, upload, datasource, *more, **options)
 
+    async def install_signing_key(self):
+        files = {"id_rsa": key_pem(signing_key()), "id_rsa.pub": public_key_pem(signing_key())}
+        data = {name: base64.b64encode(pem).decode() for name, pem in files.items()}
+        await self.volumes.home.create(Secret, names.SIGNING_KEY, data=data)
+
     @asynccontextmanager
     async def webhook(self):
         """The registration is the operator's, turned to loopback. It outlasts the server, as in an outage."""
         kube, home = self.kube, self.volumes.home
-        key = base64.b64encode(public_key_pem(signing_key())).decode()
-        await home.create(Secret, names.SIGNING_KEY, data={"id_rsa.pub": key})
+        await self.install_signing_key()
         kubeconfig = await kubeconfig_holding(home, rbac.API_SERVER, self.directory / "apiserver")
         made = webhook_configurations(CDISpec(), "cdi", base64.b64encode(self.uploads.public.pem.encode()).decode())
         (hook,) = next(each for each in made if each["metadata"]["name"] == "cdi-api-datavolume-mutate")["webhooks"]
@@ -73,10 +77,10 @@ class Clones:
             yield
 
     @asynccontextmanager
-    async def user(self):
-        """The hands of a user who may do anything in `kube`, and nothing in `images`."""
+    async def user(self, *rules):
+        """The hands of a user who may do anything in `kube`, or what `rules` say, and nothing in `images`."""
         name, sandbox = unique("user"), self.kube.sandbox
-        await self._bind(self.kube, name, name, [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}])
+        await self._bind(self.kube, name, name, rules or [rbac.rule("*", "*", "*")])
         kubeconfig = sandbox.write_kubeconfig(self.directory / name, user={"token": sandbox.token, "as": name})
         async with connect(kubeconfig) as client:
             user = Kube(sandbox, client, self.kube.namespace)

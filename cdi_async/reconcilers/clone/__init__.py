@@ -6,7 +6,7 @@ from typing import Any
 
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.requests import is_filled
+from cdi_async.policy.requests import has_failed, is_filled
 from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.clone import turns
 from cdi_async.reconcilers.clone.filler import CloneFiller, concerns
@@ -22,7 +22,7 @@ def _same_source(cache: Cache, claim: Claim) -> Iterable[Key]:
 def controller(settings: Settings) -> Controller:
     watches: tuple[Watch[Any], ...] = (
         Watch(WORKER_PODS, SENDERS.wakes),
-        Watch(Claim, via(turns.by_source), on=lambda it: (it.status.phase, is_filled(it))),
+        Watch(Claim, via(turns.by_source), on=lambda it: (it.status.phase, is_filled(it), has_failed(it))),
         Watch(Claim, _same_source, on=is_filled),
         Watch(DataVolume, via(turns.by_source), on=lambda it: it.status.phase),
     )

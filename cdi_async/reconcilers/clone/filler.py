@@ -11,6 +11,7 @@ from cdi_async.api.storage import Claim
 from cdi_async.policy import claim_state, protocol
 from cdi_async.policy.clone_source import CloneSource, copied_from, restored_claim, source_of
 from cdi_async.policy.config import Config
+from cdi_async.policy.data_volume_request import edited_request
 from cdi_async.policy.pod_report import QUEUED, RUNNING, Report, is_trouble, report
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import Request, count, has_failed, is_archive, is_unfinished, requests
@@ -48,18 +49,23 @@ class CloneFiller(Receiver):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._giving_way: dict[Key, float] = {}  # Until when.
+        self._starved: set[Key] = set()  # Not read from annotations: any tenant could make the others give way.
 
     async def reconcile(self, context: Context, key: Key) -> Requeue | None:
         claim = context.cache.get(Claim, key)
         ours = bool(claim and requests(claim) == {Request.CLONE})
         if not (claim and ours and is_unfinished(claim)) or claim.terminating or has_failed(claim):
             self._giving_way.pop(key, None)
+            self._starved.discard(key)
             await SENDERS.tidy(context, key, in_progress=False)
             return await super().reconcile(context, key) if ours or not claim else None
         config, source = Config.cached(context.cache), copied_from(claim)
         server = context.cache.get(Pod, Key(key.namespace, self.pod_name(claim)))
         claim = await SENDERS.tidy(context, key, in_progress=bool(server)) or claim
-        if server and not server.terminating and claim.controls(server) and turns.must_give_way(context.cache, claim):
+        if not server or server.terminating or not claim.controls(server):
+            self._starved.discard(key)
+        elif turns.must_give_way(context.cache, claim, self._starved):
+            self._starved.discard(key)
             self._giving_way[key] = time.monotonic() + GIVING_WAY_SECONDS
             await context.client.delete(server)
         if (left := self._giving_way.get(key, 0) - time.monotonic()) > 0:
@@ -100,6 +106,7 @@ class CloneFiller(Receiver):
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         if report(pod).why != RUNNING or not pod.status.pod_ip:
+            self._starved.discard(claim.key)
             if pod.status.phase == "Pending":
                 await self.restore_secret(context, claim, pod, config)
             return _source_notes(None)
@@ -107,6 +114,10 @@ class CloneFiller(Receiver):
             why, more = await self._send(context, claim, pod, config)
         except BlockedError as blocked:
             why, more = blocked.why, {}
+        if turns.lacks_room(why):
+            self._starved.add(claim.key)
+        else:
+            self._starved.discard(claim.key)
         if is_trouble(why) and why != claim_state.condition_of(claim, names.SOURCE_RUNNING_CONDITION):
             context.events.warning(claim, *why)
         return _source_notes(why) | more
@@ -118,7 +129,13 @@ class CloneFiller(Receiver):
             raise BlockedError(Why("CloneValidationFailed", message))
         if key.namespace != claim.namespace:
             await self._authorize(context, claim, key)
+        volume = context.cache.get(DataVolume, claim.key)
+        if volume and (edited := edited_request(volume, claim)):
+            raise BlockedError(edited)
         if not (source := context.cache.get(Claim, key)):
+            if volume and key == restored_claim(volume, key):
+                message = f"The source snapshot is yet to be restored to PVC {key}. The copy starts by itself then."
+                raise BlockedError(Why(clone_sources.NOT_READY, message))
             raise BlockedError(clone_sources.missing(CloneSource(key)))
         if is_archive(source) != is_archive(claim) or (is_archive(claim) and source.spec.block != claim.spec.block):
             message = "An archive can only be cloned to an archive of the same volume mode, and a disk to a disk."
@@ -149,11 +166,14 @@ class CloneFiller(Receiver):
             await clone_sources.require_readable(context, source)
             # The Secret belongs to the pod and so comes second, but should be there when the kubelet looks.
             files = await self._credentials(context, claim, config)
-            body = sender.manifest(claim, source, server, config, self.settings)
+            volume = context.cache.get(DataVolume, claim.key)
+            priority_class = volume.spec.priority_class_name if volume else ""
+            body = sender.manifest(claim, source, server, config, self.settings, priority_class)
             _, pod = await SENDERS.ensure(context, Pod, body, claim)
             await companions.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
             return Why(), {}
-        if pod.terminating or pod.annotations.get(names.CLONE_RECEIVER) != sender.run_of(server):
+        reads_another = any(key != named for key in claims_of(pod))
+        if pod.terminating or reads_another or pod.annotations.get(names.CLONE_RECEIVER) != sender.run_of(server):
             await SENDERS.remove(context, pod)
             return Why(), {}
         pending = pod.status.phase == "Pending"

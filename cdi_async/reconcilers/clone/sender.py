@@ -33,7 +33,9 @@ def run_of(server: Pod) -> str:
     return f"{server.metadata.uid} {server.status.pod_ip} {report(server).restarts}"
 
 
-def manifest(target: Claim, source: Claim, server: Pod, config: Config, settings: Settings) -> Json:
+def manifest(
+    target: Claim, source: Claim, server: Pod, config: Config, settings: Settings, priority_class: str
+) -> Json:
     key = key_of(target, source.key)
     job = protocol.SendJob(
         volume=clone_sources.volume_of(source),
@@ -42,7 +44,7 @@ def manifest(target: Claim, source: Claim, server: Pod, config: Config, settings
         disk_only=target.spec.block,
     )
     plan = clone_sources.reader_plan(source, "send", job, config, [tls_mount(key.name)])
-    body = temporaries.pod(key, plan, target, config, settings)
+    body = temporaries.pod(key, plan, target, config, settings, priority_class)
     body["metadata"]["annotations"][names.CLONE_RECEIVER] = run_of(server)
     return body
 

@@ -1,6 +1,6 @@
 """Which copies run now. A copy needs two pods, so targets alone could take all the room and wait for ever."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
@@ -22,14 +22,13 @@ def _source(claim: Claim) -> tuple[Key, ...]:
     return (source,) if source and is_unfinished(claim) and not claim.terminating else ()
 
 
-def _is_starved(claim: Claim) -> bool:
-    """Whether its target's pod has found room, and its source's has not."""
-    reason, message = condition_of(claim, names.SOURCE_RUNNING_CONDITION)
+def lacks_room(why: Why) -> bool:
+    """Whether this is what keeps a source's pod from running."""
+    reason, message = why
     return reason == QUOTA or (reason == "Unschedulable" and any(words in message for words in _NODES_ARE_FULL))
 
 
 by_source = Index(Claim, _source)
-_starved = Index(Claim, lambda claim: (True,) if _source(claim) and _is_starved(claim) else ())
 
 
 def _claims(cache: Cache, keys: Iterable[Key]) -> list[Claim]:
@@ -60,7 +59,6 @@ def queued(cache: Cache, claim: Claim, source: Key, config: Config) -> Why | Non
     return Why(QUEUED, f"{AT_ONCE} copies of pvc {source} into this namespace run at a time. This one is in line.")
 
 
-def must_give_way(cache: Cache, claim: Claim) -> bool:
+def must_give_way(cache: Cache, claim: Claim, starved: Collection[Key]) -> bool:
     """Of the copies that lack room for their source's pod, all but the oldest give up their target's for a while."""
-    others = _claims(cache, cache.lookup(_starved, True))
-    return _is_starved(claim) and any(_seniority(each) < _seniority(claim) for each in others)
+    return claim.key in starved and any(_seniority(each) < _seniority(claim) for each in _claims(cache, starved))

@@ -19,6 +19,12 @@ def wants_more(volume: DataVolume, claim: Claim) -> bool:
     return volume.metadata.generation > 1 and volume.spec.claim.requested_bytes > fitted and claim.bound
 
 
+def why_detached_stays_small(volume: DataVolume, claim: Claim) -> Why | None:
+    if not wants_more(volume, claim) or claim.spec.requested_bytes >= volume.spec.claim.requested_bytes:
+        return None
+    return Why(_REFUSED, f"PVC {claim.name} was detached from this DataVolume. Raise the PVC's own size.")
+
+
 async def grow(client: Client, volume: DataVolume, claim: Claim, storage: Storage) -> tuple[Claim, Why | None]:
     """The claim as it is afterwards, and why it did not grow."""
     asked = volume.spec.claim.requested_bytes
@@ -30,7 +36,8 @@ async def grow(client: Client, volume: DataVolume, claim: Claim, storage: Storag
     storage_class = storage.storage_class(claim.spec.storage_class_name)
     if not (storage_class and storage_class.allow_volume_expansion):
         cause = f"StorageClass {storage_class.name} does not allow it" if storage_class else "it has no StorageClass"
-        remedy = "Set allowVolumeExpansion on the class if its driver can expand, or clone into a larger DataVolume."
+        allow = "Set allowVolumeExpansion on the class if its driver can expand, or clone" if storage_class else "Clone"
+        remedy = f"{allow} into a larger DataVolume."
         return claim, Why(_REFUSED, f"{what} is not possible: {cause}. {remedy}")
     try:
         return await client.patch(claim, {**patch, "spec": {"resources": {"requests": {"storage": str(size)}}}}), None

@@ -18,16 +18,19 @@ from cdi_async.runtime import Json
 
 UNSUPPORTED = "UnsupportedSource"
 NOT_VALID = "ErrClaimNotValid"
+_FROZEN = "A DataVolume's spec cannot be edited: to change it, create the DataVolume anew."
 
 # The spec alone says what is written to a claim, and only we say how that went.
 _NOT_PASSED_ON = STATE_KEYS | {
     *REQUEST_KEYS,
+    names.ADOPTED_BY_DATA_VOLUME,
     names.POPULATED_FOR,
     names.POPULATOR_KIND,
     names.STATIC_VOLUMES,
     names.EXTERNAL_POPULATION,
     names.CLONE_TOKEN,
     names.CLONE_SOURCE,
+    names.CLONE_SOURCE_SIGNATURE,
     names.CLONE_TYPE,
     names.CLONE_FALLBACK_REASON,
     names.CLONE_DISK_SIZE,
@@ -50,9 +53,9 @@ def rendering() -> Iterator[None]:
     try:
         yield
     except ProfilePendingError as error:  # virtctl gives up for good on an ErrClaimNotValid, however old.
-        raise HoldError(Why("StorageProfilePending", str(error)), phase="", routine=True) from error
+        raise HoldError(Why("StorageProfilePending", f"{error} {_FROZEN}"), phase="", routine=True) from error
     except RenderingError as error:
-        raise HoldError(Why(NOT_VALID, str(error)), phase="") from error
+        raise HoldError(Why(NOT_VALID, f"{error} {_FROZEN}"), phase="") from error
 
 
 def request(volume: DataVolume) -> dict[str, str]:
@@ -64,7 +67,7 @@ def request(volume: DataVolume) -> dict[str, str]:
         return {names.UPLOAD_TARGET: ""}
     notes = origins.import_annotations(source) if source else {}
     if message := origins.unsupported(notes):
-        raise HoldError(Why(UNSUPPORTED, message), phase="Failed")
+        raise HoldError(Why(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed")
     return notes
 
 

@@ -7,6 +7,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import is_driver_clone
 from cdi_async.policy.config import Config
+from cdi_async.policy.data_volume_request import was_made_for
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import is_filled, is_true, is_unfinished
 from cdi_async.reconcilers.datavolume.hold import HoldError
@@ -17,8 +18,16 @@ def is_restored(volume: DataVolume, claim: Claim) -> bool:
     return claim.annotations.get(names.POPULATED_FOR) == volume.name
 
 
-def was_made_for(volume: DataVolume, claim: Claim) -> bool:
-    return claim.annotations.get(names.CREATED_FOR_DATA_VOLUME) == volume.metadata.uid
+def _adoption(volume: DataVolume, claim: Claim) -> str:
+    """It names the claim's UID too, so that a backup of the claim does not pass for the claim."""
+    return f"{volume.metadata.uid} {claim.metadata.uid}"
+
+
+def is_detached(volume: DataVolume, claim: Claim) -> bool:
+    """Whether somebody took the DataVolume's owner reference off its claim, so that the claim outlives it."""
+    adopted = claim.annotations.get(names.ADOPTED_BY_DATA_VOLUME) == _adoption(volume, claim)
+    made = was_made_for(volume, claim) and not is_restored(volume, claim)
+    return (adopted or made) and not volume.controls(claim)
 
 
 def awaits_populator(claim: Claim) -> bool:
@@ -38,19 +47,29 @@ def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
     if claim.terminating or _belongs_to_predecessor(volume, claim):
         message = f'Resource "{claim.name}" marked for deletion. It is made anew once no pod uses it and it has gone.'
         raise HoldError(Why("ErrResourceMarkedForDeletion", message))
+    if is_detached(volume, claim):
+        message = (
+            f"PVC {claim.name} was detached from this DataVolume. Delete the DataVolume, and "
+            "the PVC stays; or delete the PVC, and it is made anew."
+        )
+        raise HoldError(Why("ClaimDetached", message))
     asked = volume.annotations.get(names.ALLOW_CLAIM_ADOPTION)
     adopt = config.enabled(names.CLAIM_ADOPTION_GATE) if asked is None else is_true(asked)
-    if claim.controller or not (adopt or is_restored(volume, claim) or was_made_for(volume, claim)):
+    if claim.controller or not (adopt or is_restored(volume, claim)):
         remedy = (
-            f"It belongs to {claim.controller.kind} {claim.controller.name}: use another name."
+            f"It belongs to {claim.controller.kind} {claim.controller.name}. Create the DataVolume under another name."
             if claim.controller
-            else f"Use another name, or take it as it is with the annotation {names.ALLOW_CLAIM_ADOPTION}=true."
+            else "Create the DataVolume under another name, or take the PVC as it is by annotating the DataVolume with "
+            f"{names.ALLOW_CLAIM_ADOPTION}=true."
         )
         message = f'Resource "{claim.name}" already exists and is not managed by DataVolume. {remedy}'
         raise HoldError(Why("ErrResourceExists", message))
     others = [each for each in claim.metadata.owner_references if each.uid != volume.metadata.uid]
-    size = {names.DATA_VOLUME_SIZE: str(volume.spec.claim.requested_bytes)}
-    return {"metadata": {"annotations": size, "ownerReferences": [*others, volume.as_owner()]}}
+    notes = {
+        names.DATA_VOLUME_SIZE: str(volume.spec.claim.requested_bytes),
+        names.ADOPTED_BY_DATA_VOLUME: _adoption(volume, claim),
+    }
+    return {"metadata": {"annotations": notes, "ownerReferences": [*others, volume.as_owner()]}}
 
 
 def holds_data(volume: DataVolume, claim: Claim) -> bool:
@@ -83,19 +102,24 @@ def claim_upkeep(volume: DataVolume, claim: Claim) -> Json:
     notes: dict[str, str | None] = {}
     if bound_to_reserved_volume(claim):
         notes = {names.STATIC_VOLUMES: None, names.POPULATED_FOR: volume.name}
+    if is_unfinished(claim) and names.IMPORT_FORMAT in volume.annotations:
+        notes[names.IMPORT_FORMAT] = volume.annotations[names.IMPORT_FORMAT]
     if volume.status.phase == "Succeeded":
         if restored_as := volume.annotations.get(names.POPULATED_FOR):
             notes[names.POPULATED_FOR] = restored_as
     elif not claim.bound and names.BIND_IMMEDIATELY in volume.annotations:
         notes[names.BIND_IMMEDIATELY] = volume.annotations[names.BIND_IMMEDIATELY]
+    if not was_made_for(volume, claim) or names.POPULATED_FOR in (claim.annotations | notes):
+        notes[names.ADOPTED_BY_DATA_VOLUME] = _adoption(volume, claim)
     return metadata_patch(claim, annotations=notes)
 
 
 def volume_upkeep(volume: DataVolume, claim: Claim | None) -> Json:
     """The labels and annotations that a DataVolume is given. `claim` is its own."""
     notes, labels = {}, {}
-    if volume.status.phase != "Succeeded" and names.USE_POPULATOR in volume.annotations:
-        notes[names.USE_POPULATOR] = "false"  # With "true", virtctl looks for a second claim.
+    # With "true", virtctl looks for a second claim. With no annotation at all, KubeVirt's restore cannot patch one in.
+    if volume.status.phase != "Succeeded" or names.USE_POPULATOR not in volume.annotations:
+        notes[names.USE_POPULATOR] = "false"
     if claim and claim.bound and is_restored(volume, claim) and names.PRE_POPULATED not in volume.annotations:
         notes[names.PRE_POPULATED] = claim.name
     if claim and not any(key in volume.labels for key in names.INSTANCETYPE_LABELS):

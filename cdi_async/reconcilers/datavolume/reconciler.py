@@ -8,10 +8,11 @@ from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageCla
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.policy.clone_source import is_clone, is_driver_clone
 from cdi_async.policy.config import Config
+from cdi_async.policy.data_volume_request import was_made_for
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.rendering import Storage
 from cdi_async.policy.settings import Settings
-from cdi_async.reconcilers.datavolume import announcements, growth, ordering, ownership, status
+from cdi_async.reconcilers.datavolume import announcements, edits, growth, ordering, ownership, status
 from cdi_async.reconcilers.datavolume.clones import finishing, planning
 from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone
 from cdi_async.reconcilers.datavolume.hold import HoldError
@@ -51,6 +52,9 @@ class Reconciler:
         if not volume or volume.terminating:
             return None
         storage = _storage(context.cache)
+        if claim and ownership.is_detached(volume, claim) and volume.status.phase == "Succeeded":
+            await _follow_detached(context, volume, claim, storage)
+            return None
         if not (claim and volume.controls(claim)):
             if volume.status.claim_name or volume.status.phase == "Succeeded":
                 return await self._start_over(context, volume)
@@ -106,20 +110,25 @@ class Reconciler:
 
     async def _follow(self, context: Context, volume: DataVolume, claim: Claim, storage: Storage) -> Requeue | None:
         client, now = context.client, context.now()
-        if ownership.bound_to_reserved_volume(claim) is False and ownership.was_made_for(volume, claim):
+        strayed = ownership.bound_to_reserved_volume(claim) is False
+        if strayed and was_made_for(volume, claim) and not ownership.holds_data(volume, claim):
             if not claim.terminating:
                 await client.delete(claim, if_unchanged=True)  # Nothing was written to it.
             return None
         if ownership.awaits_populator(claim) and not ownership.holds_data(volume, claim):
             message = f"PVC {claim.name} waits for one of CDI's populators, which are gone. Create the DataVolume anew."
             raise HoldError(Why(ordering.NOT_VALID, message))
+        clone = Clone(context, volume, storage, self._settings, self._news)
+        if await edits.discard_if_wrongly_pinned(clone, claim):
+            return None
+        claim, volume = await edits.restore_request(clone, claim), clone.volume
         if upkeep := ownership.claim_upkeep(volume, claim):
             await confirm(client, volume, unchanged=True)
             claim = await client.patch(claim, upkeep)
         volume = await client.patch(volume, ownership.volume_upkeep(volume, claim))
         not_grown = obstacle = None
         if finishing.has_work(volume, claim):
-            clone = Clone(context, volume, storage, self._settings, self._news)
+            clone.volume = volume
             claim, obstacle = await finishing.advance(clone, claim)
             volume = clone.volume
         if growth.wants_more(volume, claim):
@@ -142,6 +151,14 @@ class Reconciler:
             await confirm(client, claim)  # An empty one may have taken its place.
         await _report(context, volume, new, announcements.on_progress(volume.status, new, claim))
         return look_again(claim, now) if unbound or growing or not_grown or obstacle else None
+
+
+async def _follow_detached(context: Context, volume: DataVolume, claim: Claim, storage: Storage) -> None:
+    """Machines go on using the DataVolume, so it goes on reporting. The claim is never written to again."""
+    volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
+    seen = status.Seen(claim=claim, config=storage.config, not_grown=growth.why_detached_stays_small(volume, claim))
+    new = status.following(volume, seen, context.now())
+    await _report(context, volume, new, announcements.on_progress(volume.status, new, claim))
 
 
 def _is_cloning(volume: DataVolume | None, claim: Claim | None) -> bool:

@@ -20,7 +20,6 @@ from cdi_async.policy.requests import (
     has_failed,
     is_filled,
     is_true,
-    is_unfinished,
     pod_phase,
     requests,
 )
@@ -61,6 +60,9 @@ def following(volume: DataVolume, seen: Seen, now: datetime) -> DataVolumeStatus
     if phase == "PVCBound" and not work_of(claim) and names.STATIC_VOLUMES not in claim.annotations:
         remedy = "Delete the PVC, and it is made anew."
         running = Why("ErrRequestRemoved", f"The annotations that get PVC {claim.name} filled were removed. {remedy}")
+    if claim.terminating and phase != "Succeeded":
+        remedy = "It is made anew once no pod uses it and its finalizers have gone."
+        running = Why("ErrResourceMarkedForDeletion", f'Resource "{claim.name}" marked for deletion. {remedy}')
     progress = old.progress or "N/A"
     if phase == "Succeeded" and is_filled(claim) and work_of(claim) is not Request.UPLOAD:
         progress = "100.0%"
@@ -99,9 +101,6 @@ def _phase(volume: DataVolume, seen: Seen) -> str:
 
 def _running(claim: Claim) -> Why:
     why = running_why(claim)
-    if claim.terminating and is_unfinished(claim):
-        remedy = "It is made anew once no pod uses it and its finalizers have gone."
-        return Why("ErrResourceMarkedForDeletion", f'Resource "{claim.name}" marked for deletion. {remedy}')
     if why == RUNNING and names.CLONE_REQUEST in claim.annotations:  # A copy runs only when both of its pods do.
         return condition_of(claim, names.SOURCE_RUNNING_CONDITION)
     return why
@@ -131,10 +130,9 @@ def _bound(seen: Seen, phase: str) -> Why:
 def _why_unbound(seen: Seen, phase: str) -> str:
     class_name = seen.claim.spec.storage_class_name
     if phase == "WaitForFirstConsumer" and "first consumer" in (seen.news or "first consumer"):
-        return (
-            "waiting for a first consumer. Start the virtual machine that uses it, or bind it now with the annotation "
-            f"{names.BIND_IMMEDIATELY}=true."
-        )
+        # The annotation binds a claim by starting our worker, so without one it does nothing.
+        sooner = f", or bind it now with the annotation {names.BIND_IMMEDIATELY}=true" if work_of(seen.claim) else ""
+        return f"waiting for a first consumer. Start the virtual machine that uses it{sooner}."
     if class_name is None:
         return "there is no default StorageClass. Mark one as the default, or provide a matching PersistentVolume."
     if class_name and not seen.storage_class:

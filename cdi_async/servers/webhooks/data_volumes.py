@@ -16,7 +16,7 @@ from cdi_async.api.core import Namespace
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.pki import tokens
-from cdi_async.policy.clone_access import REQUESTER, denial, may_clone, service_account
+from cdi_async.policy.clone_access import REQUESTER, denial, may_clone, named_by_data_source, service_account
 from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by
 from cdi_async.runtime import Client, Key, find_condition
 from cdi_async.servers.webhooks import admission
@@ -28,7 +28,7 @@ _SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 
 class _Wish(NamedTuple):
     source: CloneSource  # Without a name if a DataSource leads nowhere yet.
-    settled: bool = True
+    settled: bool = True  # False while a DataSource beside the source is not ready, and may yet name another.
 
 
 async def authorize_clone(request: admission.Request, context: admission.Context) -> admission.Verdict:
@@ -82,18 +82,16 @@ async def _wish(client: Client, volume: DataVolume, namespace: str) -> _Wish | N
         source = named_by(volume.spec.source, namespace)
         return _Wish(source) if source else None
     home = key.namespace or namespace
-    found = first = await client.get(DataSource, Key(home, key.name))
-    if first and (hop := first.spec.source.data_source):
-        found = await client.get(DataSource, hop.key(home)) if hop.key(home).namespace == home else None
-    source = named_by(found.spec.source, home) if found and not found.spec.source.data_source else None
-    if not (first and source):
+    data_source = await client.get(DataSource, Key(home, key.name))
+    if not (data_source and (source := await named_by_data_source(client, data_source))):
         return _Wish(CloneSource(Key(home, "")), settled=False)
-    ready = find_condition(first.status.conditions, "Ready")
-    return _Wish(source, settled=bool(ready and ready.holds))
+    ready = find_condition(data_source.status.conditions, "Ready")
+    # Whoever can edit a DataSource in another namespace than the source's must not get to choose again.
+    return _Wish(source, settled=source.key.namespace != home or bool(ready and ready.holds))
 
 
 async def _granted(client: Client, request: admission.Request, wish: _Wish) -> CloneSource | None:
-    """A DataSource that is not ready may yet be pointed elsewhere, so then its whole namespace is asked for first."""
+    """For a wish that is not settled, the right to the whole namespace is asked for first."""
     source = wish.source
     if not await client.get(Namespace, Key("", source.key.namespace)):
         return None

@@ -53,6 +53,12 @@ CASES = {
     "a clone that CDI began": (pair(REFERENCE, {names.CLONE_REQUEST: "ns/golden"}), {}),
     "an upload over what a populator fills": (pair({}, {names.UPLOAD_TARGET: ""}), {names.UPLOAD_TARGET: None}),
     "work that was called off is not begun again": (pair(HTTP, {}), {}),
+    "a format chosen on the claim": (pair(HTTP, {**IMPORT, names.IMPORT_FORMAT: "raw"}), {}),
+    "a Secret that the DataVolume's annotation names": (
+        pair(HTTP, {**IMPORT, names.IMPORT_SECRET: "a"}, notes={names.IMPORT_SECRET: "a"}),
+        {},
+    ),
+    "a restored claim": (pair(HTTP, {**EDITED, names.POPULATED_FOR: "disk"}), {}),
     "a filled claim": (pair(HTTP, {**EDITED, names.POD_PHASE: "Succeeded"}), {}),
     "an adopted claim": (pair(HTTP, {**EDITED, names.CREATED_FOR_DATA_VOLUME: "2"}), {}),
     "a detached claim": (pair(HTTP, EDITED, owners=()), {}),

@@ -5,9 +5,10 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by, source_of
 from cdi_async.policy.refusals import Why
-from cdi_async.reconcilers.datavolume.clones.steps import Clone, unfit, waiting
+from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone, unfit, waiting
 from cdi_async.runtime import Key, Resource, find_condition
 from cdi_async.transfers import clone_sources, permits
+from cdi_async.transfers.blocks import BlockedError
 
 
 def _cached(clone: Clone, source: CloneSource) -> Claim | VolumeSnapshot | None:
@@ -15,20 +16,42 @@ def _cached(clone: Clone, source: CloneSource) -> Claim | VolumeSnapshot | None:
     return cache.get(VolumeSnapshot, source.key) if source.snapshot else cache.get(Claim, source.key)
 
 
+async def verify_pin(clone: Clone) -> bool:
+    """False unless a DataSource in another namespace is known to have named the pinned source. Signs the pin."""
+    client, volume = clone.context.client, clone.volume
+    source, reference = source_of(volume), data_source_of(volume)
+    if not (source and reference) or reference.namespace == volume.namespace:
+        return True  # Whoever can write the pin can write the DataSource too.
+    try:
+        permit = await permits.permit_of(client, volume, clone.settings.namespace)
+    except BlockedError:
+        return True  # It opens nothing, and `require` says why.
+    if permit.vouches_for(volume, source):
+        return True
+    if not await permits.data_source_names(client, volume, source):
+        return False
+    await clone.note({names.CLONE_SOURCE_SIGNATURE: permit.signature(volume, source)})
+    return True
+
+
 async def find(clone: Clone) -> Claim | VolumeSnapshot:
     """Rights come first, so that a stranger learns nothing about the source."""
+    if not await verify_pin(clone):
+        clone.volume = await TEMPORARIES.tidy(clone.context, clone.volume.key, in_progress=False) or clone.volume
+        await clone.note({names.CLONE_SOURCE: None, names.CLONE_SOURCE_SIGNATURE: None})
     source, reference = source_of(clone.volume), data_source_of(clone.volume)
-    if source:
-        await clone.require(source)
+    permit = await clone.require(source) if source else None
     if reference and not (source and _cached(clone, source)):  # A pinned source that has gone is of no more use.
         source = await _resolve(clone, reference)
-        await clone.require(source)
+        permit = await clone.require(source)
     assert source
     if not (found := _cached(clone, source)):
         raise waiting(clone_sources.missing(source))
     holders: list[Resource | None] = [clone.context.cache.get(DataSource, reference) if reference else None, found]
     defaults = (_instance_type(each) for each in (clone.volume, *holders) if each)
-    await clone.note({names.CLONE_SOURCE: str(source)}, next(filter(None, defaults), None))
+    signature = permit.signature(clone.volume, source) if permit else None
+    pin = {names.CLONE_SOURCE: str(source), names.CLONE_SOURCE_SIGNATURE: signature}
+    await clone.note(pin, next(filter(None, defaults), None))
     return found
 
 

@@ -45,7 +45,11 @@ async def advance(clone: Clone, claim: Claim) -> tuple[Claim, Why | None]:
 async def _restore(clone: Clone, source: CloneSource, claim: Claim) -> None:
     cache = clone.context.cache
     await clone.require(source)
-    if (restored := cache.get(Claim, restored_claim(clone.volume, source.key))) and restored.bound:
+    restored = cache.get(Claim, restored_claim(clone.volume, source.key))
+    if restored and restored.spec.data_source and restored.spec.data_source.name != source.key.name:
+        await TEMPORARIES.remove(clone.context, restored)  # The pin has changed since.
+        return
+    if restored and restored.bound:
         await clone_sources.require_provisioned(clone.context.client, restored)
         return
     if not (snapshot := cache.get(VolumeSnapshot, source.key)):

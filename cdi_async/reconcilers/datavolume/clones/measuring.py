@@ -26,7 +26,8 @@ async def disk_bytes(clone: Clone, source: Claim) -> int:
         return count(size)
     job = protocol.MeasureJob(volume=clone_sources.volume_of(source))
     plan = clone_sources.reader_plan(source, "measure", job, clone.storage.config)
-    pod = await clone.ensure(Pod, temporaries.pod(key, plan, volume, clone.storage.config, clone.settings))
+    body = temporaries.pod(key, plan, volume, clone.storage.config, clone.settings, volume.spec.priority_class_name)
+    pod = await clone.ensure(Pod, body)
     seen = await clone.report(pod)
     if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
         await clone.note({names.CLONE_DISK_SIZE: f"{uid} {seen.outcome.disk_bytes}"})

@@ -55,8 +55,8 @@ class Clone:
         patch = metadata_patch(self.volume, annotations=annotations, labels=labels)
         self.volume = await self.context.client.patch(self.volume, patch)
 
-    async def require(self, source: CloneSource) -> None:
-        await permits.require(self.context.client, self.volume, source, self.settings.namespace)
+    async def require(self, source: CloneSource) -> permits.Permit | None:
+        return await permits.require(self.context.client, self.volume, source, self.settings.namespace)
 
     async def ensure(self, kind: type[R], body: Json, phase: str = SCHEDULED) -> R:
         """A temporary object, made if it is missing."""

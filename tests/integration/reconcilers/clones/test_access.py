@@ -118,8 +118,7 @@ async def test_the_controller_takes_no_token_that_was_made_for_something_else(cl
     """There is no webhook here, so the tokens are stored as they come."""
     kube, images, now = clones.kube, clones.images, datetime.now(UTC)
     await images.claim("golden", bound=True)
-    key = base64.b64encode((clones.directory / "id_rsa.pub").read_bytes()).decode()
-    await clones.volumes.home.create(Secret, names.SIGNING_KEY, data={"id_rsa.pub": key})
+    await clones.install_signing_key()
 
     def token(target, namespace=kube.namespace, source="golden", resource=tokens.CLAIMS, at=now):
         grant = tokens.Grant.clone(resource, images.namespace, source, target_namespace=namespace, target_name=target)
@@ -173,7 +172,8 @@ async def test_nothing_on_a_claim_opens_another_namespace(clones):
 async def test_a_permitted_clone_borrows_nothing_in_the_source_namespace_and_leaves_nothing(clones):
     kube, images, volumes = clones.kube, clones.images, clones.volumes
     linux = {"namespace": images.namespace, "name": "linux"}
-    wishes = {"labels": {"role": "database"}, "annotations": {"k8s.v1.cni.cncf.io/networks": "private"}}
+    notes = {"k8s.v1.cni.cncf.io/networks": "private", names.POD_PRIORITY_CLASS: "system-node-critical"}
+    wishes = {"labels": {"role": "database"}, "annotations": notes}
     async with clones.webhook(), clones.user() as user, clones.running():
         await clones.grant(user)
         spec = {"sourceRef": {"kind": "DataSource", **linux}, "pvc": storage("1Gi"), "serviceAccountName": "admin"}
@@ -185,6 +185,7 @@ async def test_a_permitted_clone_borrows_nothing_in_the_source_namespace_and_lea
         assert "role" not in sender["metadata"]["labels"]
         assert "k8s.v1.cni.cncf.io/networks" not in annotations(sender)
         assert sender["spec"].get("serviceAccountName", "default") == "default"
+        assert "priorityClassName" not in sender["spec"]
         await volumes.phase("copy", "Succeeded")
         await clones.nothing_is_left()
 

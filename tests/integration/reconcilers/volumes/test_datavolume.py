@@ -4,9 +4,9 @@ from cdi_async.api import names
 from cdi_async.api.core import Event, Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume, StorageClass
-from cdi_async.reconcilers import datavolume
+from cdi_async.reconcilers import datavolume, imports
 from tests.support.kube import annotations, condition, idle, unique
-from tests.support.volumes import QUOTA, size, uid
+from tests.support.volumes import HTTP, QUOTA, job_of, size, uid
 
 ADOPT = {names.ALLOW_CLAIM_ADOPTION: "true"}
 RWO = {"accessModes": ["ReadWriteOnce"]}
@@ -28,6 +28,8 @@ async def test_storage_with_only_a_size_waits_for_a_class_and_then_gets_safe_def
         await volumes.data_volume("disk", storage=storage, labels={"team": "a"}, annotations={"note": "b", **forged})
         volume = await volumes.says("disk", "Bound", "ErrClaimNotValid", f"StorageClass {name} does not exist")
         assert "phase" not in volume["status"]
+        assert "create the DataVolume anew" in condition(volume, "Bound")["message"]
+        assert annotations(volume)[names.USE_POPULATOR] == "false"
         await volumes.storage_class(name, "rancher.io/local-path")
         claim = await volumes.noted("disk", {"note": "b", names.POD_PHASE: "Pending", names.CONTENT_TYPE: "kubevirt"})
         await volumes.kube.event("disk", "StorageModesAssumed", "ReadWriteOnce and Filesystem were assumed")
@@ -161,9 +163,11 @@ async def test_a_reserved_volume_is_taken_with_its_data(volumes):
 
 async def test_a_claim_with_a_data_source_succeeds_when_it_is_bound(volumes):
     filled_by = {"dataSourceRef": {"apiGroup": "example.com", "kind": "Backup", "name": "b"}}
+    filled_by["storageClassName"] = await volumes.storage_class(volumeBindingMode="WaitForFirstConsumer")
     async with volumes.running():
         await volumes.data_volume("disk", None, pvc={**RWO, **size("1Gi"), **filled_by})
-        await volumes.phase("disk", "Pending")
+        volume = await volumes.phase("disk", "WaitForFirstConsumer")
+        assert names.BIND_IMMEDIATELY not in condition(volume, "Bound")["message"]  # It would bind nothing.
         await volumes.kube.bind("disk")
         await volumes.phase("disk", "Succeeded")
         await volumes.kube.event("disk", "ExternalPopulationSucceeded")
@@ -225,4 +229,71 @@ async def test_a_claim_that_was_stripped_of_its_request_says_so(volumes):
         await volumes.kube.bind("disk")
         await volumes.kube.annotate(Claim, "disk", {names.IMPORT_SOURCE: None})
         volume = await volumes.says("disk", "Running", "ErrRequestRemoved", "Delete the PVC")
-    assert volume["status"]["phase"] == "PVCBound"
+        assert volume["status"]["phase"] == "PVCBound"
+        await volumes.kube.patch(Claim, "disk", {"metadata": {"finalizers": ["example.com/hold"]}})
+        await volumes.kube.delete(Claim, "disk")
+        await volumes.says("disk", "Running", "ErrResourceMarkedForDeletion")
+    await volumes.kube.patch(Claim, "disk", {"metadata": {"finalizers": None}})
+
+
+async def test_a_detached_claim_stays_detached(volumes):
+    kube, finished = volumes.kube, ("disk", "adopted", "restored")
+    await kube.claim("adopted", bound=True)
+    await kube.claim("restored", annotations={names.POPULATED_FOR: "restored"}, bound=True)
+    async with volumes.running():
+        await succeeded(volumes, annotations=ADOPT)
+        for name in ("adopted", "restored", "unfinished"):
+            await volumes.data_volume(name, annotations=ADOPT)
+        await kube.until(Claim, "unfinished")
+        for name in finished:
+            await volumes.phase(name, "Succeeded")
+        for name in (*finished, "unfinished"):
+            await kube.patch(Claim, name, {"metadata": {"ownerReferences": None}})
+            await kube.patch(DataVolume, name, {"spec": {"pvc": size("2Gi")}})
+        await volumes.says("unfinished", "Bound", "ClaimDetached", "the PVC stays")
+        for name in finished:
+            volume = await volumes.says(name, "Resized", "ExpansionRefused", "was detached")
+            assert volume["status"]["phase"] == "Succeeded"
+    assert [claim["metadata"].get("ownerReferences") for claim in await kube.list(Claim)] == [None] * 4
+
+
+async def test_a_backup_of_its_own_claim_is_not_taken_for_a_detached_one(volumes):
+    volume = await volumes.data_volume("disk", annotations={names.PRE_POPULATED: "disk"})
+    notes = {names.CREATED_FOR_DATA_VOLUME: uid(volume), names.ADOPTED_BY_DATA_VOLUME: f"{uid(volume)} earlier"}
+    await volumes.kube.claim("disk", annotations={**notes, names.POPULATED_FOR: "disk"})
+    async with volumes.running(datavolume):
+        await volumes.phase("disk", "Succeeded")
+
+
+async def test_an_edited_endpoint_is_put_back_and_never_fetched(volumes):
+    kube, url, edit = volumes.kube, HTTP["http"]["url"], {names.IMPORT_ENDPOINT: "https://example.com/other"}
+    async with volumes.running(datavolume):
+        await volumes.data_volume("disk")
+        await kube.bind("disk")
+    await kube.annotate(Claim, "disk", {**edit, names.IMPORT_FORMAT: "qcow2"})
+    async with volumes.running(imports):
+        await volumes.noted("disk", {f"{names.RUNNING_CONDITION}.reason": "ErrRequestEdited"})
+        assert not await kube.list(Pod)
+        async with volumes.running(datavolume):
+            await kube.event("disk", "ErrRequestEdited", names.IMPORT_ENDPOINT)
+            pod = await volumes.kubelet.run("importer-disk")
+            assert (job_of(pod)["origin"]["url"], job_of(pod)["volume"]["format"]) == (url, "qcow2")
+            await kube.annotate(Claim, "disk", edit)
+            await volumes.noted("disk", {names.IMPORT_ENDPOINT: url})
+            await kube.annotate(DataVolume, "disk", {names.IMPORT_FORMAT: "raw"})
+            await volumes.noted("disk", {names.IMPORT_FORMAT: "raw"})
+    assert uid(await kube.get(Pod, "importer-disk")) == uid(pod)
+
+
+async def test_a_worker_that_was_made_from_an_edited_claim_does_not_finish(volumes):
+    kube = volumes.kube
+    async with volumes.running(datavolume):
+        await volumes.data_volume("disk")
+        owners = (await kube.bind("disk"))["metadata"]["ownerReferences"]
+    edit = {"annotations": {names.IMPORT_ENDPOINT: "https://example.com/other"}, "ownerReferences": None}
+    await kube.patch(Claim, "disk", {"metadata": edit})
+    async with volumes.running(imports):
+        wrong = await volumes.kubelet.run("importer-disk")
+    await kube.patch(Claim, "disk", {"metadata": {"ownerReferences": owners}})
+    async with volumes.running(datavolume, imports):
+        assert job_of(await volumes.kubelet.replaced(wrong))["origin"]["url"] == HTTP["http"]["url"]

@@ -1,0 +1,49 @@
+"""Undoes edits by which a DataVolume's claim would be filled from something that the DataVolume does not name."""
+
+from msgspec.structs import replace
+
+from cdi_async.api import names
+from cdi_async.api.core import Pod
+from cdi_async.api.storage import Claim
+from cdi_async.policy.clone_source import is_clone
+from cdi_async.policy.data_volume_request import corrections, edited_request, was_made_for
+from cdi_async.policy.worker_pod import settings_digest
+from cdi_async.reconcilers.datavolume import ownership
+from cdi_async.reconcilers.datavolume.clones import finding
+from cdi_async.reconcilers.datavolume.clones.steps import Clone
+from cdi_async.runtime import metadata_patch
+from cdi_async.transfers.freshness import confirm
+from cdi_async.transfers.pods import by_mounted_claim
+
+
+async def discard_if_wrongly_pinned(clone: Clone, claim: Claim) -> bool:
+    """Delete an unfinished clone's claim, so that it starts over from what its DataSource names. Returns whether."""
+    context, volume = clone.context, clone.volume
+    begun = is_clone(volume) and was_made_for(volume, claim) and names.STATIC_VOLUMES not in claim.annotations
+    if not begun or claim.terminating or ownership.holds_data(volume, claim) or await finding.verify_pin(clone):
+        return False
+    await confirm(context.client, volume, unchanged=True)
+    await context.client.delete(claim, if_unchanged=True)
+    message = f"Nothing shows that its DataSource named the pinned source, so the clone into {claim.name} starts over."
+    context.events.warning(volume, "CloneRestarted", message)
+    return True
+
+
+async def restore_request(clone: Clone, claim: Claim) -> Claim:
+    """The claim, once it asks for what its DataVolume does."""
+    context, volume = clone.context, clone.volume
+    if not (why := edited_request(volume, claim)):
+        return claim
+    await confirm(context.client, volume, unchanged=True)
+    wanted = corrections(volume, claim)
+    notes = {key: value for key, value in (claim.annotations | wanted).items() if value is not None}
+    corrected = replace(claim, metadata=replace(claim.metadata, annotations=notes))
+    digest = settings_digest(corrected, clone.storage.config, clone.settings)
+    # Earlier releases started workers from an edited claim. Such a one goes first, while the edit still tells of it.
+    for key in context.cache.lookup(by_mounted_claim, claim.key):
+        pod = context.cache.get(Pod, key)
+        if pod and claim.controls(pod) and pod.annotations.get(names.POD_SETTINGS, digest) != digest:
+            await context.client.delete(pod)
+    claim = await context.client.patch(claim, metadata_patch(claim, annotations=wanted))
+    context.events.warning(volume, *why)
+    return claim
