@@ -125,7 +125,7 @@ def test_a_volume_or_scratch_that_fills_under_an_upload_or_a_clone(
     upload_while_filling("converted", vmdk, volume["converted"], "upload-async")  # It is answered before it fails.
     with pytest.raises(AssertionError, match="scratchSize"):
         upload_while_filling("spooled", vmdk, scratch)
-    imports.says("clone", "Error", "DataVolume too small to contain image")
+    imports.says("clone", "Error", "DataVolume too small to contain image", "Delete the other files")
     for name in ("streamed", "converted"):
         imports.has_said(name, "Error", "DataVolume too small to contain image", "No space left")
     imports.has_said("spooled", "Error", "spool", "scratchSize")
@@ -136,9 +136,33 @@ def test_a_volume_or_scratch_that_fills_under_an_upload_or_a_clone(
     cluster.run("rm", *ballast)
     for name in ("streamed", "converted", "spooled"):
         imports.until(name, lambda it: it["status"].get("restartCount"), "to be restarted")
+        uploads.wait_until_ready(name)
+        assert "The upload failed: " in imports.command("explain", f"dv/{name}")  # From the log of the previous run.
         uploads.send(name, vmdk)
     for name in made:
         imports.holds(name, raw)
+
+
+def test_a_refused_upload_is_explained_until_another_begins(imports, cluster, uploads, tmp_path):
+    path, raw = make_disk(tmp_path, mib=32)
+    cluster.apply(imports.data_volume("disk", {"upload": {}}, mib=32))
+    uploads.wait_until_ready("disk")
+    assert "Nothing blocks it." in imports.command("explain", "dv/disk")
+    with pytest.raises(AssertionError, match="web page"), uploads.streaming("disk") as body:
+        body.write(LOGIN_PAGE)
+    for command in (("explain", "dv/disk"), ("status",)):
+        assert "web page" in imports.command(*command)
+
+    with uploads.streaming("disk") as body, path.open("rb") as image:
+
+        def shows_a_rate():
+            body.write(image.read(MIB))
+            return "B/s" in imports.command("status")
+
+        eventually(shows_a_rate, "the second upload to show")
+        assert "Nothing blocks it." in imports.command("explain", "dv/disk")
+        body.write(image.read())
+    imports.holds("disk", raw)
 
 
 def test_trouble_with_the_pod(imports, cluster, web, tmp_path):

@@ -16,9 +16,8 @@ RELEASED = "06a77771c96dfed38dc9157cd2cb78ab9b7e2daa"
 API = "cdi.kubevirt.io/v1beta1"
 
 
-@pytest.fixture
-def released(release, node, tmp_path_factory):
-    """The last release in place of the shared installation, which the `cdi` fixture brings back by upgrading."""
+@pytest.fixture(scope="session")
+def released_source(tmp_path_factory):
     source = tmp_path_factory.mktemp("released")
     archive = run("git", "-C", ROOT, "archive", RELEASED, check=False, text=False)
     if archive.returncode:
@@ -28,7 +27,13 @@ def released(release, node, tmp_path_factory):
             pytrace=False,
         )
     run("tar", "-x", "-C", source, stdin=archive.stdout, text=False)
-    old = Release(node, node.build(source), source)
+    return source
+
+
+@pytest.fixture
+def released(released_source, release, node):
+    """The last release in place of the shared installation, which the `cdi` fixture brings back by upgrading."""
+    old = Release(node, node.build(released_source), released_source)
     # What an uninstall keeps would be the checkout's, and the upgrade would not have to make it.
     release.uninstall()
     node.kubectl("delete", "crds", "-l", CRD_VERSION, "--timeout=120s")
@@ -72,7 +77,7 @@ def identities(node, *namespaces):
 
 
 def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work(
-    released, release, node, namespace, other_namespace, topology_class, volumes, web, tmp_path
+    released_source, released, release, node, namespace, other_namespace, topology_class, volumes, web, tmp_path
 ):
     images, tenant = (Imports(release, each, volumes) for each in (namespace, other_namespace))
     uploads = Uploads(release, namespace)
@@ -83,9 +88,6 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
     def served(name, folder=namespace):
         return http(web.put(f"{folder}/{name}", files[name].read_bytes()))
 
-    def unselective(claim_spec):
-        return {key: value for key, value in claim_spec.items() if key != "selector"}
-
     def offered():
         status = (images.get("golden", "datasource") or {}).get("status", {})
         return condition({"status": status}, "Ready").get("status") == "True" and status["source"]["pvc"]["name"]
@@ -94,7 +96,8 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
         return imports.get(name).get("status", {}).get("phase")
 
     # With the last release: what is finished, and what waits for its user.
-    storage, _ = (unselective(images.claim_spec(mib=4, storage_class=f"cron-{namespace}")) for _ in range(2))
+    storage = images.claim_spec(mib=4, storage_class=f"cron-{namespace}")
+    del storage["selector"]  # Each version takes another volume of the class.
     template = {"spec": {"source": served("golden"), "storage": storage}}
     cron = {"schedule": "@every 24h", "managedDataSource": "golden", "template": template}
     node.apply(
@@ -162,6 +165,7 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
     assert offered() == golden
     images.kill(importer, "SIGCONT")
     volumes.add(mib=16, storage_class=late_class)
+    volumes.add(mib=16, storage_class=storage["storageClassName"])
     bind_as_kubevirt_does(node, images, namespace, "unconsumed")
     web.put(f"{namespace}/golden", files["next-golden"].read_bytes())
     node.kubectl("annotate", "dataimportcron/golden", "-n", namespace, "cdi.kubevirt.io/storage.import.nextCronTime-")
