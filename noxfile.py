@@ -53,7 +53,7 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", *(session.posargs or PARALLEL), env=THRIFTY)
 
 
-# Between them, they use each dependency in the ways that the unit tests leave out.
+# Those that lean most on the dependencies, in ways that the unit tests leave out.
 LIBRARY_TESTS = (
     "admin",
     "images/test_formats.py",
@@ -73,7 +73,9 @@ def lowest(session: nox.Session) -> None:
     # Second, so that no development tool can lift a version again.
     session.install("--upgrade", "--resolution=lowest-direct", "--requirements=pyproject.toml", "--extra=sandbox")
     chosen = (*(f"tests/integration/{each}" for each in LIBRARY_TESTS), "tests/unit")
-    session.run("pytest", *(session.posargs or (*PARALLEL, *chosen)), env=THRIFTY)
+    # With a cache of its own, the sandbox has to fetch its programs with the lowest py-rattler.
+    cache = {"XDG_CACHE_HOME": str(session.cache_dir.absolute() / "lowest")}
+    session.run("pytest", *(session.posargs or (*PARALLEL, *chosen)), env=THRIFTY | cache)
 
 
 @nox.session(python="3.13", venv_backend="micromamba", venv_params=["--override-channels", "--channel=conda-forge"])
