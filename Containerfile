@@ -30,6 +30,8 @@ RUN python -m pip --python /opt/cdi-async/bin/python install --no-cache-dir -r /
 COPY . /src
 RUN python -m pip --python /opt/cdi-async/bin/python install --no-cache-dir --no-index --no-deps \
     --no-build-isolation --prefix /installed /src
+# Process 1 loses a signal for which it has no handler yet, unless that is blocked. The program unblocks it when ready.
+RUN sed -i '1c #!/usr/bin/env -S --block-signal=TERM /opt/cdi-async/bin/python' /installed/bin/cdi-async
 
 FROM dependencies
 COPY --from=build /installed /opt/cdi-async

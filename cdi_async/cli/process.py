@@ -5,7 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from cdi_async.cli import heap
+from cdi_async.cli import heap, signals
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ def _run(main: Callable[[], Awaitable[T]], *, stopping_is_normal: bool) -> T:
                 scope.cancel()
                 for each in stops:  # A second signal ends the process at once.
                     loop.remove_signal_handler(each)
-                    signal.signal(each, signal.SIG_DFL)
+                    signal.signal(each, signals.exit_at_once)
 
             for number in stops:
                 if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores it.

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import subprocess
 import sys
 
@@ -35,3 +36,18 @@ process.serve(main)
 
 def test_a_server_frees_cycles_that_python_would_never_look_at():
     assert subprocess.check_output([sys.executable, "-c", IDLE_SERVER], text=True, timeout=60) == "freed\n"
+
+
+# As in the image, which starts the command with SIGTERM blocked.
+STOPPED_WHILE_LOADING = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+signal.raise_signal(signal.SIGTERM)
+from cdi_async.cli import main
+main()
+"""
+
+
+def test_a_sigterm_from_before_the_start_ends_the_command_through_a_handler():
+    ended = subprocess.run([sys.executable, "-c", STOPPED_WHILE_LOADING, "--version"], capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (128 + signal.SIGTERM, b"", b"")
