@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import anyio
-from aiohttp import HttpVersion11, web
+from aiohttp import HttpVersion11, hdrs, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import (
@@ -20,6 +20,7 @@ from prometheus_client import (
     generate_latest,
 )
 
+from cdi_async.connections import CONNECTION, Listener
 from cdi_async.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Server:
             lambda: self._running - 1  # Less the scrape itself.
         )
         self.app = web.Application(middlewares=[self._track], client_max_size=_WHOLE_BODY_BYTES)
+        self._listener = Listener(self.app)
         self.app.add_routes([web.get("/healthz", self._health), web.get("/metrics", self._metrics)])
 
     def add_streaming_route(self, path: str, handler: Handler) -> None:
@@ -78,26 +80,28 @@ class Server:
             shutdown_timeout=_LAST_ANSWER_SECONDS,
         )
         await runner.setup()
-        site = web.TCPSite(runner, host or None, port, ssl_context=tls)
+        site = None
         try:
             try:
-                await site.start()
+                site = await self._listener.start(runner, host or None, port, tls)
             except OSError as error:
                 cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
                 raise UserError(f"Cannot listen on {host or ''}:{port}: {cause}. Choose another address.") from error
-            port = runner.addresses[0][1]
+            port = site.sockets[0].getsockname()[1]
             log.info("Listening", extra={"server": self.name, "address": f"{host or ''}:{port}"})
             yield port
         finally:
             with anyio.CancelScope(shield=True):
                 self._stopping = True
-                await site.stop()
+                if site:
+                    site.close()
                 # aiohttp's own shutdown stops reading request bodies, so it must come after this.
                 if drain and self._running:
                     log.info("Waiting for requests to finish", extra={"requests": self._running})
                 while drain and self._running:
                     self._quiet.clear()
                     await self._quiet.wait()
+                self._listener.close_idle()
                 await runner.cleanup()
 
     @web.middleware
@@ -107,7 +111,7 @@ class Server:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else ""
         try:
-            if route and route not in self._streamed_paths:
+            if route and route not in self._streamed_paths and request.body_exists:
                 await _receive_whole(request)
             response = await handler(request)
             status = response.status
@@ -130,8 +134,9 @@ class Server:
 
 
 class Body:
-    """A request's body as a stream. Make it before the handler first waits.
+    """A request's body as a stream. Make it before the handler first waits, and read it only from a known sender.
 
+    Reading lifts the limits on anonymous connections.
     When a connection ends, aiohttp discards what it has buffered. This keeps it if the body had arrived whole.
     """
 
@@ -149,6 +154,8 @@ class Body:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         request = self._request
+        if connection := request.get(CONNECTION):
+            connection.trust()
         try:
             if request.version == HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
                 await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -170,9 +177,13 @@ class Body:
 
 async def _receive_whole(request: web.Request) -> None:
     """aiohttp keeps it for the handler. Left to itself, it waits for ever, and logs a traceback if the client goes."""
+    limit = _WHOLE_BODY_BYTES if request.method == hdrs.METH_POST else 0
+    if not limit or (request.content_length or 0) > limit:
+        raise web.HTTPRequestEntityTooLarge(limit, 0, text=f"The body of this request may have at most {limit} bytes.")
+    connection = request.get(CONNECTION)
     try:
         async with asyncio.timeout(IDLE_SECONDS):
-            await request.read()
+            await (connection.read_body(request) if connection else request.read())
     except TimeoutError:
         raise web.HTTPRequestTimeout(text=f"The body did not arrive within {IDLE_SECONDS:g} s.") from None
     except _BROKEN:

@@ -3,12 +3,13 @@
 import errno
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import anyio
 from aiohttp import web
 
 from cdi_async.cli.options import host_and_port
+from cdi_async.connections import Listener
 from cdi_async.errors import UserError
 
 
@@ -30,17 +31,20 @@ async def _listening(routes: Sequence[web.RouteDef], address: str, flag: str) ->
     host, port = host_and_port(address)
     app = web.Application()
     app.add_routes(routes)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
+    listener = Listener(app)
+    runner = web.AppRunner(app, access_log=None, auto_decompress=False, shutdown_timeout=0.5)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, port).start()
+            site = await listener.start(runner, host, port)
         except (OSError, UnicodeError) as error:
             busy = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
             cause = "the port is in use" if busy else getattr(error, "strerror", None) or "no such host"
             raise UserError(f"Cannot listen on {address}: {cause}. Choose another address with {flag}.") from error
         shown = f"[{host}]" if host and ":" in host else host or "localhost"
-        yield f"http://{shown}:{runner.addresses[0][1]}"
+        with closing(site):
+            yield f"http://{shown}:{site.sockets[0].getsockname()[1]}"
     finally:
         with anyio.CancelScope(shield=True):
+            listener.close_idle()
             await runner.cleanup()
