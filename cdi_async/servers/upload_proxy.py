@@ -3,40 +3,39 @@
 import html
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import aiohttp
 import anyio
-import tenacity
 from aiohttp import hdrs, web
 from aiohttp.abc import AbstractResolver
 from cryptography.hazmat.primitives.asymmetric import rsa
 from prometheus_client import Counter
-from yarl import URL
 
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
 from cdi_async.https import Body, BrokenBodyError, Server
 from cdi_async.pki import tls, tokens
-from cdi_async.policy.names import upload_service
-from cdi_async.policy.protocol import UPLOAD_PORT
+from cdi_async.policy.requests import count, pod_phase
 from cdi_async.policy.upload_routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
 from cdi_async.runtime import Client, Key
 from cdi_async.runtime.auth.locate import Kubeconfig
 from cdi_async.servers.surroundings import surroundings
+from cdi_async.servers.upload_pods import PodLostError, UploadPods, upload_pods
 
 log = logging.getLogger(__name__)
 
 READY_SECONDS = 10.0
-CONNECT_SECONDS = 10.0  # A headless Service's name resolves a while after its pod is ready.
+RECORD_SECONDS = 60.0  # From the pod's 200 until the controller has marked the claim.
+REQUESTS_PER_CLAIM = 4
+REQUESTS_PER_NAMESPACE = 128
+REQUESTS = 256
 
 _POLL_SECONDS = 0.5
-_TIMEOUT = aiohttp.ClientTimeout(total=24 * 3600, connect=5)
-_ANSWER_BYTES = 16 * 1024
 _READ_BYTES = 64 * 1024  # Larger pieces save no CPU here, and cost memory with each upload.
 _NOT_PASSED_ON = frozenset(
     {"authorization", "x-cdi-content-type", "host", "expect"}
@@ -52,30 +51,42 @@ def refusal(name: str, claim: Claim | None) -> str:
     marks = claim.annotations
     if names.UPLOAD_TARGET not in marks:
         return f"PVC {name} is not an upload target"
-    if marks.get(names.POD_PHASE, marks.get(names.LEGACY_UPLOAD_POD_PHASE)) == "Succeeded":
+    if pod_phase(claim) == "Succeeded":
         return f"rejecting Upload Request for PVC {name} that already finished uploading"
     if (content := marks.get(names.CONTENT_TYPE, "")) not in ("", "kubevirt", "archive"):
         return f"rejecting upload request for PVC {name} - upload content-type {content} is invalid"
     return ""
 
 
+def loss(before: Claim, claim: Claim | None) -> str:
+    """Why an upload that the pod of `before` has completed will never be on record, if that shows yet."""
+    if not claim or claim.terminating or claim.metadata.uid != before.metadata.uid:
+        return f"PVC {before.name} was deleted during the upload. Create it again, and send the image again."
+    restarts, earlier = (count(each.annotations.get(names.POD_RESTARTS)) for each in (claim, before))
+    if pod_phase(claim) != "Succeeded" and (pod_phase(claim) != pod_phase(before) or restarts != earlier):
+        return (
+            f"the upload pod of PVC {before.name} was lost before the upload was on record. "
+            "Send the image again when its successor is ready."
+        )
+    return ""
+
+
 class _Proxy:
-    def __init__(
-        self, server: Server, client: Client, session: aiohttp.ClientSession, key: Callable[[], rsa.RSAPublicKey]
-    ) -> None:
-        self._client, self._session, self._key = client, session, key
+    def __init__(self, server: Server, client: Client, pods: UploadPods, key: Callable[[], rsa.RSAPublicKey]) -> None:
+        self._client, self._pods, self._key = client, pods, key
+        self._running: list[Key] = []
         self._bytes = Counter(f"{server.name}_bytes", "Bytes passed on to upload pods.", registry=server.registry)
 
     async def handle(self, request: web.Request) -> web.Response:
         if request.method == hdrs.METH_OPTIONS and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers:
             return _preflight(request)
         body = Body(request)
-        claim = await self._ready_claim(self._target(request))
-        try:
+        key = self._target(request)
+        with self._counted_request(key):
+            claim = await self._ready_claim(key)
             response = await self._forward(request, body, claim)
-        except (aiohttp.ClientError, BrokenBodyError, TimeoutError) as error:
-            cause = error.__cause__ if isinstance(error.__cause__, BrokenBodyError) else error
-            response = web.Response(status=502, text=f"error in upload-proxy: {str(cause) or 'timed out'}")
+            if response.status == 200 and request.method == hdrs.METH_POST and not request.path.endswith("-async"):
+                response = await self._recorded(claim)
         if request.method == hdrs.METH_POST:
             log.info(
                 "Upload ended", extra={"claim": str(claim.key), "status": response.status, "answer": response.text}
@@ -99,6 +110,23 @@ class _Proxy:
             raise web.HTTPBadRequest(text="")
         return Key(grant.namespace, grant.name)
 
+    @contextmanager
+    def _counted_request(self, key: Key) -> Iterator[None]:
+        """A token is no licence to take all of the proxy's memory."""
+        neighbours = sum(each.namespace == key.namespace for each in self._running)
+        for running, limit, scope in (
+            (self._running.count(key), REQUESTS_PER_CLAIM, f"for PVC {key.name}"),
+            (neighbours, REQUESTS_PER_NAMESPACE, f"in namespace {key.namespace}"),
+            (len(self._running), REQUESTS, "through this proxy"),
+        ):
+            if running >= limit:
+                raise _unavailable(f"{limit} uploads are under way {scope}. Try again when one has ended.")
+        self._running.append(key)
+        try:
+            yield
+        finally:
+            self._running.remove(key)
+
     async def _ready_claim(self, key: Key) -> Claim:
         deadline = time.monotonic() + READY_SECONDS
         while True:
@@ -112,8 +140,7 @@ class _Proxy:
                 return claim
             if time.monotonic() >= deadline:
                 raise _unavailable(
-                    f"timed out waiting for the upload pod of PVC {key.name} to be ready. "
-                    f"See why with: cdi-async explain pvc/{key.name} -n {key.namespace}"
+                    f"timed out waiting for the upload pod of PVC {key.name} to be ready. See why with: {_explain(key)}"
                 )
             await anyio.sleep(_POLL_SECONDS)
 
@@ -121,37 +148,46 @@ class _Proxy:
         path = request.path
         if claim.annotations.get(names.CONTENT_TYPE) == "archive":
             path = f"{path.rpartition('/')[0]}/{ARCHIVE_ROUTE}"
-        host = f"{upload_service(claim.name)}.{claim.namespace}.svc"
         headers = [(name, value) for name, value in request.headers.items() if name.lower() not in _NOT_PASSED_ON]
+        data = self._counted(body) if request.body_exists else None
+        try:
+            status, text = await self._pods.send(claim.key, request.method, path, headers, data)
+        except (aiohttp.ClientError, OSError, BrokenBodyError, PodLostError) as error:
+            cause = error.__cause__ if isinstance(error.__cause__, BrokenBodyError) else error
+            return _failure(502, str(cause) or "timed out")
+        return web.Response(status=status, text=text)
 
-        async def send() -> aiohttp.ClientResponse:
-            return await self._session.request(
-                request.method,
-                URL.build(scheme="https", host=host, port=UPLOAD_PORT, path=path),
-                headers=headers,
-                data=self._counted(body) if request.body_exists else None,
-                expect100=request.body_exists,  # So a refusal comes before the bytes, not in a race with them.
-                allow_redirects=False,
-            )
-
-        until_connected = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type((aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)),
-            stop=tenacity.stop_after_delay(CONNECT_SECONDS),
-            wait=tenacity.wait_exponential(multiplier=0.05, max=1),
-            reraise=True,
+    async def _recorded(self, before: Claim) -> web.Response:
+        """200 once the claim is Succeeded. Until then, a pod that is lost takes the upload with it."""
+        key, pause = before.key, _POLL_SECONDS / 10
+        with anyio.move_on_after(RECORD_SECONDS):
+            while True:
+                await anyio.sleep(pause)
+                pause = min(1.5 * pause, _POLL_SECONDS)
+                with suppress(UserError):  # The API server may be back in time.
+                    claim = await self._client.get(Claim, key)
+                    if lost := loss(before, claim):
+                        return _failure(502, lost)
+                    if claim and pod_phase(claim) == "Succeeded":
+                        return web.Response(text="")
+        return _failure(
+            504,
+            f"the image arrived, but PVC {key.name} was not marked Succeeded within {RECORD_SECONDS:g} s. "
+            f"Send the image again unless it is by now. See with: {_explain(key)}",
         )
-        answer: aiohttp.ClientResponse = await until_connected(send)
-        async with answer:
-            # A tenant can stand in for its own pod, so only a status and a little plain text go back.
-            text = b""
-            while len(text) < _ANSWER_BYTES and (more := await answer.content.read(_ANSWER_BYTES)):
-                text += more
-            return web.Response(status=answer.status, text=text.decode(errors="replace"))
 
     async def _counted(self, body: Body) -> AsyncIterator[bytes]:
         async for chunk in body:
             self._bytes.inc(len(chunk))
             yield chunk
+
+
+def _explain(key: Key) -> str:
+    return f"cdi-async explain pvc/{key.name} -n {key.namespace}"
+
+
+def _failure(status: int, why: str) -> web.Response:
+    return web.Response(status=status, text=f"error in upload-proxy: {why}")
 
 
 def _unavailable(why: str) -> web.HTTPException:
@@ -185,25 +221,11 @@ async def upload_proxy(
 ) -> AsyncIterator[int]:
     """Serve while the block runs, and yield the port. `resolver` stands in for the cluster's DNS."""
     key = tls.reloading_file(public_key, tokens.read_public_key)
-    # Nothing is remembered between uploads: the pod behind a name comes and goes.
-    connector = aiohttp.TCPConnector(
-        ssl=tls.client_context(client_tls_directory, server_authorities),
-        resolver=resolver,
-        use_dns_cache=False,
-        force_close=True,
-        limit=0,
-    )
-    session = aiohttp.ClientSession(
-        connector=connector,
-        timeout=_TIMEOUT,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        skip_auto_headers=(hdrs.CONTENT_TYPE, hdrs.ACCEPT_ENCODING),
-    )
-    async with session, surroundings(kubeconfig) as cluster:
+    secured = tls.client_context(client_tls_directory, server_authorities)
+    async with upload_pods(secured, resolver) as pods, surroundings(kubeconfig) as cluster:
         server = Server("cdi_uploadproxy", read_bytes=_READ_BYTES)
         server.app.on_response_prepare.append(_open_to_browsers)
-        proxy = _Proxy(server, cluster.client, session, key)
+        proxy = _Proxy(server, cluster.client, pods, key)
         for version in VERSIONS:
             for route in IMAGE_ROUTES:
                 server.add_streaming_route(f"/{version}/{route}", proxy.handle)

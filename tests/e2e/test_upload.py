@@ -7,6 +7,7 @@ import pytest
 from cdi_async.pki.certificates import Identity, bundle_pem, issue_authority, issue_leaf, new_ec_key
 from tests.e2e.harness.cluster import CommandError, eventually
 from tests.e2e.harness.disks import assert_holds, make_disk
+from tests.e2e.harness.uploads import PHASE
 from tests.e2e.harness.volumes import MIB
 
 
@@ -21,6 +22,18 @@ def test_every_format_arrives_as_the_same_raw_disk(cdi, namespace, volumes, uplo
         uploads.send(name, disk, route="upload-async" if seed % 2 else "upload")
         assert_holds(volumes.read(namespace, name), content)
     eventually(lambda: not cdi.cluster.list("pods,services,secrets", "-n", namespace), "the upload servers to go")
+
+
+def test_an_upload_that_was_answered_200_survives_its_pod(cdi, cluster, namespace, volumes, uploads, tmp_path):
+    disk, content = make_disk(tmp_path)
+    volumes.add()
+    uploads.create_claim("disk")
+    uploads.wait_until_ready("disk")
+    with uploads.streaming("disk") as body:
+        body.write(disk.read_bytes())
+    cluster.kubectl("delete", "pods", "--all", "-n", namespace, "--force", "--ignore-not-found")
+    assert cluster.kubectl("get", "pvc", "disk", "-n", namespace, "-o", f"jsonpath={{{PHASE}}}") == "Succeeded"
+    assert_holds(volumes.read(namespace, "disk"), content)
 
 
 def test_only_a_user_with_rights_gets_a_token(cdi, cluster, namespace, uploads):

@@ -31,6 +31,7 @@ from cdi_async.policy.protocol import PROXY_CLIENT_NAME, Scratch, UploadJob, Vol
 from cdi_async.runtime import RequestError
 from cdi_async.servers.apiserver import api_server
 from cdi_async.servers.upload_proxy import upload_proxy
+from cdi_async.tasks import background
 from cdi_async.workers.upload import upload_server
 from tests.support.waiting import eventually
 
@@ -169,20 +170,28 @@ class Uploads(Pods):
         return f"{upload_service(name)}.{self.kube.namespace}.svc"
 
     @asynccontextmanager
-    async def pod(self, name="disk", *, make_claim=True, **options):
-        """An upload server for this claim, which is marked ready."""
+    async def pod(self, name="disk", *, make_claim=True, recorded=True, **options):
+        """An upload server for this claim, which is marked ready and, if `recorded`, in the end Succeeded."""
+
+        async def record():
+            if (await server.outcome()).result == "complete":
+                await self.kube.annotate(Claim, name, {names.POD_READY: "false", names.POD_PHASE: "Succeeded"})
+
         if make_claim:
             content = "archive" if options.get("archive") else "kubevirt"
             await self.kube.claim(name, annotations={names.UPLOAD_TARGET: "", names.CONTENT_TYPE: content})
         async with upload_server(self.job(name, self.host(name), **options)) as server:
             self.names.ports[self.host(name)] = server.port
             await self.kube.annotate(Claim, name, {names.POD_READY: "true", names.POD_PHASE: "Running"})
-            yield server
+            async with background() as tasks:
+                if recorded:
+                    tasks.start_soon(record)
+                yield server
 
     async def run_pod(self, name="disk", **options):
         """Play the controller for a claim that someone else makes, until its pod ends."""
         await self.kube.until(Claim, name)
-        async with self.pod(name, make_claim=False, **options) as server:
+        async with self.pod(name, make_claim=False, recorded=False, **options) as server:
             outcome = await server.outcome()
         phase = "Succeeded" if outcome.result == "complete" else ""
         await self.kube.annotate(Claim, name, {names.POD_READY: "false", names.POD_PHASE: phase})

@@ -14,7 +14,7 @@ from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
 from cdi_async.runtime import connect
-from cdi_async.servers import upload_proxy
+from cdi_async.servers import upload_pods
 from tests.support.program import CDI_ASYNC, run
 from tests.support.uploads import MIB, Uploads, in_own_task
 from tests.support.waiting import eventually
@@ -86,7 +86,7 @@ async def test_what_is_wrong_is_said_before_a_claim_is_made(uploads, wish, kube,
 
 
 async def test_the_image_is_sent_again_to_a_pod_with_scratch(uploads, wish, kube, monkeypatch):
-    monkeypatch.setattr(upload_proxy, "CONNECT_SECONDS", 0)
+    monkeypatch.setattr(upload_pods, "CONNECT_SECONDS", 0)
 
     async def controller():
         return [(await uploads.run_pod(spool_limit=limit)).result for limit in (MIB, None)]
@@ -100,7 +100,7 @@ async def test_the_image_is_sent_again_to_a_pod_with_scratch(uploads, wish, kube
 
 
 async def test_a_pod_that_restarts_after_the_transfer_is_not_waited_for(uploads, wish, kube):
-    async with uploads.pod() as pod:
+    async with uploads.pod(recorded=False) as pod:
         sending = asyncio.create_task(upload(kube.client, wish, print))
         await pod.outcome()
         trouble = {names.RUNNING_CONDITION: "false", f"{names.RUNNING_CONDITION}.reason": "OOMKilled"}

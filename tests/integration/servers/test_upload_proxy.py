@@ -17,7 +17,7 @@ from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.pki import tokens
 from cdi_async.policy.protocol import Result
-from cdi_async.servers import upload_proxy
+from cdi_async.servers import upload_pods, upload_proxy
 from tests.support.disks import converted
 from tests.support.program import CDI_ASYNC, started
 from tests.support.uploads import MIB, Signer, Uploads, begin, receiving, request_token, signing_key, status_of
@@ -131,7 +131,7 @@ def test_the_manuals_ingress_neither_buffers_nor_limits_a_body():
 
 async def test_a_claim_that_cannot_take_an_upload_says_why(uploads, kube, monkeypatch):
     monkeypatch.setattr(upload_proxy, "READY_SECONDS", 0)
-    monkeypatch.setattr(upload_proxy, "CONNECT_SECONDS", 0)
+    monkeypatch.setattr(upload_pods, "CONNECT_SECONDS", 0)
     target = {names.UPLOAD_TARGET: ""}
     for name, annotations, status, words in (
         ("plain", {}, 503, "PVC plain is not an upload target"),
@@ -148,8 +148,8 @@ async def test_a_claim_that_cannot_take_an_upload_says_why(uploads, kube, monkey
 
 
 async def test_the_proxy_waits_for_a_pod_and_its_name(uploads, kube, monkeypatch):
-    for limit in ("READY_SECONDS", "CONNECT_SECONDS"):
-        monkeypatch.setattr(upload_proxy, limit, 60)
+    monkeypatch.setattr(upload_proxy, "READY_SECONDS", 60)
+    monkeypatch.setattr(upload_pods, "CONNECT_SECONDS", 60)
     lookups, resolve = [], uploads.names.resolve
 
     async def resolve_late(host, *more, **options):
@@ -230,7 +230,7 @@ async def test_a_cancelled_proxy_lets_an_upload_finish(uploads):
 
 
 async def test_all_certificates_rotate_without_a_restart(uploads, tmp_path, monkeypatch):
-    monkeypatch.setattr(upload_proxy, "CONNECT_SECONDS", 0)
+    monkeypatch.setattr(upload_pods, "CONNECT_SECONDS", 0)
     head = {"route": "/v1beta1/upload-async", "method": "HEAD"}
     async with uploads.pod():
         servers = Signer(tmp_path / "new-servers.crt")
