@@ -63,6 +63,13 @@ async def _live_usage(context: Context, namespace: str) -> Usage:
     return Usage.of(await everywhere(DataSource), await everywhere(DataVolume), claims, snapshots)
 
 
+def _earlier_pin(users: Iterable[Resource], parts: Parts) -> Resource | None:
+    """An import from before pins needed a right stays for any DataSource, so that an upgrade deletes no disk."""
+    if any(names.RESTRICTED_PINS in each.annotations for each in parts):
+        return None
+    return next((each for each in users if isinstance(each, DataSource)), None)
+
+
 async def delete(context: Context, deletion: Deletion, cron: DataImportCron | None) -> None:
     """Only as they were seen: one that has changed may have finished, or be somebody else's now."""
     owner = None
@@ -101,7 +108,8 @@ class Collector:
             free = []
             for each in among:
                 source = as_source(each.parts)
-                if holder := await self._first_entitled((*usage.users.get(source, ()), *choosing), source):
+                users = (*usage.users.get(source, ()), *choosing)
+                if holder := _earlier_pin(users, each.parts) or await self._first_entitled(users, source):
                     holders.append(holder)
                 else:
                     free.append(each)

@@ -108,6 +108,7 @@ def data_volume(cron: DataImportCron, current: CurrentImport, placement: Placeme
     if spec.pvc and spec.pvc.storage_class_name is None:  # Kubernetes does not know the default for virtual machines.
         spec = replace(spec, pvc=replace(spec.pvc, storage_class_name=placement.storage_class))
     notes = {**template.metadata.annotations, names.BIND_IMMEDIATELY: "true", **last_use(now), **pin}
+    notes[names.RESTRICTED_PINS] = "true"
     if names.RETAIN_POD in cron.annotations:
         notes[names.RETAIN_POD] = cron.annotations[names.RETAIN_POD]
     return {"metadata": _metadata(cron, current.data_volume_name, template.metadata.labels, notes), "spec": spec}
@@ -133,6 +134,7 @@ def snapshot(cron: DataImportCron, claim: Claim, placement: Placement, now: date
         names.SOURCE_VOLUME_MODE: claim.spec.volume_mode or "Filesystem",
         names.ADVISED_RESTORE_SIZE: str(size),
         names.CRON_STORAGE_CLASS: claim.spec.storage_class_name or "",
+        names.RESTRICTED_PINS: "true",
         **last_use(now),
     }
     return {

@@ -68,6 +68,21 @@ async def test_without_the_right_to_clone_it_nobody_holds_an_import_from_another
             await kube.client.request("DELETE", kind.kind.path(far.namespace))
 
 
+async def test_an_import_of_an_earlier_release_stays_for_any_data_source(crons):
+    kube, far = crons.kube, await crons.kube.elsewhere()
+    await crons.create(schedule="", importsToKeep=1)
+    await far.create(DataSource, "pin", spec={"source": pvc(kube, 1)})
+    async with crons.running() as manager:
+        await crons.imported(1)
+        for kind in (DataVolume, Claim):
+            await kube.annotate(kind, named(1), {names.RESTRICTED_PINS: None})
+        await crons.imported(2)
+        await idle(manager)
+        await crons.left(1, 2)
+        await far.delete(DataSource, "pin")
+        await crons.left(2)
+
+
 async def test_going_back_reuses_an_import_and_makes_it_the_newest(crons):
     kube = crons.kube
     before = await kube.claim(named(1), bound=True)
