@@ -16,7 +16,7 @@ from cdi_async.api.core import Event
 from cdi_async.reconcilers.operator.callbacks import CALLBACKS
 from cdi_async.reconcilers.operator.controllers import TIMING, controllers
 from cdi_async.reconcilers.operator.settings import Settings
-from cdi_async.runtime import Controller, Source
+from cdi_async.runtime import Controller, Source, metadata_only
 from tests.support.kube import annotations, condition
 from tests.support.waiting import eventually
 
@@ -97,7 +97,7 @@ class Installation:
     @asynccontextmanager
     async def operator(self, callbacks=CALLBACKS, **settings):
         settings = Settings(**{"namespace": self.namespace, "image": "example/cdi:1", "version": "1.0.0", **settings})
-        kubelet = Controller(Source(kinds.metadata_only(kinds.DEPLOYMENT), namespace=self.namespace), self._start_pods)
+        kubelet = Controller(Source(metadata_only(kinds.DEPLOYMENT), namespace=self.namespace), self._start_pods)
         options = {"kubeconfig": self.kubeconfig_of("cdi-operator"), "timing": TIMING}
         async with self.kube.running(kubelet), self.kube.running(*controllers(settings, callbacks), **options) as ours:
             yield ours
