@@ -156,7 +156,7 @@ _TRAILERS = {
 # Partitioning and formatting leave a disk's first bytes alone, so these outrank what was there before.
 _DISKS = (
     rb".{446}([\0\x80].{15}){4}\x55\xaa",  # An MBR, or the one in front of a GPT.
-    rb".{1048}[\0-\x06]\0\0\0.{28}\x53\xef",  # ext2, ext3 and ext4.
+    rb"(?!.{4}Ext2 Image).{1048}[\0-\x06]\0\0\0.{28}\x53\xef",  # ext2 to ext4, but not their e2image.
     rb".{32768}\x01CD001\x01",
 )
 HEAD_BYTES = 32768 + 7

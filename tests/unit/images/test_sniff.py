@@ -66,6 +66,7 @@ HEADERS = [
     ("Ceph rbd diff", b"rbd diff v1\n"),
     ("partclone (Clonezilla)", b"partclone-image\0"),
     ("ntfsclone", b"\0ntfsclone-image"),
+    ("e2image", patched(b"\x10\xb7\x2b\x7fExt2 Image 1.0".ljust(2 * KIB, b"\0"), 1080, b"\x53\xef")),
     ("dump", struct.pack("<I20xI", 1, 60012)),
     ("vmdk sesparse", struct.pack("<Q", 0xCAFEBABE)),
     ("vmdk vmfsSparse", b"COWD"),
