@@ -71,8 +71,7 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
 async def _give_up_on_populators(client: Client, say: Callable[[str], None]) -> None:
     claims = await client.list(Claim)
     for claim in filter(_is_being_cloned, claims):  # It began after the check, and could never be deleted.
-        others = [name for name in claim.metadata.finalizers if name != _CLONING]
-        await client.patch(claim, {"metadata": {"finalizers": others}})
+        await client.remove_finalizer(claim, _CLONING)
     if stranded := sorted(str(claim.key) for claim in claims if _awaits_a_populator(claim)):
         say(
             "These claims wait for CDI's populators, and under cdi-async will never be filled. "

@@ -97,7 +97,7 @@ class VddkSource(Model, frozen=True, kw_only=True):
     """A ConfigMap with further settings for the library."""
 
 
-class Source(Model, frozen=True, kw_only=True):
+class DataVolumeSource(Model, frozen=True, kw_only=True):
     http: HttpSource | None = None
     """Download from a web server."""
     s3: S3Source | None = None
@@ -142,7 +142,7 @@ class Checkpoint(Model, frozen=True, kw_only=True):
 
 
 class DataVolumeSpec(Model, frozen=True, kw_only=True):
-    source: Source | None = None
+    source: DataVolumeSource | None = None
     """Where the content comes from. Set exactly one member."""
     source_ref: SourceRef | None = None
     """Clone whatever a DataSource points at, in place of `source`."""

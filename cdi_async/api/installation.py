@@ -3,7 +3,7 @@
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Secret, Service
 from cdi_async.api.network import Route
-from cdi_async.runtime.crd import definition
+from cdi_async.runtime import crd
 from cdi_async.runtime.objects import Kind
 
 _RBAC = "rbac.authorization.k8s.io/v1"
@@ -24,7 +24,7 @@ MUTATING_WEBHOOK = Kind(_ADMISSION, "MutatingWebhookConfiguration", "mutatingweb
 VALIDATING_WEBHOOK = Kind(
     _ADMISSION, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations", namespaced=False
 )
-CRD = definition.CRD
+CRD = crd.CRD
 PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
 CRON_JOB = Kind("batch/v1", "CronJob", "cronjobs")
 JOB = Kind("batch/v1", "Job", "jobs")

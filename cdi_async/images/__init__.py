@@ -37,7 +37,7 @@ from cdi_async.images.errors import (
 )
 from cdi_async.images.measure import virtual_size
 from cdi_async.images.pipeline import Imported, Progress, create_blank, import_image
-from cdi_async.images.sources.base import FileSource, Source, StreamSource, Version
+from cdi_async.images.sources.base import FileSource, ImageSource, StreamSource, Version
 from cdi_async.images.spool import Spool
 from cdi_async.images.targets.disk import Disk
 from cdi_async.images.targets.opening import open_disk
@@ -56,6 +56,7 @@ __all__ = [
     "FileTarget",
     "HttpStatusError",
     "ImageError",
+    "ImageSource",
     "Imported",
     "InvalidImageError",
     "NoVersionError",
@@ -63,7 +64,6 @@ __all__ = [
     "OutOfSpaceError",
     "Progress",
     "SettingError",
-    "Source",
     "SourceError",
     "Spool",
     "SpoolFullError",

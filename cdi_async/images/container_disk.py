@@ -10,7 +10,7 @@ from cdi_async.images.errors import InvalidImageError
 from cdi_async.images.formats import sniff, text
 from cdi_async.images.formats.compression import decompressed
 from cdi_async.images.formats.signatures import Kind
-from cdi_async.images.sources.base import Source
+from cdi_async.images.sources.base import ImageSource
 from cdi_async.images.threads import Crew
 
 HEAD_BYTES = 2 * MIB  # More than a block of bzip2.
@@ -61,7 +61,7 @@ def choose(files: Mapping[str, Likeness]) -> str:
     raise InvalidImageError(f"{NO_DISK} None of these is a disk: {listed}. Put the disk itself under /disk/.")
 
 
-async def _head(source: Source) -> bytes:
+async def _head(source: ImageSource) -> bytes:
     head = bytearray()
     async with source.open() as (stream,):
         async for chunk in stream.chunks:
@@ -71,7 +71,7 @@ async def _head(source: Source) -> bytes:
     return bytes(head[:HEAD_BYTES])
 
 
-async def disk_among(files: Mapping[str, Source]) -> Source:
+async def disk_among(files: Mapping[str, ImageSource]) -> ImageSource:
     """For an image whose files can each be read by themselves. There must be at least one."""
     if len(files) > MAX_FILES:
         raise too_many_files()

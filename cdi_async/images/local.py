@@ -10,7 +10,7 @@ import msgspec
 
 from cdi_async.images.errors import SettingError, TargetExistsError, TooLargeError
 from cdi_async.images.pipeline import Imported, Progress, import_image
-from cdi_async.images.sources.base import FileSource, Source
+from cdi_async.images.sources.base import FileSource, ImageSource
 from cdi_async.images.spool import Spool
 from cdi_async.images.targets.spec import DeviceTarget, DirectoryTarget, Existing, FileTarget, Target
 
@@ -57,7 +57,7 @@ def _file_path(url: str) -> Path:
     return Path(match[1])
 
 
-def source_of(request: LocalImport, variables: Mapping[str, str]) -> Source:
+def source_of(request: LocalImport, variables: Mapping[str, str]) -> ImageSource:
     text = request.source
     if not (scheme := re.match(r"\s*([A-Za-z][\w+.-]*)://", text)):
         return FileSource(Path("/dev/stdin" if text == "-" else text))

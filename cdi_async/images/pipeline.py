@@ -29,7 +29,7 @@ from cdi_async.images.formats import raw, sniff
 from cdi_async.images.formats.compression import decompressed, without_encodings
 from cdi_async.images.formats.job import Job
 from cdi_async.images.formats.qcow2 import stream as qcow2
-from cdi_async.images.sources.base import Source, Stream
+from cdi_async.images.sources.base import ImageSource, Stream
 from cdi_async.images.spool import Spool
 from cdi_async.images.targets.directory import open_tree
 from cdi_async.images.targets.opening import open_disk
@@ -297,7 +297,7 @@ class _Transfer:
             )
 
 
-async def _attempt(source: Source, request: _Request) -> Imported:
+async def _attempt(source: ImageSource, request: _Request) -> Imported:
     async with source.open() as streams:
         later = iter(streams)
         for stream in later:
@@ -311,7 +311,7 @@ def _default_spool(target: Target) -> Spool:
 
 
 async def import_image(
-    source: Source,
+    source: ImageSource,
     target: Target,
     *,
     spool: Spool | None = None,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cdi_async.api import names
 from cdi_async.api.datasource import DataSourceSource
-from cdi_async.api.datavolume import DataVolume, Source
+from cdi_async.api.datavolume import DataVolume, DataVolumeSource
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Key
 
@@ -21,7 +21,7 @@ class CloneSource(NamedTuple):
         return f"{self.kind} {self.key}"
 
 
-def named_by(source: Source | DataSourceSource | None, own_namespace: str) -> CloneSource | None:
+def named_by(source: DataVolumeSource | DataSourceSource | None, own_namespace: str) -> CloneSource | None:
     if source and source.pvc:
         return CloneSource(source.pvc.key(own_namespace))
     if source and source.snapshot:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cdi_async.api import names
-from cdi_async.api.datavolume import Source
+from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.policy import protocol
 from cdi_async.policy.config import Config
 from cdi_async.policy.containers import Mount
@@ -15,7 +15,7 @@ _WITHOUT_NETWORK = ("none", "node")
 _GROUP_READABLE = 0o440
 
 
-def import_annotations(source: Source) -> dict[str, str]:
+def import_annotations(source: DataVolumeSource) -> dict[str, str]:
     """Empty for a source that is not imported."""
     notes: dict[str, str] = {}
     if remote := source.http or source.s3 or source.gcs or source.registry:

@@ -1,5 +1,8 @@
 """A controller runtime for any Kubernetes kind. What this module exports is public; the modules beneath it are not."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from cdi_async.runtime.cache.cache import Cache, open_cache
 from cdi_async.runtime.cache.informer import WatchTiming
 from cdi_async.runtime.cache.source import Source
@@ -18,7 +21,6 @@ from cdi_async.runtime.controller.controller import (
     same_name,
     via,
 )
-from cdi_async.runtime.crd.definition import Column, crd_for
 from cdi_async.runtime.crd.schema import Rule, Schema
 from cdi_async.runtime.errors import (
     AlreadyExistsError,
@@ -48,11 +50,29 @@ from cdi_async.runtime.objects import (
     ObjectMeta,
     OwnerReference,
     Resource,
+    UserInfo,
     metadata_only,
     timestamp,
 )
-from cdi_async.runtime.testing import eventually
-from cdi_async.runtime.webhooks import AdmissionRequest, UserInfo, Verdict, Webhook
+
+if TYPE_CHECKING:
+    from cdi_async.runtime.crd.definition import Column, crd_for
+    from cdi_async.runtime.testing import eventually
+    from cdi_async.runtime.webhooks import AdmissionRequest, Verdict, Webhook
+else:
+    # Loaded on first use, so that a pod does not pay for what it never calls.
+    _LAZY = {
+        "crd.definition": ("Column", "crd_for"),
+        "testing": ("eventually",),
+        "webhooks": ("AdmissionRequest", "Verdict", "Webhook"),
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "AdmissionRequest",

@@ -49,7 +49,7 @@ class Series:
 
 @dataclass
 class _Group:
-    """What was said about one object for one reason."""
+    """The recent messages and the rate limit of one object and reason."""
 
     last: float
     allowance: float = _BURST

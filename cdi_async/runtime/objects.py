@@ -157,6 +157,15 @@ class Resource(Model, frozen=True, kw_only=True):
         }
 
 
+class UserInfo(Model, frozen=True, kw_only=True):
+    """A user as the API server has authenticated them."""
+
+    username: str = ""
+    uid: str = ""
+    groups: tuple[str, ...] = ()
+    extra: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
+
+
 R = TypeVar("R", bound=Resource)
 
 

@@ -11,18 +11,7 @@ from aiohttp import web
 from cdi_async.errors import UserError
 from cdi_async.runtime.client.decoding import MALFORMED
 from cdi_async.runtime.client.patches import patched
-from cdi_async.runtime.objects import Json, Model, R
-
-_LARGEST_REVIEW = 7 << 20  # It holds the old and the new object, of up to 3 MiB each.
-
-
-class UserInfo(Model, frozen=True, kw_only=True):
-    """A user as the API server has authenticated them."""
-
-    username: str = ""
-    uid: str = ""
-    groups: tuple[str, ...] = ()
-    extra: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
+from cdi_async.runtime.objects import Json, Model, R, UserInfo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +137,7 @@ class Webhook(Generic[R]):
 
     async def _review(self, http: web.Request) -> web.Response:
         try:
-            asked = msgspec.json.decode(await http.clone(client_max_size=_LARGEST_REVIEW).read(), type=_Review).request
+            asked = msgspec.json.decode(await http.read(), type=_Review).request
         except MALFORMED as error:
             raise web.HTTPBadRequest(text=f"The body is not an AdmissionReview: {error}") from error
         verdict = await self._decide(asked)

@@ -31,7 +31,7 @@ def free_ports(count: int) -> list[int]:
 
 
 class Sandbox:
-    """`kubeconfig` is an administrator's. `directory` holds it, the logs, and the authorities `ca` and `front-ca`."""
+    """A control plane. `directory` holds an administrator's `kubeconfig`, the logs, and the CAs `ca` and `front-ca`."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory

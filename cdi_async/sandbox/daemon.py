@@ -15,7 +15,7 @@ _INHERITED = ("GOGC", "GOMEMLIMIT")
 
 
 class Daemon:
-    """Runs in its guard's process group, so that Ctrl-C reaches only us and we stop things in order."""
+    """A child process in its guard's process group, so that Ctrl-C reaches only us and we stop it in order."""
 
     def __init__(self, command: Sequence[str | Path], log: Path, variables: Mapping[str, str] | None = None) -> None:
         self.name, self._log = Path(command[0]).name, log
@@ -40,7 +40,7 @@ class Daemon:
         return self._process.pid
 
     def failure(self) -> str | None:
-        """Its last words, if it has ended."""
+        """The end of its log, if it has exited."""
         if self._process.poll() is None:
             return None
         last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]

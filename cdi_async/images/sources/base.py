@@ -31,7 +31,7 @@ class Stream(msgspec.Struct, frozen=True, kw_only=True):
     environment: Mapping[str, str] = {}
 
 
-class Source(Protocol):
+class ImageSource(Protocol):
     def open(self) -> AbstractAsyncContextManager[Iterable[Stream]]:
         """The streams to look in, in order; most sources have one. It is called again if an import starts over."""
 

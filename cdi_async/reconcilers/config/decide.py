@@ -34,7 +34,7 @@ class Findings(NamedTuple):
 
 
 def status_for(spec: CDIConfigSpec, found: Findings, current: CDIConfigStatus) -> CDIConfigStatus:
-    """Everything is derived anew; `current` only lends its spelling of quantities."""
+    """The status, derived anew. Only the spelling of quantities is taken from `current`."""
     override, scratch = spec.upload_proxy_url_override, spec.scratch_space_storage_class
     return CDIConfigStatus(
         upload_proxy_url=found.proxy_host if override is None else override,

@@ -18,14 +18,14 @@ class Exposure(NamedTuple):
 def find_exposure(
     ingresses: Iterable[Ingress], routes: Iterable[Route], http_routes: Iterable[HTTPRoute]
 ) -> Exposure | None:
-    """The first that leads to the proxy: by kind in this order, then by name."""
+    """The first object that leads to the proxy: by kind in this order, then by name."""
     kinds: tuple[Iterable[Entrance], ...] = (ingresses, routes, http_routes)
     ordered = (entrance for kind in kinds for entrance in sorted(kind, key=lambda each: each.name))
     return next((Exposure(host, entrance) for entrance in ordered if (host := host_of(entrance))), None)
 
 
 def host_of(entrance: Entrance) -> str:
-    """Empty if it does not lead to the proxy, or only under names that a client cannot dial."""
+    """The host under which it leads to the proxy; empty if there is none that a client can dial."""
     return next((host for host in _hosts(entrance) if host and not host.startswith("*")), "")
 
 

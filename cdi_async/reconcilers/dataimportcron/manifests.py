@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from cdi_async.api import names
 from cdi_async.api.dataimportcron import CurrentImport, DataImportCron
-from cdi_async.api.datavolume import Source
+from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
 from cdi_async.policy import node_pull, origins, protocol
@@ -18,8 +18,8 @@ from cdi_async.reconcilers.dataimportcron.imports import Placement
 from cdi_async.runtime import Json
 
 
-def source_of(cron: DataImportCron) -> Source:
-    return cron.spec.template.spec.source or Source()
+def source_of(cron: DataImportCron) -> DataVolumeSource:
+    return cron.spec.template.spec.source or DataVolumeSource()
 
 
 def import_notes(cron: DataImportCron) -> dict[str, str]:
@@ -114,7 +114,7 @@ def data_volume(cron: DataImportCron, current: CurrentImport, placement: Placeme
     return {"metadata": _metadata(cron, current.data_volume_name, template.metadata.labels, notes), "spec": spec}
 
 
-def _pinned(cron: DataImportCron, digest: str) -> tuple[Source, dict[str, str]]:
+def _pinned(cron: DataImportCron, digest: str) -> tuple[DataVolumeSource, dict[str, str]]:
     """The source and annotations that fetch this version or nothing."""
     source = source_of(cron)
     if registry := source.registry:

@@ -63,7 +63,7 @@ async def write(client: Client, method: str, kind: Kind, body: Json, *, strict: 
 
 
 class Applier:
-    """For one pass. `memory` outlives it, and spares reading again what the watches show to be unchanged."""
+    """Applies the objects of one pass. `memory` outlives it, so that unchanged objects are not read again."""
 
     def __init__(
         self, context: Context, settings: Settings, resource: CDI | None, callbacks: Callbacks, memory: Memory

@@ -40,7 +40,7 @@ def _pull_policy(spec: CDISpec, settings: Settings) -> str:
 
 
 def deployments(spec: CDISpec, settings: Settings, priority_class: str) -> list[Json]:
-    """`priority_class` exists, or is empty."""
+    """The components' Deployments. `priority_class` names one that exists, or is empty."""
     return [_deployment(component, spec, settings, priority_class) for component in _components(spec, settings)]
 
 

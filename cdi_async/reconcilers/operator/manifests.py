@@ -1,4 +1,4 @@
-"""The frame of every object that the operator makes."""
+"""The apiVersion, kind and metadata of every object that the operator makes."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ _LONGEST_DETAIL = 400
 
 
 def is_rolled_out(deployment: Json) -> bool:
-    """Every replica is of the current template and ready, and no older one is left."""
+    """Whether every replica is of the current template and ready, and no older one is left."""
     status = deployment.get("status", {})
     counts = {status.get(field, 0) for field in ("replicas", "updatedReplicas", "readyReplicas")}
     observed = status.get("observedGeneration") == deployment["metadata"]["generation"]
@@ -28,7 +28,7 @@ def why_not_rolled_out(name: str, deployment: Json, pods: Iterable[Pod]) -> str:
 
 
 def why_unavailable(api_service: Json) -> str:
-    """Empty if the cluster's API server reaches ours."""
+    """Why the cluster's API server cannot reach ours; empty if it can."""
     available = condition(api_service, "Available")
     if available.get("status") == "True":
         return ""

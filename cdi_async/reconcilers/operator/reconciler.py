@@ -26,7 +26,6 @@ from cdi_async.runtime import (
     LeaseLostError,
     Requeue,
     find_condition,
-    merge_patch,
     metadata_patch,
 )
 
@@ -63,7 +62,7 @@ class Reconciler:
             return await self._roll_out(context, await self._accept(context, resource))
 
     async def renew_certificates(self, context: Context, key: Key) -> Requeue | None:
-        """On a schedule of its own, which no failing rollout and no refused downgrade holds up."""
+        """Renew certificates on a schedule of their own, which no failing rollout or refused downgrade holds up."""
         async with self._turn:
             resource, active = await self._find(context, key)
             if not (resource and active and FINALIZER in resource.metadata.finalizers) or resource.terminating:
@@ -89,9 +88,7 @@ class Reconciler:
             config = await context.client.get_json(CDIConfig.kind, Key("", names.CONFIG))
             if resource.spec.config is None and config and config.get("spec"):
                 patch["spec"] = {"config": config["spec"]}
-        if FINALIZER not in resource.metadata.finalizers:
-            patch.setdefault("metadata", {})["finalizers"] = [*resource.metadata.finalizers, FINALIZER]
-        resource = await context.client.patch(resource, patch)
+        resource = await context.client.add_finalizer(await context.client.patch(resource, patch), FINALIZER)
         version = self._settings.version
         if (resource.status.phase, resource.status.target_version) != (
             status.rollout_phase(resource, version),
@@ -139,14 +136,12 @@ class Reconciler:
                 await _report(context, resource, status.deleting(resource, str(error), context.now()))
                 return _SOON if isinstance(error, NotYetError) else _AFTER_A_FAULT
             resource = await _report(context, resource, replace(resource.status, phase="Deleted"))
-        others = [name for name in resource.metadata.finalizers if name != FINALIZER]
-        await context.client.patch(resource, {"metadata": {"finalizers": others}})
+        await context.client.remove_finalizer(resource, FINALIZER)
         return None
 
 
 async def _report(context: Context, resource: CDI, wanted: CDIStatus) -> CDI:
-    patch = merge_patch(resource.status, wanted)
-    written = await context.client.patch(resource, patch and {"status": patch}, subresource="status")
+    written = await context.client.patch_status(resource, wanted)
     told = set()
     for condition in wanted.conditions:
         before = find_condition(resource.status.conditions, condition.type)

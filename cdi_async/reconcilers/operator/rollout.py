@@ -16,12 +16,12 @@ from cdi_async.runtime import Context, Json, Key, metadata_only
 
 
 def config_map(namespace: str) -> Json:
-    """Its owner is the active CDI resource."""
+    """The ConfigMap that marks the installation. Its owner is the active CDI resource."""
     return manifest(installation.CONFIG_MAP, names.CONFIG_MAP, namespace)
 
 
 def desired_objects(resource: CDI, settings: Settings, ca_bundle: str = "", priority_class: str = "") -> list[Json]:
-    """In the order in which they are applied, before any customizing."""
+    """The installation's objects before any customizing, in the order in which they are applied."""
     return [
         *rbac.objects(settings.namespace),
         *components.services(settings.namespace),

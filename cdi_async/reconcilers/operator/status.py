@@ -19,7 +19,7 @@ _API_FLAGS = (*_FLAGS, "token-lifetime")
 
 
 class Fault(NamedTuple):
-    """Something that waiting will not mend."""
+    """A problem of the rollout that waiting will not solve."""
 
     reason: str
     message: str

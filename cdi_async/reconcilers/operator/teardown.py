@@ -23,7 +23,7 @@ _CONTROLLER_FINALIZERS = frozenset(
 
 
 async def tear_down(context: Context, applier: Applier, resource: CDI, desired: list[Json]) -> None:
-    """Raises `NotYetError` until it is done."""
+    """Remove what garbage collection would leave or be blocked by. Raises `NotYetError` until it is done."""
     client = context.client
     # An installation that never came up, and is being rolled back, must not take another's volumes with it.
     if resource.spec.uninstall_strategy == "RemoveWorkloads" and is_ours(resource):
@@ -36,10 +36,8 @@ async def tear_down(context: Context, applier: Applier, resource: CDI, desired: 
         await applier.call(kind, State.CDI_DELETE, body, await applier.read(kind, key_of(body)))
     for kind in (DataImportCron.kind, DataVolume.kind, Claim.kind):
         for held in await _all(client, kind):
-            kept = [name for name in held.metadata.finalizers if name not in _CONTROLLER_FINALIZERS]
-            if len(kept) < len(held.metadata.finalizers):
-                with suppress(NotFoundError):
-                    await client.patch(held, {"metadata": {"finalizers": kept}})
+            with suppress(NotFoundError):
+                await client.remove_finalizer(held, *_CONTROLLER_FINALIZERS)
 
 
 async def _remove_workloads(client: Client, asked_at: str, now: datetime) -> None:

@@ -20,7 +20,6 @@ from cdi_async.runtime import (
     Key,
     Source,
     Watch,
-    merge_patch,
     metadata_patch,
     same_name,
 )
@@ -48,8 +47,7 @@ async def reconcile(context: Context, key: Key) -> None:
         profile = await client.create(StorageProfile, {"metadata": metadata, "spec": {}})
 
     status = status_for(profile, storage_class, _volumes(cache, key.name), snapshot_classes, context.now())
-    if patch := merge_patch(profile.status, status):
-        await client.patch(profile, {"status": patch}, subresource="status")
+    await client.patch_status(profile, status)
 
 
 def _volumes(cache: Cache, storage_class: str) -> Iterable[PersistentVolume]:

@@ -1,4 +1,4 @@
-"""A controller as a value: what it reconciles, and everything that wakes it."""
+"""Declares controllers and tasks: what they run, what they cache and what wakes them."""
 
 import logging
 import math

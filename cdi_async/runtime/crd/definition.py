@@ -4,11 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cdi_async.runtime.crd import CRD
 from cdi_async.runtime.crd.openapi import resource_schema
 from cdi_async.runtime.crd.schema import Rule, attach
-from cdi_async.runtime.objects import Json, Kind, Resource
-
-CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", namespaced=False)
+from cdi_async.runtime.objects import Json, Resource
 
 
 class Column(NamedTuple):

@@ -8,7 +8,7 @@ from cdi_async.api import quantity
 from cdi_async.api.common import Reference
 from cdi_async.api.conditions import set_condition
 from cdi_async.api.core import Secret
-from cdi_async.api.datavolume import Source
+from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.api.duration import DurationError, format_duration, parse_duration
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
@@ -81,8 +81,8 @@ def test_required_keys_are_written_even_when_empty():
 
 
 def test_an_empty_source_counts_by_its_presence():
-    assert msgspec.json.decode(b'{"blank": {}}', type=Source).member == "blank"
-    assert Source().member == ""
+    assert msgspec.json.decode(b'{"blank": {}}', type=DataVolumeSource).member == "blank"
+    assert DataVolumeSource().member == ""
 
 
 def test_a_secret_is_decoded_but_never_shown():

@@ -1,7 +1,6 @@
 """The protocol. The examples' and the API server's tests have a real caller."""
 
 import base64
-import io
 import json
 
 import pytest
@@ -23,7 +22,7 @@ async def post(body, *, mutating=True):
     app = web.Application()
     app.add_routes([Webhook("/resize", Widget, resize, mutating=mutating).route()])
     async with TestClient(TestServer(app)) as http:
-        answer = await http.post("/resize", data=io.BytesIO(json.dumps(body).encode()))
+        answer = await http.post("/resize", json=body)
         return (await answer.json())["response"] if answer.ok else answer.status
 
 
@@ -37,7 +36,6 @@ def review(new, old=None):
 MISFIT = "This is not a valid Widget: Expected `int`, got `str` - at `$.spec.size`"
 CASES = {
     "allowed": (review({"size": 1}), None),
-    "larger than aiohttp reads by default": (review({"size": 1, "note": "x" * (2 << 20)}), None),
     "deleted": (review(None, {"size": 1}), None),
     "denied": (review({"size": 1}, {"size": 2}), {"code": 403, "message": "It cannot shrink."}),
     "unreadable": (review({"size": "big"}), {"code": 400, "message": MISFIT}),

@@ -6,6 +6,7 @@ from cdi_async.errors import UserError
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.reconcilers.operator.lifecycle import State
 from cdi_async.reconcilers.operator.manifests import manifest
+from cdi_async.runtime import metadata_only
 from tests.support.kube import annotations, idle, open_crd, total, writes
 from tests.support.waiting import eventually
 
@@ -88,7 +89,7 @@ async def test_routes_and_security_context_constraints(installation, kube, opens
 
     async def apply(kind, name, **fields):  # The API server holds up a POST to a CRD that is new.
         body = {"metadata": {"name": name, "namespace": kube.namespace, **fields.pop("metadata", {})}, **fields}
-        await kube.client.apply(kinds.metadata_only(kind), body, manager="test")
+        await kube.client.apply(metadata_only(kind), body, manager="test")
 
     async def users(name):
         return (await kube.get(kinds.SCC, name))["users"]

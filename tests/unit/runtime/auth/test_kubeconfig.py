@@ -120,13 +120,13 @@ async def test_in_a_list_the_first_file_wins_and_paths_start_from_their_own_file
     assert (chosen.server, chosen.namespace) == ("https://api.example:6443", "default")
 
 
-def test_kubernetes_asyncio_is_not_imported_unless_a_host_passes_its_configuration(tmp_path):
+def test_controllers_load_neither_kubernetes_asyncio_nor_other_unused_parts(tmp_path):
     (tmp_path / "config").write_text(PLAIN)
     program = """
 import asyncio, sys, cdi_async
 from cdi_async.runtime.auth.locate import find_cluster
 cdi_async.create_manager()
-unused = [name for name in sys.modules if "kubernetes" in name or name == "jsonpatch"]
+unused = [name for name in sys.modules if name.endswith(("kubernetes_asyncio", "runtime.webhooks", "crd.openapi"))]
 print(asyncio.run(find_cluster(sys.argv[1])).server, unused, "kubernetes_asyncio" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "config"], text=True)
