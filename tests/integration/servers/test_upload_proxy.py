@@ -182,10 +182,10 @@ async def test_a_cut_upload_harms_neither_another_volume_nor_the_next_try(upload
         assert await uploads.send(io.BytesIO(DISK), "other") == (200, "")
 
         async def accepted():
-            return await uploads.send(b"short") == (200, "")
+            return await uploads.send(b"\0short") == (200, "")
 
         await eventually(accepted)
-    assert uploads.disk().read_bytes() == b"short".ljust(8 * MIB, b"\0")
+    assert uploads.disk().read_bytes() == b"\0short".ljust(8 * MIB, b"\0")
     assert uploads.disk("other").read_bytes() == GROWN
 
 
