@@ -7,10 +7,11 @@ import pytest
 from cdi_async.api.installation import CRD_VERSION
 from tests.e2e.harness.cluster import eventually, run
 from tests.e2e.harness.disks import assert_holds, make_disk
-from tests.e2e.harness.imports import Imports, condition, http, pvc
+from tests.e2e.harness.imports import Imports, backing, condition, http, pvc
 from tests.e2e.harness.node import ROOT
 from tests.e2e.harness.release import Release
 from tests.e2e.harness.uploads import Uploads
+from tests.e2e.harness.volumes import MIB
 
 RELEASED = "06a77771c96dfed38dc9157cd2cb78ab9b7e2daa"
 API = "cdi.kubevirt.io/v1beta1"
@@ -82,7 +83,7 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
     images, tenant = (Imports(release, each, volumes) for each in (namespace, other_namespace))
     uploads = Uploads(release, namespace)
     files, disks = {}, {}
-    for seed, name in enumerate(("finished", "running", "uploaded", "unconsumed", "golden", "next-golden")):
+    for seed, name in enumerate(("finished", "running", "uploaded", "unconsumed", "golden", "next-golden", "streamed")):
         files[name], disks[name] = make_disk(tmp_path, mib=16 if name == "running" else 4, seed=seed)
 
     def served(name, folder=namespace):
@@ -100,7 +101,9 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
     del storage["selector"]  # Each version takes another volume of the class.
     template = {"spec": {"source": served("golden"), "storage": storage}}
     cron = {"schedule": "@every 24h", "managedDataSource": "golden", "template": template}
+    streamed = images.data_volume("streamed", {"upload": {}}, mib=4)
     node.apply(
+        streamed,
         images.data_volume("finished", served("finished"), mib=4),
         images.data_volume("finished-device", served("finished"), mode="Block", mib=4),
         images.data_volume("uploaded", {"upload": {}}, mib=4),
@@ -112,7 +115,8 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
     stored = {name: volumes.read(namespace, name) for name in ("finished", "finished-device", golden)}
     for name, disk in zip(stored, ("finished", "finished", "golden"), strict=True):
         assert_holds(stored[name], disks[disk])
-    uploads.wait_until_ready("uploaded")
+    for name in ("uploaded", "streamed"):
+        uploads.wait_until_ready(name)
 
     # An import that is under way. It is frozen, so that it outlasts the upgrade however long that takes.
     node.apply(images.data_volume("running", served("running", f"slow/{namespace}")))
@@ -146,20 +150,24 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
     upload_token = uploads.token("uploaded")
     before = identities(node, namespace, other_namespace)
 
-    release.install()
-
     def only_the_checkout_runs():
         # An old upload proxy may stay on to finish its uploads, but it takes no new ones.
         staying = (pod for pod in release.pods() if "deletionTimestamp" not in pod["metadata"])
         return {pod["spec"]["containers"][0]["image"] for pod in staying} == {release.image}
 
-    eventually(only_the_checkout_runs, "every component to be replaced")
-    assert importer["spec"]["containers"][0]["image"] == released.image
-    assert {name: phase(images, name) for name in waiting} == waiting
-    assert "Succeeded" not in {phase(tenant, name) for name in ("unbound", "early", "referring")}
+    with uploads.streaming("streamed") as body:
+        body.write(disks["streamed"][: 2 * MIB])
+        eventually(lambda: "disk.img" in node.run("ls", "-A", volumes.path(backing(streamed))).stdout, "the upload")
+        release.install()
+        eventually(only_the_checkout_runs, "every component to be replaced")
+        assert {name: phase(images, name) for name in waiting} == waiting
+        assert "Succeeded" not in {phase(tenant, name) for name in ("unbound", "early", "referring")}
+        # The new controller has been at work once this upload is on record.
+        uploads.send("uploaded", files["uploaded"], token=upload_token)
+        body.write(disks["streamed"][2 * MIB :])
 
-    # Each gets what it waited for. The new controller has been at work once the upload is on record.
-    uploads.send("uploaded", files["uploaded"], token=upload_token)
+    # The others get what they waited for.
+    assert importer["spec"]["containers"][0]["image"] == released.image
     assert images.get("importer-running", "pod")["metadata"]["uid"] == importer["metadata"]["uid"]
     assert images.get("unconsumed", "pvc")["status"]["phase"] == "Pending"
     assert offered() == golden
@@ -170,7 +178,7 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
     web.put(f"{namespace}/golden", files["next-golden"].read_bytes())
     node.kubectl("annotate", "dataimportcron/golden", "-n", namespace, "cdi.kubevirt.io/storage.import.nextCronTime-")
 
-    for name in waiting:
+    for name in (*waiting, "streamed"):
         images.holds(name, disks[name])
     for name, source in {"unbound": "finished", "early": "running", "referring": "running"}.items():
         tenant.holds(name, disks[source])
