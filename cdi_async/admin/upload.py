@@ -45,6 +45,7 @@ class Upload:
     access_mode: str = ""
     volume_mode: str = ""
     archive: bool = False
+    verbatim: bool = False
     wait_seconds: float = 300
     route: RouteOptions = field(default_factory=RouteOptions)
 
@@ -60,9 +61,11 @@ async def upload(
     on_progress: Callable[[images.Progress], None] | None = None,
 ) -> Key:
     """Returns once the disk is whole. Whatever can be checked is checked before a claim is made."""
+    if request.archive and request.verbatim:
+        raise UserError("An archive is unpacked, so it cannot be raw. Leave out --archive or --format raw.")
     key = Key(request.namespace or client.namespace, request.name)
     with _open(request.path) as file:
-        exists = await awaits_upload(client, key, archive=request.archive)
+        exists = await awaits_upload(client, key, archive=request.archive, verbatim=request.verbatim)
         size = 0 if exists else await _disk_size(request)
         await _token(client, key)
         config = Config.of(await client.get(CDIConfig, CONFIG_KEY))
@@ -73,7 +76,9 @@ async def upload(
             if exists:
                 say(f"Using the waiting claim {key} as it is.")
             else:
-                claim = await create_claim(client, key, _claim_spec(request, size), config, archive=request.archive)
+                claim = await create_claim(
+                    client, key, _claim_spec(request, size), config, archive=request.archive, verbatim=request.verbatim
+                )
                 say(f"Created the claim {key} of {sizes.readable(claim.spec.requested_bytes)}.")
             transfer = _Transfer(client, key, file, session, route, say, on_progress)
             before = await transfer.deliver(request.wait_seconds)
@@ -96,7 +101,7 @@ async def _disk_size(request: Upload) -> int:
     needed = 0
     # A compressed raw disk has to be read through to be measured, which --size spares.
     with anyio.move_on_after(_GLANCE_SECONDS if request.size else None):
-        needed = await images.virtual_size(request.path, archive=request.archive)
+        needed = await images.virtual_size(request.path, archive=request.archive, verbatim=request.verbatim)
     if request.size and request.size < needed:
         raise UserError(f"{request.path} does not fit in that size. Use --size {sizes.readable(needed)} or more.")
     return sizes.round_up(request.size or needed or 1)

@@ -13,7 +13,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, ClaimSpec, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
-from cdi_async.policy import rendering
+from cdi_async.policy import origins, rendering
 from cdi_async.policy.config import Config
 from cdi_async.runtime import Client, ForbiddenError, Json, Key, NotFoundError, ObjectMeta, UnreachableError
 
@@ -46,11 +46,12 @@ class PodState:
         )
 
 
-async def awaits_upload(client: Client, key: Key, *, archive: bool) -> bool:
+async def awaits_upload(client: Client, key: Key, *, archive: bool, verbatim: bool) -> bool:
     """True if the target is there and waiting, False if the name is free. Anything else is not ours to write."""
     if claim := await client.get(Claim, key):
         waiting = names.UPLOAD_TARGET in claim.annotations and not claim.terminating
         finished, content = PodState.of(claim).succeeded, claim.annotations.get(names.CONTENT_TYPE)
+        image_format = origins.image_format(claim.annotations)
     else:
         volume = None
         with suppress(ForbiddenError):
@@ -59,15 +60,20 @@ async def awaits_upload(client: Client, key: Key, *, archive: bool) -> bool:
             return False
         waiting = bool(volume.spec.source and volume.spec.source.upload)
         finished, content = False, volume.spec.content_type
+        image_format = origins.image_format(volume.annotations)
     if finished or not waiting:
         raise UserError(f"{key} already exists and is not waiting for an upload. Choose another name, or delete it.")
     if archive != (content == "archive"):
         wanted = "a disk image: leave out --archive" if archive else "a tar archive: add --archive"
         raise UserError(f"{key} is waiting for {wanted}.")
+    if verbatim and image_format != "raw":
+        raise UserError(f"{key} is waiting for a disk image. Annotate its PVC with {names.IMPORT_FORMAT}=raw first.")
     return True
 
 
-async def create_claim(client: Client, key: Key, spec: ClaimSpec, config: Config, *, archive: bool) -> Claim:
+async def create_claim(
+    client: Client, key: Key, spec: ClaimSpec, config: Config, *, archive: bool, verbatim: bool
+) -> Claim:
     """`spec` is completed as a DataVolume's `storage` would be."""
     if archive and spec.block:
         raise UserError("An archive cannot be unpacked onto a Block volume. Use --volume-mode Filesystem.")
@@ -80,7 +86,7 @@ async def create_claim(client: Client, key: Key, spec: ClaimSpec, config: Config
     except ForbiddenError:
         # Anyone may read profiles, and a dry run tells which class is the default.
         classes = [StorageClass(metadata=ObjectMeta(name=profile.name)) for profile in profiles]
-        path, body = Claim.kind.path(key.namespace), _manifest(key, plain, archive)
+        path, body = Claim.kind.path(key.namespace), _manifest(key, plain, archive, verbatim)
         tried = msgspec.json.decode(await client.request("POST", path, body, query={"dryRun": "All"}), type=Claim)
         spec, plain = (replace(each, storage_class_name=tried.spec.storage_class_name) for each in (spec, plain))
     storage = rendering.Storage(classes, profiles, (), config)
@@ -88,14 +94,15 @@ async def create_claim(client: Client, key: Key, spec: ClaimSpec, config: Config
         spec = rendering.render(spec, storage, archive=archive)
     except rendering.RenderingError:  # Nothing is known of the class: take the modes that work with any.
         spec = rendering.render(replace(plain, volume_mode=spec.volume_mode or "Filesystem"), storage, archive=archive)
-    return await client.create(Claim, _manifest(key, spec, archive))
+    return await client.create(Claim, _manifest(key, spec, archive, verbatim))
 
 
-def _manifest(key: Key, spec: ClaimSpec, archive: bool) -> Json:
+def _manifest(key: Key, spec: ClaimSpec, archive: bool, verbatim: bool) -> Json:
     annotations = {
         names.UPLOAD_TARGET: "",
         names.CONTENT_TYPE: "archive" if archive else "kubevirt",
         names.BIND_IMMEDIATELY: "",  # No virtual machine is coming to bind it.
+        **({names.IMPORT_FORMAT: "raw"} if verbatim else {}),
     }
     return {"metadata": {"namespace": key.namespace, "name": key.name, "annotations": annotations}, "spec": spec}
 

@@ -115,8 +115,9 @@ class Pods:
         (tls / "ca.crt").write_text(self.clients.pem)
         for part in ("data", "scratch"):
             (home / part).mkdir(exist_ok=True)
+        image_format = more.pop("image_format", "")
         return UploadJob(
-            volume=Volume(path=str(home / "data"), requested_bytes=size, archive=archive),
+            volume=Volume(path=str(home / "data"), requested_bytes=size, archive=archive, format=image_format),
             scratch=Scratch(path=str(home / "scratch"), limit_bytes=spool_limit),
             **{"tls_directory": str(tls), "host": "127.0.0.1", "port": 0, **more},
         )

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from cdi_async.cli import logs, process
+from cdi_async.cli.commands.import_disk import Format
 from cdi_async.cli.options import Kubeconfig, KubeContext, LogLevel, Namespace, choice_option, parse_size
 
 
@@ -35,6 +36,9 @@ def upload(
     access_mode: Annotated[AccessMode | None, choice_option(AccessMode, "Default: as the StorageProfile says.")] = None,
     volume_mode: Annotated[VolumeMode | None, choice_option(VolumeMode, "Default: as the StorageProfile says.")] = None,
     archive: Annotated[bool, typer.Option("--archive", help="FILE is a tar archive of files.")] = False,
+    image_format: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="raw: write FILE's bytes as they are.")
+    ] = Format.AUTO,
     uploadproxy_url: Annotated[
         str, typer.Option(metavar="URL", help="Default: the address in the CDIConfig, else a kubectl port-forward.")
     ] = "",
@@ -64,6 +68,7 @@ def upload(
         access_mode=access_mode.value if access_mode else "",
         volume_mode=volume_mode.value if volume_mode else "",
         archive=archive,
+        verbatim=image_format is Format.RAW,
         wait_seconds=wait_secs,
         route=RouteOptions(url=uploadproxy_url, ca_file=ca_file, insecure=insecure, kubectl_flags=flags),
     )

@@ -138,3 +138,15 @@ async def test_a_tenant_gets_the_modes_of_the_profile_and_hears_why_no_pod_comes
         await kube.delete(StorageClass, name)
     spec = (await kube.get(Claim, "disk"))["spec"]
     assert spec == {**modes, "storageClassName": name, "resources": {"requests": {"storage": str(1 << 30)}}}
+
+
+async def test_format_raw_uploads_what_is_otherwise_refused(uploads, wish, kube):
+    wish.path.write_bytes(content := b"PK\3\4" + DISK)
+    async with connect(kube.sandbox.kubeconfig) as client:
+        with pytest.raises(UserError, match="Invalid format zip"):
+            await upload(client, wish, print)
+        pod = asyncio.create_task(uploads.run_pod(image_format="raw"))
+        await upload(client, replace(wish, verbatim=True), print)
+    await pod
+    assert (await kube.get(Claim, "disk"))["metadata"]["annotations"][names.IMPORT_FORMAT] == "raw"
+    assert uploads.disk().read_bytes() == content.ljust(8 * MIB, b"\0")
