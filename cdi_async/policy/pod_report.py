@@ -21,6 +21,7 @@ _MISSING = re.compile(r'(secret|configmap) "([^"]+)" not found')
 _UNSEEN_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
 _PATIENCE = timedelta(seconds=30)  # After a failed start, the kubelet rests for up to 15 s.
 _LONGEST_MESSAGE = 1000
+_AFTER_SIGTERM = 143
 _Message = TypeVar("_Message")
 
 
@@ -63,7 +64,10 @@ def report(
     """
     statuses = pod.status.container_statuses
     worker = _worker(pod)
-    outcome = _outcome(pod, worker.state.terminated, trust_exit_status=trust_exit_status)
+    ended = worker.state.terminated
+    if pod.terminating and ended and ended.exit_code == _AFTER_SIGTERM and not pod.status.reason:
+        return Report(Why(), restarts=worker.restart_count)  # It was told to stop, which is no failure.
+    outcome = _outcome(pod, ended, trust_exit_status=trust_exit_status)
     return Report(
         why=_why_ended(outcome) if outcome else _why(pod, worker, warning, now),
         ready=bool(statuses) and all(each.ready for each in statuses) and not (pod.terminating or pod.finished),

@@ -16,7 +16,7 @@ from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import Report, last_failure, report
 from cdi_async.policy.progress import read_attempt
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import Request, count, is_unfinished, requests
+from cdi_async.policy.requests import Request, count, is_true, is_unfinished, requests
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
 from cdi_async.runtime import (
@@ -110,8 +110,8 @@ class UploadFiller(receiver.Receiver):
             warn(context, await self._annotate(context, claim, notes), Why("UploadInterrupted", message))
 
     async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
-        if names.UPLOAD_SERVER_RUN not in claim.annotations:  # The proxy has never been sent to it.
-            return True
+        if names.UPLOAD_SERVER_RUN not in claim.annotations and not is_true(claim.annotations.get(names.POD_READY)):
+            return True  # The proxy has never been sent to it.
         with suppress(RequestError):  # With no log, it is replaced all the same, and that is reported as a loss.
             if await _is_busy(context.client, claim):
                 return False

@@ -245,7 +245,7 @@ class Filler(ABC):
         if awaits_volume(seen.why):  # That is routine, and if it lasts, the notes on binding have the cause.
             seen = seen._replace(why=Why())
         # Only an outcome may make a claim count as filled.
-        phase = "Running" if pod.status.phase == "Succeeded" else pod.status.phase
+        phase = "Running" if pod.finished else pod.status.phase
         notes = {**claim_state.of_pod(claim, phase, seen), **await self._binding(context, claim)}
         outdated = not pod.terminating and await self.is_outdated(context, claim, pod, seen, config)
         if not pod.terminating:

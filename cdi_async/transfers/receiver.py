@@ -93,7 +93,7 @@ class Receiver(Filler):
             return "-----END" in pem and _newest_authority(pem) != pod.annotations.get(names.POD_CLIENT_CA)
 
         key = Key(self.settings.namespace, _CLIENT_BUNDLE)
-        ours = names.POD_SETTINGS in pod.annotations  # Whether one of CDI's is busy cannot be told.
+        ours = names.POD_CLIENT_CA in pod.annotations  # Whether an older pod is busy cannot be told.
         if ours and is_newer(context.cache.get(ConfigMap, key)) and is_newer(await context.client.get(ConfigMap, key)):
             return True
         return await super().is_outdated(context, claim, pod, seen, config)

@@ -153,7 +153,7 @@ async def test_the_server_logs_progress(copies, monkeypatch, capsys):
     async with upload_server(copies.target()) as server:
         await sender.send_copy(copies.sending(server.port))
     lines = capsys.readouterr().out.encode().splitlines()
-    assert [last_progress(line).progress for line in lines] == [25, 100]
+    assert [last_progress(line).progress for line in lines] == [None, 25, 100]
 
 
 async def test_each_side_talks_only_to_the_other(copies):

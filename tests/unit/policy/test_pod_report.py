@@ -46,6 +46,7 @@ WHY = {
     "out of memory": (pod("Running", ended(137, reason="OOMKilled")), "OOMKilled", "limits.memory"),
     "out of space": (pod("Running", ended(1, "write: no space left on device")), "Error", "too small to contain image"),
     "killed amid its log": (pod("Running", ended(137, '{"progress": 3}\n')), "Error", "exit status 137"),
+    "stopped by a delete": (pod("Failed", ended(143), terminating=True), "", ""),
     "a missing key": (pod("Pending", waiting("X", 'configmap "ca" not found')), "X", "ConfigMap ca does not exist"),
 }
 
