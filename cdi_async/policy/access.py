@@ -2,19 +2,12 @@
 
 import msgspec
 
-from cdi_async.runtime import Client, Model
+from cdi_async.runtime import Client, UserInfo
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 
 
-class User(Model, frozen=True, kw_only=True):
-    username: str = ""
-    uid: str = ""
-    groups: tuple[str, ...] = ()
-    extra: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
-
-
-async def may(client: Client, user: User, **attributes: str) -> bool:
+async def may(client: Client, user: UserInfo, **attributes: str) -> bool:
     """`attributes` are a SubjectAccessReview's: verb, group, version, resource, subresource, namespace and name."""
     subject = {"user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra}
     answer = await client.request("POST", _REVIEWS, {"spec": {**subject, "resourceAttributes": attributes}})

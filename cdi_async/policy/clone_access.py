@@ -2,26 +2,28 @@
 
 from cdi_async.api import names
 from cdi_async.api.datasource import DataSource
-from cdi_async.policy.access import User, may
+from cdi_async.policy.access import may
 from cdi_async.policy.clone_source import CloneSource, named_by
-from cdi_async.runtime import Client, Key
+from cdi_async.runtime import Client, Key, UserInfo
 
-REQUESTER = "requester"  # The parameter of a clone token that holds its `User`, as JSON.
+REQUESTER = "requester"  # The parameter of a clone token that holds its `UserInfo`, as JSON.
 
 _CLONE_SOURCE = {"group": names.GROUP, "resource": "datavolumes", "subresource": "source"}
 _PODS = {"resource": "pods"}
 _PVCS = {"resource": "pvcs"}  # No such resource exists, but roles that were written for CDI name it.
 
 
-def service_account(namespace: str, name: str = "") -> User:
+def service_account(namespace: str, name: str = "") -> UserInfo:
     """The user that a pod of this account would be."""
-    return User(
+    return UserInfo(
         username=f"system:serviceaccount:{namespace}:{name or 'default'}",
         groups=("system:serviceaccounts", f"system:serviceaccounts:{namespace}", "system:authenticated"),
     )
 
 
-async def may_clone(client: Client, user: User, source: Key, target_namespace: str, *, snapshot: bool = False) -> bool:
+async def may_clone(
+    client: Client, user: UserInfo, source: Key, target_namespace: str, *, snapshot: bool = False
+) -> bool:
     """The source need not exist. With an empty name, this asks about every source in its namespace."""
     if source.namespace in ("", target_namespace):
         return True
@@ -40,7 +42,7 @@ async def named_by_data_source(client: Client, data_source: DataSource | None) -
     return named_by(data_source.spec.source, data_source.namespace) if data_source else None
 
 
-def denial(user: User, source_namespace: str) -> str:
+def denial(user: UserInfo, source_namespace: str) -> str:
     """Also the answer when the namespace or DataSource is missing, so that it tells a stranger nothing."""
     return (
         f"User {user.username} has insufficient permissions in clone source namespace {source_namespace}. "

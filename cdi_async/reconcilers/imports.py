@@ -16,7 +16,6 @@ from cdi_async.runtime import Context, Controller, Key
 from cdi_async.transfers import companions
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.filler import Filler
-from cdi_async.transfers.freshness import confirm
 
 _ROLE = names.IMPORTER_ROLE
 
@@ -74,7 +73,7 @@ class ImportFiller(Filler):
         name, why = derived.proxy_authorities(claim.name), report(pod).why
         if why.reason == "Error" and "certificate" in why.message:
             home = self.settings.namespace
-            await confirm(context.client, claim, unchanged=True)  # If it is filled by now, the copy would stay.
+            await context.client.verify_current(claim, unchanged=True)  # If it is filled by now, the copy would stay.
             await companions.copy_cluster_authorities(context.client, claim, name, _ROLE, config, home)
         return {}
 

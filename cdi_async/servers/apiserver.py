@@ -20,7 +20,8 @@ from cdi_async.runtime import Json, Model, RequestError, Source
 from cdi_async.runtime.auth.locate import Kubeconfig
 from cdi_async.servers import discovery, front_proxy
 from cdi_async.servers.surroundings import surroundings
-from cdi_async.servers.webhooks import WEBHOOKS, admission
+from cdi_async.servers.webhooks import webhooks
+from cdi_async.servers.webhooks.context import Context
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class _TokenRequest(Model, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class _TokenApi:
-    context: admission.Context
+    context: Context
     settings: Callable[[], ConfigMap | None]
     lifetime: timedelta
 
@@ -104,15 +105,14 @@ async def api_server(
     watched = Source(ConfigMap, namespace=where.namespace, fields=f"metadata.name={where.name}")
     async with surroundings(kubeconfig, watched) as cluster:
         settings = partial(cluster.cache.get, ConfigMap, where)
-        context = admission.Context(cluster.client, key)
+        context = Context(cluster.client, key)
         server = Server("cdi_apiserver")
         router = server.app.router
         router.add_post(discovery.CREATE_PATH, _TokenApi(context, settings, token_lifetime).create)
         for path, content in discovery.documents().items():
             for spelling in {path, f"{path.rstrip('/')}/"}:
                 router.add_get(spelling, partial(_document, content))
-        for path, webhook in WEBHOOKS.items():
-            router.add_post(path, partial(admission.review, webhook, context))
+        router.add_routes(webhook.route() for webhook in webhooks(context))
         secured = tls.server_context(tls_directory, lambda: front_proxy.authorities(settings()), cluster.tls_settings)
         async with server.listening(*address, secured) as port:
             yield port

@@ -8,8 +8,7 @@ import msgspec
 
 from cdi_async.api.core import ConfigMap
 from cdi_async.errors import UserError
-from cdi_async.policy.access import User
-from cdi_async.runtime import Key
+from cdi_async.runtime import Key, UserInfo
 
 if TYPE_CHECKING:
     from multidict import CIMultiDictProxy
@@ -27,7 +26,7 @@ def authorities(settings: ConfigMap | None) -> str:
     return pem.encode("ascii", "ignore").decode()
 
 
-def caller(settings: ConfigMap | None, peer: str | None, headers: "CIMultiDictProxy[str]") -> User:
+def caller(settings: ConfigMap | None, peer: str | None, headers: "CIMultiDictProxy[str]") -> UserInfo:
     """`peer` is the common name of a client certificate that `authorities` vouched for."""
     if not (settings and authorities(settings)):
         raise UnknownCallerError(
@@ -51,7 +50,7 @@ def caller(settings: ConfigMap | None, peer: str | None, headers: "CIMultiDictPr
             if name.lower().startswith(prefix.lower()):
                 key = unquote(name[len(prefix) :].lower())
                 extra[key] = (*extra.get(key, ()), value)
-    return User(username=users[0], uid=next(iter(values("uid-headers")), ""), groups=tuple(groups), extra=extra)
+    return UserInfo(username=users[0], uid=next(iter(values("uid-headers")), ""), groups=tuple(groups), extra=extra)
 
 
 def _listed(settings: ConfigMap, setting: str) -> list[str]:

@@ -23,7 +23,6 @@ from cdi_async.runtime import Cache, Context, Controller, Index, Key, Requeue, R
 from cdi_async.transfers import blocks, companions, gate, scratch
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.claim_updates import ClaimUpdateRefusedError, update_claim, warn
-from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.news import News, age, look_again
 from cdi_async.transfers.pods import WORKER_PODS, in_use_message, is_about_to_end, users_of
 
@@ -278,7 +277,7 @@ class Filler(ABC):
         pause = min(5 * 2 ** min(replaced, 10), _LONGEST_REPLACEMENT_PAUSE) if replaced else 0
         final = result in (Result.COMPLETE, Result.FATAL)
         if final:
-            await confirm(context.client, pod)  # Had it gone unnoticed, its successor could be writing by now.
+            await context.client.verify_current(pod)  # Had it gone unnoticed, its successor could be writing by now.
             # First: if somebody deleted the pod after the claim was written, nothing would tell of these.
             await self.remove_companions(context, claim.key, claim.metadata.uid)
         if not (final or pod.terminating):

@@ -15,11 +15,10 @@ from cdi_async.api.core import Secret
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.errors import UserError
-from cdi_async.policy.access import User
 from cdi_async.policy.clone_access import REQUESTER, denial, may_clone, named_by_data_source, service_account
 from cdi_async.policy.clone_source import CloneSource, data_source_of
 from cdi_async.policy.refusals import Why
-from cdi_async.runtime import Client, Key
+from cdi_async.runtime import Client, Key, UserInfo
 from cdi_async.transfers.blocks import BlockedError
 
 NOT_AUTHORIZED = "CloneNotAuthorized"
@@ -30,7 +29,7 @@ class Permit:
     """What a DataVolume's token says."""
 
     source: CloneSource  # Without a name, the DataSource chooses one in that namespace.
-    requester: User | None  # CDI's own tokens name nobody.
+    requester: UserInfo | None  # CDI's own tokens name nobody.
     signing_key: bytes = field(repr=False)
 
     def covers(self, source: CloneSource) -> bool:
@@ -75,7 +74,7 @@ async def permit_of(client: Client, volume: DataVolume, install_namespace: str) 
     kinds = {tokens.CLAIMS.resource: False, tokens.SNAPSHOTS.resource: True}
     if grant.operation != tokens.CLONE or target != volume.key or grant.resource.resource not in kinds:
         raise _refused("Its token was made for something else.")
-    requester = msgspec.json.decode(grant.params[REQUESTER], type=User) if REQUESTER in grant.params else None
+    requester = msgspec.json.decode(grant.params[REQUESTER], type=UserInfo) if REQUESTER in grant.params else None
     source = CloneSource(Key(grant.namespace, grant.name), kinds[grant.resource.resource])
     return Permit(source, requester, secret.data.get(store.PRIVATE_KEY, b""))
 

@@ -83,9 +83,8 @@ class Temporaries(Generic[Owner]):
             if not _marks(found):
                 raise blocks.taken(kind, key)
             return owner, found
-        held = owner.metadata.finalizers
-        if key.namespace != owner.namespace and self._finalizer not in held:
-            owner = await context.client.patch(owner, {"metadata": {"finalizers": [*held, self._finalizer]}})
+        if key.namespace != owner.namespace:
+            owner = await context.client.add_finalizer(owner, self._finalizer)
         return owner, await blocks.create(context.client, kind, body, blocks.STARTING if kind is Pod else "ErrCloning")
 
     async def remove(self, context: Context, item: Resource) -> None:
@@ -106,7 +105,6 @@ class Temporaries(Generic[Owner]):
         for item in found:
             if item not in kept:
                 await self.remove(context, item)
-        if owner and self._finalizer in owner.metadata.finalizers and not in_progress:
-            others = [name for name in owner.metadata.finalizers if name != self._finalizer]
-            return await context.client.patch(owner, {"metadata": {"finalizers": others}})
+        if owner and not in_progress:
+            return await context.client.remove_finalizer(owner, self._finalizer)
         return owner

@@ -10,12 +10,11 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.pki.certificates import key_pem, public_key_pem
-from cdi_async.policy.access import User
 from cdi_async.policy.clone_access import may_clone
 from cdi_async.reconcilers import clone, datasource, datavolume, upload
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.reconcilers.operator.webhooks import webhook_configurations
-from cdi_async.runtime import ApiError, Key, connect
+from cdi_async.runtime import ApiError, Key, UserInfo, connect
 from tests.support.cluster_wide import kubeconfig_holding
 from tests.support.kube import Kube, annotations, unique
 from tests.support.uploads import Uploads, signing_key
@@ -108,7 +107,7 @@ class Clones:
         await eventually(refused)
 
     def _may(self, user, name):
-        return may_clone(self.kube.client, User(username=user.name), Key(self.images.namespace, name), "")
+        return may_clone(self.kube.client, UserInfo(username=user.name), Key(self.images.namespace, name), "")
 
     async def _bind(self, kube, name, user, rules):
         await kube.create(installation.ROLE, name, rules=list(rules))

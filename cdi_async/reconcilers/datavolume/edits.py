@@ -12,7 +12,6 @@ from cdi_async.reconcilers.datavolume import ownership
 from cdi_async.reconcilers.datavolume.clones import finding
 from cdi_async.reconcilers.datavolume.clones.steps import Clone
 from cdi_async.runtime import metadata_patch
-from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.pods import by_mounted_claim
 
 
@@ -22,7 +21,7 @@ async def discard_if_wrongly_pinned(clone: Clone, claim: Claim) -> bool:
     begun = is_clone(volume) and was_made_for(volume, claim) and names.STATIC_VOLUMES not in claim.annotations
     if not begun or claim.terminating or ownership.holds_data(volume, claim) or await finding.verify_pin(clone):
         return False
-    await confirm(context.client, volume, unchanged=True)
+    await context.client.verify_current(volume, unchanged=True)
     await context.client.delete(claim, if_unchanged=True)
     message = f"Nothing shows that its DataSource named the pinned source, so the clone into {claim.name} starts over."
     context.events.warning(volume, "CloneRestarted", message)
@@ -34,7 +33,7 @@ async def restore_request(clone: Clone, claim: Claim) -> Claim:
     context, volume = clone.context, clone.volume
     if not (why := edited_request(volume, claim)):
         return claim
-    await confirm(context.client, volume, unchanged=True)
+    await context.client.verify_current(volume, unchanged=True)
     wanted = corrections(volume, claim)
     notes = {key: value for key, value in (claim.annotations | wanted).items() if value is not None}
     corrected = replace(claim, metadata=replace(claim.metadata, annotations=notes))

@@ -16,9 +16,8 @@ from cdi_async.reconcilers.datavolume import announcements, edits, growth, order
 from cdi_async.reconcilers.datavolume.clones import finishing, planning
 from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone
 from cdi_async.reconcilers.datavolume.hold import HoldError
-from cdi_async.runtime import Cache, Context, Key, Requeue, find_condition, merge_patch
+from cdi_async.runtime import Cache, Context, Key, Requeue, find_condition
 from cdi_async.transfers import blocks
-from cdi_async.transfers.freshness import confirm
 from cdi_async.transfers.news import News, look_again
 
 _NO_CLAIM = Why("NotFound", "No PVC found")
@@ -65,7 +64,8 @@ class Reconciler:
                 claim = await self._create(clone)
             elif not volume.controls(claim):
                 taking = ownership.taking(volume, claim, storage.config)
-                await confirm(context.client, volume, unchanged=True)  # A deleted owner would take the claim with it.
+                # A deleted owner would take the claim with it.
+                await context.client.verify_current(volume, unchanged=True)
                 claim = await context.client.patch(claim, taking)
             return await self._follow(context, clone.volume, claim, storage)
         except HoldError as hold:
@@ -96,7 +96,7 @@ class Reconciler:
         else:
             spec, asked, fallback = await planning.order(clone)
         # Had it succeeded since, an empty claim would count as filled.
-        await confirm(context.client, clone.volume, unchanged=True)
+        await context.client.verify_current(clone.volume, unchanged=True)
         try:
             body = ordering.claim_manifest(clone.volume, spec, asked, storage)
             claim = await blocks.create(context.client, Claim, body, "ErrCreatingPVC")
@@ -123,7 +123,7 @@ class Reconciler:
             return None
         claim, volume = await edits.restore_request(clone, claim), clone.volume
         if upkeep := ownership.claim_upkeep(volume, claim):
-            await confirm(client, volume, unchanged=True)
+            await client.verify_current(volume, unchanged=True)
             claim = await client.patch(claim, upkeep)
         volume = await client.patch(volume, ownership.volume_upkeep(volume, claim))
         not_grown = obstacle = None
@@ -148,7 +148,7 @@ class Reconciler:
         )
         new = status.following(volume, seen, now)
         if new.phase == "Succeeded" != volume.status.phase:
-            await confirm(client, claim)  # An empty one may have taken its place.
+            await client.verify_current(claim)  # An empty one may have taken its place.
         await _report(context, volume, new, announcements.on_progress(volume.status, new, claim))
         return look_again(claim, now) if unbound or growing or not_grown or obstacle else None
 
@@ -173,9 +173,9 @@ def _is_cloning(volume: DataVolume | None, claim: Claim | None) -> bool:
 async def _report(
     context: Context, volume: DataVolume, new: DataVolumeStatus, news: Iterable[announcements.Announcement]
 ) -> None:
-    if not (patch := merge_patch(volume.status, new)):
+    if volume.status == new:
         return
-    await context.client.patch(volume, {"status": patch}, subresource="status")
+    await context.client.patch_status(volume, new)
     for why, warning in news:
         (context.events.warning if warning else context.events.normal)(volume, *why)
 

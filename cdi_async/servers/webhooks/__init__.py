@@ -1,12 +1,21 @@
-"""The admission webhooks that the API server mounts, by path."""
+"""The admission webhooks that the API server mounts."""
 
-from cdi_async.servers.webhooks.admission import Webhook
+from functools import partial
+from typing import Any
+
+from cdi_async.api.cdi import CDI
+from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.storage import Claim
+from cdi_async.runtime import Webhook
 from cdi_async.servers.webhooks.claims import complete_claim
+from cdi_async.servers.webhooks.context import Context
 from cdi_async.servers.webhooks.data_volumes import authorize_clone
 from cdi_async.servers.webhooks.uninstall_guard import guard_uninstall
 
-WEBHOOKS: dict[str, Webhook] = {
-    "/cdi-validate": guard_uninstall,
-    "/datavolume-mutate": authorize_clone,
-    "/pvc-mutate": complete_claim,
-}
+
+def webhooks(context: Context) -> list[Webhook[Any]]:
+    return [
+        Webhook("/cdi-validate", CDI, partial(guard_uninstall, context=context)),
+        Webhook("/datavolume-mutate", DataVolume, partial(authorize_clone, context=context), mutating=True),
+        Webhook("/pvc-mutate", Claim, partial(complete_claim, context=context), mutating=True),
+    ]

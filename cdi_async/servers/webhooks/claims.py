@@ -13,8 +13,8 @@ from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageCla
 from cdi_async.api.storageprofile import ClaimPropertySet, StorageProfile, StorageProfileStatus
 from cdi_async.policy import rendering
 from cdi_async.policy.config import CONFIG_KEY, Config
-from cdi_async.runtime import Client, Json, Key, ObjectMeta
-from cdi_async.servers.webhooks import admission
+from cdi_async.runtime import AdmissionRequest, Client, Json, Key, ObjectMeta, Verdict
+from cdi_async.servers.webhooks.context import Context
 
 PROFILE_WAIT_SECONDS = 3.0  # The cluster gives the webhook 10.
 _LEGACY_CLASS = "volume.beta.kubernetes.io/storage-class"
@@ -23,17 +23,17 @@ _ASSUMED = StorageProfileStatus(
 )
 
 
-async def complete_claim(request: admission.Request, context: admission.Context) -> admission.Verdict:
-    claim, client = request.read(Claim), context.client
+async def complete_claim(request: AdmissionRequest[Claim], context: Context) -> Verdict:
+    claim, client = request.object, context.client
     labelled = claim.labels.get(names.APPLY_STORAGE_PROFILE_LABEL) == "true"
     # A DataVolume's claim inherits the label, but has been rendered already.
     if request.operation != "CREATE" or not labelled or names.CREATED_FOR_DATA_VOLUME in claim.annotations:
-        return admission.allow()
+        return request.allow()
     config = Config.of(await client.get(CDIConfig, CONFIG_KEY))
     if config.spec.webhook_pvc_rendering == "Disabled":
-        return admission.allow()
+        return request.allow()
 
-    body, archive = copy.deepcopy(request.object or {}), claim.annotations.get(names.CONTENT_TYPE) == "archive"
+    body, archive = copy.deepcopy(request.raw or {}), claim.annotations.get(names.CONTENT_TYPE) == "archive"
     classes = await client.list(StorageClass)
     spec = replace(claim.spec, storage_class_name=_class_name(claim, body, classes, archive=archive))
     profiles, volumes, warnings = [], [], []
@@ -52,7 +52,7 @@ async def complete_claim(request: admission.Request, context: admission.Context)
     # Strict drivers restore a snapshot only at its own size; and a missing size is for the cluster to refuse.
     complete = rendering.with_modes if _restores_snapshot(spec) or spec.requested_bytes <= 0 else rendering.render
     _fill(body, complete(spec, storage, archive=archive))
-    return admission.patch(request, body, *warnings)
+    return request.replace(body, *warnings)
 
 
 def _class_name(claim: Claim, body: Json, classes: Sequence[StorageClass], *, archive: bool) -> str | None:

@@ -5,6 +5,7 @@ because no supplied token is ever stored: it is discarded on create, and put bac
 """
 
 import copy
+import dataclasses
 import secrets
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -18,8 +19,8 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.pki import tokens
 from cdi_async.policy.clone_access import REQUESTER, denial, may_clone, named_by_data_source, service_account
 from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by
-from cdi_async.runtime import Client, Key, find_condition
-from cdi_async.servers.webhooks import admission
+from cdi_async.runtime import AdmissionRequest, Client, Key, Verdict, find_condition
+from cdi_async.servers.webhooks.context import Context
 
 # As Kubernetes completes a generateName.
 _LONGEST_PREFIX = 58
@@ -31,30 +32,30 @@ class _Wish(NamedTuple):
     settled: bool = True  # False while a DataSource beside the source is not ready, and may yet name another.
 
 
-async def authorize_clone(request: admission.Request, context: admission.Context) -> admission.Verdict:
-    body = copy.deepcopy(request.object or {})
+async def authorize_clone(request: AdmissionRequest[DataVolume], context: Context) -> Verdict:
+    body = copy.deepcopy(request.raw or {})
     metadata = body.setdefault("metadata", {})
     notes = metadata["annotations"] = metadata.get("annotations") or {}
     notes.pop(names.CLONE_TOKEN, None)
     if request.operation != "CREATE":
-        old = ((request.old_object or {}).get("metadata", {}).get("annotations") or {}).get(names.CLONE_TOKEN)
+        old = ((request.raw_old or {}).get("metadata", {}).get("annotations") or {}).get(names.CLONE_TOKEN)
         notes |= {names.CLONE_TOKEN: old} if old else {}
-        return admission.patch(request, body)
+        return request.replace(body)
 
     notes.pop(names.CLONE_SOURCE, None)  # It came with a copied manifest.
-    volume = request.read(DataVolume)
+    volume = request.object
     wish = await _wish(context.client, volume, request.namespace)
     # KubeVirt creates restored DataVolumes without any check, and the annotation can be taken off afterwards.
     if not wish or wish.source.key.namespace == request.namespace or names.PRE_POPULATED in notes:
-        return admission.patch(request, body)
+        return request.replace(body)
     granted = await _granted(context.client, request, wish)
     if granted and _unchecked_by_kubevirt(volume):
-        request = msgspec.structs.replace(request, user_info=service_account(request.namespace))
+        request = dataclasses.replace(request, user=service_account(request.namespace))
         granted = await _granted(context.client, request, _Wish(granted))
     if not granted:
         if names.CHECK_STATIC_VOLUME in notes:
-            return admission.patch(request, body)  # Its data may be there already, and it can read nothing.
-        return admission.deny(denial(request.user_info, wish.source.key.namespace))
+            return request.replace(body)  # Its data may be there already, and it can read nothing.
+        return request.deny(denial(request.user, wish.source.key.namespace))
     if not volume.name and (prefix := metadata.get("generateName")):
         metadata["name"] = prefix[:_LONGEST_PREFIX] + "".join(secrets.choice(_SUFFIX_LETTERS) for _ in range(5))
     grant = tokens.Grant.clone(
@@ -63,12 +64,12 @@ async def authorize_clone(request: admission.Request, context: admission.Context
         target_namespace=request.namespace,
         target_name=metadata.get("name", ""),
     )
-    params = {**grant.params, REQUESTER: msgspec.json.encode(request.user_info).decode()}
+    params = {**grant.params, REQUESTER: msgspec.json.encode(request.user).decode()}
     signed = tokens.sign(msgspec.structs.replace(grant, params=params), context.signing_key(), datetime.now(UTC))
     notes[names.CLONE_TOKEN] = signed
     if volume.spec.source_ref and granted.key.name:
         notes[names.CLONE_SOURCE] = str(granted)
-    return admission.patch(request, body)
+    return request.replace(body)
 
 
 def _unchecked_by_kubevirt(volume: DataVolume) -> bool:
@@ -90,13 +91,13 @@ async def _wish(client: Client, volume: DataVolume, namespace: str) -> _Wish | N
     return _Wish(source, settled=source.key.namespace != home or bool(ready and ready.holds))
 
 
-async def _granted(client: Client, request: admission.Request, wish: _Wish) -> CloneSource | None:
+async def _granted(client: Client, request: AdmissionRequest[DataVolume], wish: _Wish) -> CloneSource | None:
     """For a wish that is not settled, the right to the whole namespace is asked for first."""
     source = wish.source
     if not await client.get(Namespace, Key("", source.key.namespace)):
         return None
     whole = source._replace(key=Key(source.key.namespace, ""))
     for candidate in dict.fromkeys((source,) if wish.settled else (whole, source)):
-        if await may_clone(client, request.user_info, candidate.key, request.namespace, snapshot=candidate.snapshot):
+        if await may_clone(client, request.user, candidate.key, request.namespace, snapshot=candidate.snapshot):
             return candidate
     return None

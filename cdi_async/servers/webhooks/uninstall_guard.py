@@ -3,12 +3,12 @@
 from cdi_async.api.cdi import CDI
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.policy.installation import WORKLOAD_SELECTOR, guards_workloads, uninstall_refusal
-from cdi_async.runtime import metadata_only
-from cdi_async.servers.webhooks.admission import Context, Request, Verdict, allow, deny
+from cdi_async.runtime import AdmissionRequest, Verdict, metadata_only
+from cdi_async.servers.webhooks.context import Context
 
 
-async def guard_uninstall(request: Request, context: Context) -> Verdict:
-    if request.operation != "DELETE" or not guards_workloads(request.read(CDI)):
-        return allow()
+async def guard_uninstall(request: AdmissionRequest[CDI], context: Context) -> Verdict:
+    if request.operation != "DELETE" or not guards_workloads(request.object):
+        return request.allow()
     refusal = uninstall_refusal(await context.client.list(metadata_only(DataVolume.kind), labels=WORKLOAD_SELECTOR))
-    return deny(refusal) if refusal else allow()
+    return request.deny(refusal) if refusal else request.allow()

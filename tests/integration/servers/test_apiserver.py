@@ -14,10 +14,9 @@ from cdi_async.api import installation, names
 from cdi_async.api.core import ConfigMap
 from cdi_async.errors import UserError
 from cdi_async.pki import tokens
-from cdi_async.runtime import ApiError, connect
+from cdi_async.runtime import ApiError, Webhook, connect
 from cdi_async.sandbox.identity import write_pair
 from cdi_async.servers import apiserver
-from cdi_async.servers.webhooks import admission
 from tests.support.program import CDI_ASYNC, run, started
 from tests.support.uploads import MIB, Uploads, request_token, signing_key
 from tests.support.waiting import eventually
@@ -106,14 +105,14 @@ async def test_a_review_that_fails_gives_no_token(uploads, kube, tmp_path):
 
 
 async def test_a_webhook_can_patch_and_deny(uploads, kube, monkeypatch):
-    async def stamp(request, context):
-        if not request.read(ConfigMap).data:
+    async def stamp(request):
+        if not request.object.data:
             raise UserError("It is empty.")
-        changed = copy.deepcopy(request.object)
-        changed["data"]["by"] = f"{request.user_info.username} in {request.namespace}"
-        return admission.patch(request, changed)
+        changed = copy.deepcopy(request.raw)
+        changed["data"]["by"] = f"{request.user.username} in {request.namespace}"
+        return request.replace(changed)
 
-    monkeypatch.setattr(apiserver, "WEBHOOKS", {"/stamp": stamp})
+    monkeypatch.setattr(apiserver, "webhooks", lambda _: [Webhook("/stamp", ConfigMap, stamp, mutating=True)])
     async with uploads.api() as port:
         hook = {
             "name": "stamp.example.org",

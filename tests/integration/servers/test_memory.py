@@ -10,7 +10,6 @@ import msgspec
 import pytest
 
 from cdi_async.policy.protocol import Result
-from cdi_async.servers.webhooks import WEBHOOKS
 from tests.support.loiterers import habits, loitering, peak_mib
 from tests.support.program import CDI_ASYNC, started
 from tests.support.uploads import MIB, Pods, Uploads, begin, status_of
@@ -72,7 +71,7 @@ async def test_the_proxy(uploads):
 
 async def test_the_api_server(uploads):
     command = (*CDI_ASYNC, *serve(uploads, "apiserver", signing_key=uploads.directory / "id_rsa"))
-    webhook = next(iter(WEBHOOKS))
+    webhook = "/cdi-validate"
     review = msgspec.json.encode({"request": {"uid": "good", "filler": "x" * 3 * MIB}})
     async with crowded(command, uploads.public.trust(), webhook) as (port, server):
         async with uploads.http.post(f"https://localhost:{port}{webhook}", data=io.BytesIO(review)) as answer:

@@ -2,7 +2,7 @@ import pytest
 from multidict import CIMultiDict
 
 from cdi_async.api.core import ConfigMap
-from cdi_async.policy.access import User
+from cdi_async.runtime import UserInfo
 from cdi_async.servers.front_proxy import UnknownCallerError, caller
 
 SETTINGS = {
@@ -25,7 +25,7 @@ HEADERS = [
 @pytest.mark.parametrize(("allowed", "peer"), [('["front"]', "front"), ("[]", "anyone"), ("null", "")])
 def test_the_caller_is_the_first_user_with_all_groups_and_extras(allowed, peer):
     settings = ConfigMap(data=SETTINGS | {"requestheader-allowed-names": allowed})
-    expected = User(username="ann", groups=("a, b", "c"), extra={"example.org/scopes": ("one", "two")})
+    expected = UserInfo(username="ann", groups=("a, b", "c"), extra={"example.org/scopes": ("one", "two")})
     assert caller(settings, peer, CIMultiDict(HEADERS)) == expected
 
 

@@ -18,7 +18,6 @@ from cdi_async.reconcilers.datavolume.clones.finding import content_of
 from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, Clone, UnderwayError, temporary_name, unfit
 from cdi_async.runtime import Key
 from cdi_async.transfers import temporaries
-from cdi_async.transfers.freshness import confirm
 
 TAKING = "SnapshotForSmartCloneInProgress"
 RESTORING = "CloneFromSnapshotSourceInProgress"
@@ -49,7 +48,7 @@ async def take(clone: Clone, source: Claim, snapshot_class: str) -> tuple[Volume
         raise unfit(f"The source pvc {source.key} was replaced, so its snapshot is taken anew.", poll=True)
     message = f"Creating snapshot for smart-clone is in progress (for pvc {source.key})"
     content = await _ready(clone, snapshot, TAKING, message)
-    await confirm(clone.context.client, source)
+    await clone.context.client.verify_current(source)
     return snapshot, content
 
 

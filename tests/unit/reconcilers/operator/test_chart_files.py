@@ -3,7 +3,7 @@
 import yaml
 
 from cdi_async.reconcilers.operator import rbac, webhooks
-from cdi_async.servers.webhooks import WEBHOOKS
+from cdi_async.servers.webhooks import webhooks as served
 from cdi_async.version import __version__
 from tests.support.installation import CHART
 
@@ -19,4 +19,4 @@ def test_the_chart_has_the_packages_version():
 
 
 def test_every_registered_webhook_has_a_handler_and_the_reverse():
-    assert {f"/{webhook.handler}" for webhook in webhooks.WEBHOOKS} == WEBHOOKS.keys()
+    assert {f"/{webhook.handler}" for webhook in webhooks.WEBHOOKS} == {each.path for each in served(None)}
