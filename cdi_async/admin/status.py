@@ -21,8 +21,8 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import is_clone
 from cdi_async.policy.progress import Attempt, read_attempt
-from cdi_async.policy.protocol import Progress
 from cdi_async.policy.requests import Request, is_filled, pod_phase, requests
+from cdi_async.protocol.outcomes import Progress
 from cdi_async.runtime import (
     Client,
     MissingApiError,

@@ -9,8 +9,8 @@ import anyio
 from aiohttp import web
 
 from cdi_async.cli.options import host_and_port
-from cdi_async.connections import Listener
 from cdi_async.errors import UserError
+from cdi_async.net.connections import Listener
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cdi_async.policy import protocol
+from cdi_async.protocol import jobs
 from cdi_async.runtime import Json
 
 
@@ -22,7 +22,7 @@ class Program:
 
     name: str
     command: Sequence[str]
-    job: protocol.Message | None = None
+    job: jobs.Message | None = None
     mounts: Sequence[Mount] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     image: str = ""

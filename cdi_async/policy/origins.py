@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolumeSource
-from cdi_async.policy import protocol
 from cdi_async.policy.config import Config
 from cdi_async.policy.containers import Mount
 from cdi_async.policy.requests import count, is_true
+from cdi_async.protocol import jobs
 
 _KINDS = ("http", "s3", "gcs", "registry", "none", "imageio", "vddk")
 _WITHOUT_NETWORK = ("none", "node")
@@ -73,7 +73,7 @@ def unsupported(notes: Mapping[str, str]) -> str | None:
 class Access(NamedTuple):
     """What a pod needs to reach a source."""
 
-    origin: protocol.Origin
+    origin: jobs.Origin
     mounts: list[Mount]
     environment: dict[str, str]
 
@@ -82,7 +82,7 @@ def access(notes: Mapping[str, str], config: Config, cluster_authorities: str | 
     """`cluster_authorities` names the namespace's copy of the cluster's trusted CAs."""
     kind, mounts = origin_kind(notes), list[Mount]()
     if kind in _WITHOUT_NETWORK:
-        return Access(protocol.Origin(kind=kind), mounts, {})
+        return Access(jobs.Origin(kind=kind), mounts, {})
 
     def mount(name: str, source: str, field: str, value: str) -> str:
         mounts.append(Mount(name, f"/etc/cdi/{name}", {source: {field: value, "defaultMode": _GROUP_READABLE}}, True))
@@ -90,7 +90,7 @@ def access(notes: Mapping[str, str], config: Config, cluster_authorities: str | 
 
     secret = notes.get(names.IMPORT_SECRET)
     authorities = {"authorities": notes.get(names.IMPORT_CERT_CONFIG_MAP), "cluster-authorities": cluster_authorities}
-    origin = protocol.Origin(
+    origin = jobs.Origin(
         kind=kind,
         url=notes.get(names.IMPORT_ENDPOINT, ""),
         checksum=notes.get(names.IMPORT_CHECKSUM, ""),

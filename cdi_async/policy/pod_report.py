@@ -8,9 +8,9 @@ import msgspec
 
 from cdi_async.api import names
 from cdi_async.api.core import ContainerStatus, Event, Pod, Terminated
-from cdi_async.policy.protocol import Outcome, Result
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.worker_pod import SCRATCH_VOLUME
+from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.runtime import find_condition
 
 RUNNING = Why("Pod is running")

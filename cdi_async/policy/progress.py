@@ -11,8 +11,8 @@ from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.policy.claim_state import running_why
 from cdi_async.policy.pod_report import RUNNING
-from cdi_async.policy.protocol import Progress
 from cdi_async.policy.requests import Request, count, requests
+from cdi_async.protocol.outcomes import Progress
 from cdi_async.runtime import ApiError, Client
 
 _PATIENCE_SECONDS = 3

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from cdi_async.api import quantity
-from cdi_async.policy import sizes
+from cdi_async.protocol import sizes
 from cdi_async.runtime import ApiError, ConflictError
 
 _STORAGE_QUOTA = re.compile(

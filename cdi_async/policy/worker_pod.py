@@ -8,12 +8,13 @@ import msgspec
 
 from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim
-from cdi_async.policy import node_pull, origins, protocol
+from cdi_async.policy import node_pull, origins
 from cdi_async.policy.config import Config
 from cdi_async.policy.containers import Mount as Mount
 from cdi_async.policy.containers import Program as Program
 from cdi_async.policy.requests import is_archive, is_true
 from cdi_async.policy.settings import Settings
+from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Resource
 
 DATA_VOLUME = "cdi-data-vol"
@@ -45,13 +46,13 @@ class PodPlan:
 
 def claim_mount(claim: Claim, *, read_only: bool = False) -> Mount:
     source = {"persistentVolumeClaim": {"claimName": claim.name, "readOnly": read_only}}
-    path = protocol.BLOCK_DEVICE if claim.spec.block else protocol.DATA_DIRECTORY
+    path = jobs.BLOCK_DEVICE if claim.spec.block else jobs.DATA_DIRECTORY
     return Mount(DATA_VOLUME, path, source, read_only, device=claim.spec.block)
 
 
-def volume_of(claim: Claim, config: Config) -> protocol.Volume:
+def volume_of(claim: Claim, config: Config) -> jobs.Volume:
     asked = claim.annotations.get(names.PREALLOCATION_REQUESTED)
-    return protocol.Volume(
+    return jobs.Volume(
         path=claim_mount(claim).path,
         block=claim.spec.block,
         archive=is_archive(claim),
@@ -62,17 +63,17 @@ def volume_of(claim: Claim, config: Config) -> protocol.Volume:
     )
 
 
-def spool_of(claim: Claim, scratch_claim: str | None) -> tuple[protocol.Scratch, Mount]:
+def spool_of(claim: Claim, scratch_claim: str | None) -> tuple[jobs.Scratch, Mount]:
     """The scratch claim if there is one, else a bounded directory on the node."""
     if scratch_claim:
         source: Json = {"persistentVolumeClaim": {"claimName": scratch_claim}}
-        return protocol.Scratch(), Mount(SCRATCH_VOLUME, protocol.SCRATCH_DIRECTORY, source)
+        return jobs.Scratch(), Mount(SCRATCH_VOLUME, jobs.SCRATCH_DIRECTORY, source)
     try:
         limit = max(0, min(SPOOL_BYTES, quantity.to_bytes(claim.annotations.get(names.SPOOL_LIMIT, SPOOL_BYTES))))
     except quantity.QuantityError:
         limit = SPOOL_BYTES
     source = {"emptyDir": {"sizeLimit": quantity.from_bytes(limit + _SPOOL_MARGIN)}}
-    return protocol.Scratch(limit_bytes=limit), Mount(SCRATCH_VOLUME, protocol.SCRATCH_DIRECTORY, source)
+    return jobs.Scratch(limit_bytes=limit), Mount(SCRATCH_VOLUME, jobs.SCRATCH_DIRECTORY, source)
 
 
 def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
@@ -84,7 +85,7 @@ def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
     notes = claim.annotations
     origin, mounts, environment = origins.access(notes, config, None)
     scratch, spool = spool_of(claim, None)
-    job = protocol.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch)
+    job = jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch)
     worker = Program(name="", command=(), job=job, mounts=(spool, *mounts), environment=environment)
     plan = PodPlan(
         role="", programs=(worker, node_pull.disk_server(notes)), node_selector=node_pull.node_selector(notes)
@@ -145,7 +146,7 @@ def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settin
 def _container(program: Program, config: Config, settings: Settings) -> Json:
     environment = dict(program.environment)
     if program.job:
-        environment[protocol.JOB_VARIABLE] = msgspec.json.encode(program.job).decode()
+        environment[jobs.JOB_VARIABLE] = msgspec.json.encode(program.job).decode()
     return {
         "name": program.name,
         "image": program.image or settings.worker_image,

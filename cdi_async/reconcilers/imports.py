@@ -5,13 +5,15 @@ from cdi_async.api.cdiconfig import ImportProxy
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
-from cdi_async.policy import node_pull, origins, protocol
+from cdi_async.policy import node_pull, origins
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import Report, report
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import Request, is_archive
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, Program, claim_mount, spool_of, volume_of
+from cdi_async.protocol import jobs
+from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import Context, Controller, Key
 from cdi_async.transfers import companions
 from cdi_async.transfers.blocks import BlockedError
@@ -28,7 +30,7 @@ def pod_plan(claim: Claim, config: Config, scratch_claim: str | None, cluster_au
     importer = Program(
         name=_ROLE,
         command=("cdi-async", "worker", "import"),
-        job=protocol.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch),
+        job=jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch),
         mounts=(claim_mount(claim), spool, *mounts, *([node_pull.SHARED] if by_node else [])),
         environment=environment,
     )
@@ -84,7 +86,7 @@ class ImportFiller(Filler):
             await companions.remove_config_map(context.client, copy, claim_uid)
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
-        if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
+        if seen.outcome and seen.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "ImportSucceeded", "Import Successful")
         elif seen.trouble:
             context.events.warning(claim, "ErrImportFailed", seen.why.message)

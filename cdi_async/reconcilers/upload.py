@@ -11,7 +11,6 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod, Service
 from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
-from cdi_async.policy import protocol
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import Report, last_failure, report
 from cdi_async.policy.progress import read_attempt
@@ -19,6 +18,8 @@ from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import Request, count, is_true, is_unfinished, requests
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
+from cdi_async.protocol import jobs
+from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import (
     Cache,
     Client,
@@ -48,7 +49,7 @@ _SEND_AGAIN = "An upload that it had taken is lost, even one answered with 200. 
 
 def service_manifest(claim: Claim) -> Json:
     name = derived.upload_service(claim.name)
-    port = {"protocol": "TCP", "port": protocol.UPLOAD_PORT, "targetPort": protocol.UPLOAD_PORT}
+    port = {"protocol": "TCP", "port": jobs.UPLOAD_PORT, "targetPort": jobs.UPLOAD_PORT}
     return {
         "metadata": receiver.metadata(name, claim),
         "spec": {"clusterIP": "None", "selector": {"service": name}, "ports": [port]},
@@ -77,7 +78,7 @@ def _loss(claim: Claim, pod: Pod | None) -> str:
     if not (pod and run.startswith(pod.metadata.uid)):
         return deleted
     seen = report(pod, trust_exit_status=True)
-    if seen.outcome and seen.outcome.result is not protocol.Result.RETRY:
+    if seen.outcome and seen.outcome.result is not Result.RETRY:
         return ""
     if run == _run_of(pod) and not seen.trouble:
         return ""
@@ -129,7 +130,7 @@ class UploadFiller(receiver.Receiver):
         await self._ensure_service(context, claim)
         secret, deadline = await self.new_secret(context, claim, config)
         scratch, spool = spool_of(claim, scratch_claim)
-        job = protocol.UploadJob(volume=volume_of(claim, config), scratch=scratch, deadline=deadline)
+        job = jobs.UploadJob(volume=volume_of(claim, config), scratch=scratch, deadline=deadline)
         plan = receiver.pod_plan(claim, job, secret, spool)
         return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
 
@@ -148,7 +149,7 @@ class UploadFiller(receiver.Receiver):
         return [service] if service and claim in controlling_claim(service) else []
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
-        if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
+        if seen.outcome and seen.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "UploadSucceeded", "Upload Successful")
         elif seen.trouble:
             context.events.warning(claim, "ErrUploadFailed", seen.why.message)

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from cdi_async.api.core import ConfigMap
 from cdi_async.api.upload import TOKEN_REQUESTS
-from cdi_async.https import Server
+from cdi_async.net.https import Server
 from cdi_async.pki import tls, tokens
 from cdi_async.policy.access import may
 from cdi_async.runtime import Json, Model, RequestError, Source

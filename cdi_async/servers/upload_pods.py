@@ -14,7 +14,7 @@ from yarl import URL
 
 from cdi_async.errors import UserError
 from cdi_async.policy.names import upload_service
-from cdi_async.policy.protocol import UPLOAD_PORT
+from cdi_async.protocol.jobs import UPLOAD_PORT
 from cdi_async.runtime import Key
 from cdi_async.tasks import background
 

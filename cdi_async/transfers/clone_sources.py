@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume
-from cdi_async.policy import protocol
 from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.config import Config
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import has_failed, is_archive, is_unfinished
 from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount
+from cdi_async.protocol import jobs
 from cdi_async.runtime import Client, Context, Key
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.pods import in_use_message, may_write, users_of
@@ -78,13 +78,11 @@ async def require_undisturbed(context: Context, source: Claim) -> None:
             raise BlockedError(Why("CloneSourceInUse", in_use_message(pod, source)))
 
 
-def volume_of(source: Claim) -> protocol.Volume:
-    return protocol.Volume(path=claim_mount(source).path, block=source.spec.block, archive=is_archive(source))
+def volume_of(source: Claim) -> jobs.Volume:
+    return jobs.Volume(path=claim_mount(source).path, block=source.spec.block, archive=is_archive(source))
 
 
-def reader_plan(
-    source: Claim, worker: str, job: protocol.Message, config: Config, more: Sequence[Mount] = ()
-) -> PodPlan:
+def reader_plan(source: Claim, worker: str, job: jobs.Message, config: Config, more: Sequence[Mount] = ()) -> PodPlan:
     role, mounts = names.CLONE_SOURCE_ROLE, (claim_mount(source, read_only=True), *more)
     program = Program(name=role, command=("cdi-async", "worker", worker), job=job, mounts=mounts)
     labels = {names.CLONE_SOURCE_LABEL: source.metadata.uid}

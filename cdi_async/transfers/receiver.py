@@ -12,12 +12,13 @@ import anyio
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.storage import Claim
-from cdi_async.policy import claim_state, protocol
+from cdi_async.policy import claim_state
 from cdi_async.policy import names as derived
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import RUNNING, Report
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount, companion_metadata
+from cdi_async.protocol import jobs
 from cdi_async.runtime import Cache, Context, Controller, Json, Key, Resource, Source, Watch
 from cdi_async.transfers import companions
 from cdi_async.transfers.filler import Filler, unfinished
@@ -39,7 +40,7 @@ def metadata(name: str, claim: Claim) -> Json:
 
 
 def tls_mount(secret: str) -> Mount:
-    return Mount(_TLS_VOLUME, protocol.TLS_DIRECTORY, {"secret": {"secretName": secret}}, read_only=True)
+    return Mount(_TLS_VOLUME, jobs.TLS_DIRECTORY, {"secret": {"secretName": secret}}, read_only=True)
 
 
 def _newest_authority(bundle: str) -> str:
@@ -47,16 +48,16 @@ def _newest_authority(bundle: str) -> str:
     return hashlib.sha256("".join(bundle.partition("-----END")[0].split()).encode()).hexdigest()[:16]
 
 
-def pod_plan(claim: Claim, job: protocol.UploadJob, secret: Json, *more: Mount) -> PodPlan:
+def pod_plan(claim: Claim, job: jobs.UploadJob, secret: Json, *more: Mount) -> PodPlan:
     # A worker that is busy converting is held to its CPU limit, and may be slow to answer.
-    probe = {"httpGet": {"path": "/healthz", "port": protocol.UPLOAD_PORT, "scheme": "HTTPS"}, "timeoutSeconds": 5}
+    probe = {"httpGet": {"path": "/healthz", "port": jobs.UPLOAD_PORT, "scheme": "HTTPS"}, "timeoutSeconds": 5}
     server = Program(
         name=_ROLE,
         command=("cdi-async", "worker", "upload"),
         job=job,
         mounts=(claim_mount(claim), *more, tls_mount(secret["metadata"]["name"])),
         extra={
-            "ports": [{"name": "upload", "containerPort": protocol.UPLOAD_PORT}],
+            "ports": [{"name": "upload", "containerPort": jobs.UPLOAD_PORT}],
             # Without this, a server that is up in half a second would wait for the next readiness period.
             "startupProbe": {**probe, "initialDelaySeconds": 1, "periodSeconds": 1, "failureThreshold": 300},
             "readinessProbe": {**probe, "periodSeconds": 5},

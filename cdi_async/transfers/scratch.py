@@ -3,11 +3,11 @@
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
-from cdi_async.policy import sizes
 from cdi_async.policy.config import Config
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import count, is_true
 from cdi_async.policy.worker_pod import companion_metadata
+from cdi_async.protocol import sizes
 from cdi_async.runtime import Cache, Context, Json, Key
 from cdi_async.transfers import blocks
 

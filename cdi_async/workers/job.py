@@ -13,12 +13,13 @@ import msgspec
 from cdi_async import images
 from cdi_async.api import names
 from cdi_async.errors import UserError
-from cdi_async.policy import protocol, sizes
-from cdi_async.policy.protocol import Outcome, Result, Scratch, Volume
+from cdi_async.protocol import jobs, sizes
+from cdi_async.protocol.jobs import Scratch, Volume
+from cdi_async.protocol.outcomes import Outcome, Progress, Result
 
 log = logging.getLogger(__name__)
 
-J = TypeVar("J", bound=protocol.Message)
+J = TypeVar("J", bound=jobs.Message)
 
 TOO_SMALL = "DataVolume too small to contain image"
 
@@ -26,7 +27,7 @@ _TERMINATION_BYTES = 4096
 
 
 def read_job(kind: type[J]) -> J:
-    variable = protocol.JOB_VARIABLE
+    variable = jobs.JOB_VARIABLE
     if not (text := os.environ.get(variable)):
         raise UserError(f"{variable} is not set. A worker runs in a pod that the controller makes.")
     try:
@@ -41,7 +42,7 @@ def disk_target(volume: Volume) -> images.DiskTarget:
     if volume.block:
         return images.DeviceTarget(path, max_size=request, preallocate=volume.preallocate)
     return images.FileTarget(
-        path / protocol.DISK_FILE,
+        path / jobs.DISK_FILE,
         existing="discard",
         max_size=request,
         grow_to=partial(sizes.usable, overhead=volume.overhead),
@@ -112,7 +113,7 @@ class ProgressLog:
         if now - then < 1:
             return
         self._last = now, done
-        line = protocol.Progress(
+        line = Progress(
             progress=round(100 * done / total, 2) if total else None,
             done_bytes=done,
             total_bytes=total,
@@ -142,7 +143,7 @@ def finish(work: Callable[[], Outcome], termination_log: Path) -> int:
     failed = outcome.result in (Result.RETRY, Result.FATAL)
     log.log(logging.ERROR if failed else logging.INFO, outcome.message, extra={"result": outcome.result.value})
     # The kubelet makes the file. Outside a pod there is none, and /dev is no place to make one.
-    if termination_log != Path(protocol.TERMINATION_LOG) or termination_log.exists():
+    if termination_log != Path(jobs.TERMINATION_LOG) or termination_log.exists():
         try:
             termination_log.write_bytes(termination_message(outcome))
         except OSError as error:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cdi_async.images import SettingError
 from cdi_async.images.remote import GcsSource, HttpSource, Login, Network, RegistrySource, S3Source
-from cdi_async.policy.protocol import Origin
+from cdi_async.protocol.jobs import Origin
 
 Remote = HttpSource | S3Source | GcsSource | RegistrySource
 

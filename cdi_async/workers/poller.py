@@ -2,7 +2,8 @@
 
 from cdi_async.images.errors import ImageError, SettingError
 from cdi_async.images.remote import GcsSource, HttpSource
-from cdi_async.policy.protocol import Outcome, PollJob, Result, Version
+from cdi_async.protocol.jobs import PollJob
+from cdi_async.protocol.outcomes import Outcome, Result, Version
 from cdi_async.workers.origin import source_of
 
 _LONGEST_VALIDATOR = 1024

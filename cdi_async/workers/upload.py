@@ -17,10 +17,11 @@ from prometheus_client import Gauge
 
 from cdi_async import images
 from cdi_async.errors import UserError
-from cdi_async.https import Body, Server
+from cdi_async.net.https import Body, Server
 from cdi_async.pki import tls
-from cdi_async.policy.protocol import CLONE_PATH, Outcome, Progress, Result, UploadJob, Volume
-from cdi_async.policy.upload_routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
+from cdi_async.protocol.jobs import CLONE_PATH, UploadJob, Volume
+from cdi_async.protocol.outcomes import Outcome, Progress, Result
+from cdi_async.protocol.routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
 from cdi_async.tasks import background
 from cdi_async.workers import form
 from cdi_async.workers.job import TOO_SMALL, ProgressLog, spool, spool_full, target, too_small

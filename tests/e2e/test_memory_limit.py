@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cdi_async.policy.protocol import JOB_VARIABLE
+from cdi_async.protocol.jobs import JOB_VARIABLE
 from tests.e2e.harness.disks import loop_device
 from tests.support.disks import KIB, MIB, converted, tool
 from tests.support.image_server import serving

@@ -27,7 +27,7 @@ from cdi_async.pki.certificates import (
     public_key_pem,
 )
 from cdi_async.policy.names import upload_service
-from cdi_async.policy.protocol import PROXY_CLIENT_NAME, Scratch, UploadJob, Volume
+from cdi_async.protocol.jobs import PROXY_CLIENT_NAME, Scratch, UploadJob, Volume
 from cdi_async.runtime import RequestError
 from cdi_async.servers.apiserver import api_server
 from cdi_async.servers.upload_proxy import upload_proxy

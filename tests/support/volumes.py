@@ -10,8 +10,8 @@ from cdi_async.api.core import Event, Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.policy.protocol import JOB_VARIABLE
 from cdi_async.policy.settings import Settings
+from cdi_async.protocol.jobs import JOB_VARIABLE
 from cdi_async.reconcilers import datavolume, imports, storageprofile, upload
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.runtime import Kind, NotFoundError

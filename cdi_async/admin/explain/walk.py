@@ -19,12 +19,13 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.policy import clone_source, origins, sizes
+from cdi_async.policy import clone_source, origins
 from cdi_async.policy import names as derived
 from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.pod_report import RUNNING, report
 from cdi_async.policy.progress import Attempt, read_attempt, worker_of
 from cdi_async.policy.requests import Request, has_failed, is_filled, is_true, requests
+from cdi_async.protocol import sizes
 from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError, find_condition
 
 P = ParamSpec("P")

@@ -17,7 +17,7 @@ _TERMINATION_LOG = Path("/dev/termination-log")
 @worker.command()
 def upload(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel = logs.Level.INFO) -> None:
     """Receive one upload into a volume."""
-    from cdi_async.policy.protocol import UploadJob
+    from cdi_async.protocol.jobs import UploadJob
     from cdi_async.workers.job import finish, read_job
     from cdi_async.workers.upload import receive
 
@@ -28,7 +28,7 @@ def upload(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLev
 @worker.command("import")
 def import_(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel = logs.Level.INFO) -> None:
     """Import one image into a volume."""
-    from cdi_async.policy.protocol import ImportJob
+    from cdi_async.protocol.jobs import ImportJob
     from cdi_async.workers.importer import fetch, release_disk_server
     from cdi_async.workers.job import finish, read_job
 
@@ -42,7 +42,7 @@ def import_(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLe
 @worker.command()
 def send(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel = logs.Level.INFO) -> None:
     """Send a volume's content to its clone."""
-    from cdi_async.policy.protocol import SendJob
+    from cdi_async.protocol.jobs import SendJob
     from cdi_async.workers.clone.sender import send_copy
     from cdi_async.workers.job import finish, read_job
 
@@ -53,7 +53,7 @@ def send(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel
 @worker.command()
 def measure(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel = logs.Level.INFO) -> None:
     """Tell the size of the disk on a volume that is to be cloned."""
-    from cdi_async.policy.protocol import MeasureJob
+    from cdi_async.protocol.jobs import MeasureJob
     from cdi_async.workers.clone.content import measure_disk
     from cdi_async.workers.job import finish, read_job
 
@@ -64,7 +64,7 @@ def measure(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLe
 @worker.command()
 def poll(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel = logs.Level.INFO) -> None:
     """Find out which version of an image its source has now."""
-    from cdi_async.policy.protocol import PollJob
+    from cdi_async.protocol.jobs import PollJob
     from cdi_async.workers.job import finish, read_job
     from cdi_async.workers.poller import look_up
 

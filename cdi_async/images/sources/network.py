@@ -11,7 +11,7 @@ import msgspec
 from yarl import URL
 
 from cdi_async.images.errors import SettingError
-from cdi_async.proxies import proxy_setting
+from cdi_async.net.proxies import proxy_setting
 
 _HEADER = re.compile(r"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:[ \t]*([^\x00-\x08\x0a-\x1f\x7f]*)")
 _OUR_HEADERS = frozenset({"range", "if-range", "accept-encoding", "content-length", "transfer-encoding"})

@@ -8,7 +8,7 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy import claim_state, protocol
+from cdi_async.policy import claim_state
 from cdi_async.policy.clone_source import CloneSource, copied_from, restored_claim, source_of
 from cdi_async.policy.config import Config
 from cdi_async.policy.data_volume_request import edited_request
@@ -17,6 +17,8 @@ from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import Request, count, has_failed, is_archive, is_unfinished, requests
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, volume_of
+from cdi_async.protocol import jobs
+from cdi_async.protocol.outcomes import Result
 from cdi_async.reconcilers.clone import sender, turns
 from cdi_async.reconcilers.clone.sender import SENDERS
 from cdi_async.runtime import Context, Key, Requeue
@@ -87,7 +89,7 @@ class CloneFiller(Receiver):
 
     async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
         secret, deadline = await self.new_secret(context, claim, config)
-        job = protocol.UploadJob(
+        job = jobs.UploadJob(
             volume=volume_of(claim, config), client_name=sender.client_name(claim), deadline=deadline, clone=True
         )
         return receiver.pod_plan(claim, job, secret)
@@ -99,7 +101,7 @@ class CloneFiller(Receiver):
         return Identity(name, (name,))
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
-        if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
+        if seen.outcome and seen.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "CloneSucceeded", "Clone Successful")
         elif seen.trouble:
             context.events.warning(claim, "ErrCloneFailed", seen.why.message)
@@ -180,7 +182,7 @@ class CloneFiller(Receiver):
         warning = await self._news.about(pod, context.client, context.now())
         secret_was_late = warning and f'secret "{pod.name}" not found' in warning.message
         seen = report(pod, warning=None if secret_was_late else warning, now=context.now())
-        if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
+        if seen.outcome and seen.outcome.result is Result.COMPLETE:
             return RUNNING, {}  # The target has the last word.
         why = Why(seen.why.reason, f"Source pod {pod.key}: {seen.why.message}") if seen.trouble else seen.why
         if pod.finished:

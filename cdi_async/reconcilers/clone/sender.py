@@ -4,10 +4,10 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
-from cdi_async.policy import protocol
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import report
 from cdi_async.policy.settings import Settings
+from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Key
 from cdi_async.transfers import clone_sources, temporaries
 from cdi_async.transfers.receiver import tls_mount
@@ -37,7 +37,7 @@ def manifest(
     target: Claim, source: Claim, server: Pod, config: Config, settings: Settings, priority_class: str
 ) -> Json:
     key = key_of(target, source.key)
-    job = protocol.SendJob(
+    job = jobs.SendJob(
         volume=clone_sources.volume_of(source),
         host=server.status.pod_ip,
         server_name=server_name(target),

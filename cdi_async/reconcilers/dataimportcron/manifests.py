@@ -9,11 +9,12 @@ from cdi_async.api.dataimportcron import CurrentImport, DataImportCron
 from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.api.storage import Claim
 from cdi_async.policy import names as derived
-from cdi_async.policy import node_pull, origins, protocol
+from cdi_async.policy import node_pull, origins
 from cdi_async.policy.config import Config
 from cdi_async.policy.labels import inheritable
 from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, Program, worker_pod
+from cdi_async.protocol import jobs
 from cdi_async.reconcilers.dataimportcron.imports import Placement
 from cdi_async.runtime import Json
 
@@ -61,7 +62,7 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
         program = Program(
             name=names.POLLER_ROLE,
             command=("cdi-async", "worker", "poll"),
-            job=protocol.PollJob(origin=origin, checksum_url=cron.annotations.get(names.CHECKSUM_URL, "").strip()),
+            job=jobs.PollJob(origin=origin, checksum_url=cron.annotations.get(names.CHECKSUM_URL, "").strip()),
             mounts=mounts,
             environment=environment,
         )

@@ -9,8 +9,8 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.policy.claim_state import Notes
 from cdi_async.policy.pod_report import Report
-from cdi_async.policy.protocol import Version
 from cdi_async.policy.requests import count
+from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron.schedule import next_time
 from cdi_async.runtime import find_condition, timestamp
 

@@ -15,7 +15,7 @@ from cdi_async.errors import UserError
 from cdi_async.pki.certificates import Identity
 from cdi_async.pki.rotation import Authority, Lifetimes
 from cdi_async.pki.store import CertificateStore, bundle_name
-from cdi_async.policy.protocol import PROXY_CLIENT_NAME
+from cdi_async.protocol.jobs import PROXY_CLIENT_NAME
 from cdi_async.reconcilers.operator.applier import write
 from cdi_async.reconcilers.operator.components import POD_SELECTOR
 from cdi_async.reconcilers.operator.manifests import LABELS

@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from cdi_async.proxies import proxy_for
+from cdi_async.net.proxies import proxy_for
 from cdi_async.runtime.auth.cluster import tls_context
 from cdi_async.runtime.errors import ConfigError
 

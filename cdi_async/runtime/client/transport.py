@@ -13,7 +13,7 @@ import anyio
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
-from cdi_async.proxies import proxy_for
+from cdi_async.net.proxies import proxy_for
 from cdi_async.runtime.auth.cluster import Cluster, Credential
 from cdi_async.runtime.errors import ApiError, UnauthorizedError, UnreachableError, api_error
 from cdi_async.version import __version__

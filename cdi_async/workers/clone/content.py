@@ -10,7 +10,8 @@ from pathlib import Path
 from cdi_async.errors import UserError
 from cdi_async.images.chunks import CHUNK, KIB, MIB, data_runs
 from cdi_async.images.targets.directory import NOT_CONTENT
-from cdi_async.policy.protocol import DISK_FILE, Outcome, Result, Volume
+from cdi_async.protocol.jobs import DISK_FILE, Volume
+from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.workers.clone.wire import Data, Entry, Opening, Record, Type
 
 _SMALLEST_HOLE = 64 * KIB  # Shorter runs of zeros compress to nothing anyway.

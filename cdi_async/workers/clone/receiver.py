@@ -13,7 +13,8 @@ from cdi_async.images.allocator import reuse_freed_chunks
 from cdi_async.images.chunks import Chunk
 from cdi_async.images.targets.directory import Tree, open_tree
 from cdi_async.images.threads import Pipe, in_thread
-from cdi_async.policy.protocol import Outcome, Result, Volume
+from cdi_async.protocol.jobs import Volume
+from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.tasks import background
 from cdi_async.workers.clone.wire import Data, Entry, Opening, StreamError, Type, decode
 from cdi_async.workers.job import ProgressLog, disk_target, too_small

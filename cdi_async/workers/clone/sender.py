@@ -12,7 +12,8 @@ from yarl import URL
 from cdi_async.errors import UserError
 from cdi_async.images.chunks import CHUNK
 from cdi_async.pki import tls
-from cdi_async.policy.protocol import CLONE_PATH, Outcome, Result, SendJob
+from cdi_async.protocol.jobs import CLONE_PATH, SendJob
+from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.workers.clone import content, wire
 
 PATIENCE_SECONDS = 60.0  # The server's container runs before we start, but may not be listening yet.

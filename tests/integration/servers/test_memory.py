@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import msgspec
 import pytest
 
-from cdi_async.policy.protocol import Result
+from cdi_async.protocol.outcomes import Result
 from tests.support.loiterers import habits, loitering, peak_mib
 from tests.support.program import CDI_ASYNC, started
 from tests.support.uploads import MIB, Pods, Uploads, begin, status_of

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
-from cdi_async.https import Body, Server
+from cdi_async.net.https import Body, Server
 from cdi_async.pki import tls
 from cdi_async.servers import upload_pods, upload_proxy
 from tests.support.uploads import LOOPBACK, MIB, Uploads, begin, receiving, status_of

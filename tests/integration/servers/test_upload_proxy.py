@@ -16,7 +16,7 @@ import yaml
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.pki import tokens
-from cdi_async.policy.protocol import Result
+from cdi_async.protocol.outcomes import Result
 from cdi_async.servers import upload_pods, upload_proxy
 from tests.support.disks import converted
 from tests.support.program import CDI_ASYNC, started

@@ -3,7 +3,8 @@
 import pytest
 
 from cdi_async.images import SettingError
-from cdi_async.policy.protocol import Origin, PollJob, Result
+from cdi_async.protocol.jobs import Origin, PollJob
+from cdi_async.protocol.outcomes import Result
 from cdi_async.workers.origin import source_of
 from cdi_async.workers.poller import look_up
 from tests.support.image_server import serving

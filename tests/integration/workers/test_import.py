@@ -6,7 +6,7 @@ import json
 import pytest
 
 from cdi_async.images import InvalidImageError, SettingError
-from cdi_async.policy.protocol import JOB_VARIABLE, ImportJob, Origin, Volume
+from cdi_async.protocol.jobs import JOB_VARIABLE, ImportJob, Origin, Volume
 from cdi_async.workers import importer
 from cdi_async.workers.origin import source_of
 from tests.support.disks import MIB, converted, disk

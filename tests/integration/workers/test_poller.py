@@ -3,7 +3,8 @@ import hashlib
 import msgspec
 import pytest
 
-from cdi_async.policy.protocol import Origin, Outcome, PollJob, Result, Version
+from cdi_async.protocol.jobs import Origin, PollJob
+from cdi_async.protocol.outcomes import Outcome, Result, Version
 from cdi_async.workers.job import termination_message
 from cdi_async.workers.poller import look_up
 from tests.support.image_server import File, serving

@@ -12,11 +12,13 @@ import aiohttp
 import msgspec
 import pytest
 
-from cdi_async import https, images
+from cdi_async import images
 from cdi_async.api import names
 from cdi_async.images import spool
 from cdi_async.images.formats import qemu
-from cdi_async.policy.protocol import Result, Volume
+from cdi_async.net import https
+from cdi_async.protocol.jobs import Volume
+from cdi_async.protocol.outcomes import Result
 from cdi_async.workers import upload
 from tests.support.disks import converted, no_space
 from tests.support.program import CDI_ASYNC, run, started

@@ -5,7 +5,7 @@ import pytest
 
 from cdi_async.api.core import Event, Pod
 from cdi_async.policy.pod_report import report
-from cdi_async.policy.protocol import Result
+from cdi_async.protocol.outcomes import Result
 from tests.support.structs import make
 
 

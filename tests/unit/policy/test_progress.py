@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from cdi_async.policy.progress import Attempt, last_attempt
-from cdi_async.policy.protocol import Progress
+from cdi_async.protocol.outcomes import Progress
 
 MOVED = b'2026-01-02T03:04:05.123456789Z {"progress": 25, "doneBytes": 1}'
 FAILED = b'2026-01-02T04:04:06+01:00 {"level": "warning", "message": "The upload failed: It is a web page."}'

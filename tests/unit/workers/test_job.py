@@ -4,7 +4,8 @@ import msgspec
 import pytest
 
 from cdi_async import images
-from cdi_async.policy.protocol import Outcome, Result, Volume
+from cdi_async.protocol.jobs import Volume
+from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.workers.job import ProgressLog, target, termination_message, too_small
 
 MIB = 1 << 20

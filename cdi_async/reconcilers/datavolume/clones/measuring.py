@@ -3,9 +3,10 @@
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
-from cdi_async.policy import protocol
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import count
+from cdi_async.protocol import jobs
+from cdi_async.protocol.outcomes import Result
 from cdi_async.reconcilers.datavolume.clones.steps import SCHEDULED, TEMPORARIES, Clone, UnderwayError
 from cdi_async.runtime import Key
 from cdi_async.transfers import clone_sources, temporaries
@@ -24,12 +25,12 @@ async def disk_bytes(clone: Clone, source: Claim) -> int:
         if (done := context.cache.get(Pod, key)) and done.labels.get(names.OWNER_UID_LABEL) == volume.metadata.uid:
             await TEMPORARIES.remove(context, done)
         return count(size)
-    job = protocol.MeasureJob(volume=clone_sources.volume_of(source))
+    job = jobs.MeasureJob(volume=clone_sources.volume_of(source))
     plan = clone_sources.reader_plan(source, "measure", job, clone.storage.config)
     body = temporaries.pod(key, plan, volume, clone.storage.config, clone.settings, volume.spec.priority_class_name)
     pod = await clone.ensure(Pod, body)
     seen = await clone.report(pod)
-    if seen.outcome and seen.outcome.result is protocol.Result.COMPLETE:
+    if seen.outcome and seen.outcome.result is Result.COMPLETE:
         await clone.note({names.CLONE_DISK_SIZE: f"{uid} {seen.outcome.disk_bytes}"})
         return seen.outcome.disk_bytes
     if pod.finished and age(pod, context.now()) > _RETRY_SECONDS:

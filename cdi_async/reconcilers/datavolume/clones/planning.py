@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.policy import clone_plan, sizes
+from cdi_async.policy import clone_plan
 from cdi_async.policy.clone_plan import Choice, Original, Strategy, Target
 from cdi_async.policy.clone_source import restored_claim
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.rendering import claim_size, default_class, with_modes, with_size
+from cdi_async.protocol import sizes
 from cdi_async.reconcilers.datavolume import ordering
 from cdi_async.reconcilers.datavolume.clones import finding, measuring, snapshots
 from cdi_async.reconcilers.datavolume.clones.steps import (

@@ -7,7 +7,7 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.policy.pod_report import Report, report
-from cdi_async.policy.protocol import Version
+from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron import polls
 from tests.support.crons import cron_value, digest
 from tests.support.structs import make

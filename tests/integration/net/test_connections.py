@@ -4,8 +4,8 @@ from contextlib import suppress
 import pytest
 from aiohttp import web
 
-from cdi_async import connections, https
 from cdi_async.cli.listening import probes
+from cdi_async.net import connections, https
 from cdi_async.pki import tls
 from tests.support.uploads import LOOPBACK, MIB, Signer, begin, in_own_task, status_of
 from tests.support.waiting import PATIENCE, eventually

@@ -20,8 +20,8 @@ from prometheus_client import (
     generate_latest,
 )
 
-from cdi_async.connections import CONNECTION, Listener
 from cdi_async.errors import UserError
+from cdi_async.net.connections import CONNECTION, Listener
 
 log = logging.getLogger(__name__)
 

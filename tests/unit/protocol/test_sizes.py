@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdi_async.api.quantity import to_bytes
-from cdi_async.policy.sizes import MIB, readable, required, round_down, round_up, usable
+from cdi_async.protocol.sizes import MIB, readable, required, round_down, round_up, usable
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 from yarl import URL
 
 from cdi_async.errors import UserError
-from cdi_async.proxies import proxy_for
+from cdi_async.net.proxies import proxy_for
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import logging
 import pytest
 from aiohttp import web
 
-from cdi_async import https
+from cdi_async.net import https
 from cdi_async.pki import tls
 from tests.support.uploads import LOOPBACK, Signer
 from tests.support.waiting import eventually
