@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from cdi_async.api import names
 from cdi_async.errors import UserError
-from cdi_async.policy.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE, Settings
+from cdi_async.installation.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE, Settings
 
 if TYPE_CHECKING:
     from cdi_async.runtime import Controller, Manager, Task

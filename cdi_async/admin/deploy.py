@@ -7,13 +7,14 @@ from contextlib import suppress
 import anyio
 import msgspec
 
+from cdi_async import installation
 from cdi_async.admin.waiting import wait_for
-from cdi_async.api import installation, names
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI
-from cdi_async.api.installation import CRD, CRD_VERSION, LAST_APPLIED
 from cdi_async.errors import UserError
-from cdi_async.policy.installation import as_label, installed_resource, is_newer
-from cdi_async.policy.locating import installed_elsewhere, read_marker
+from cdi_async.installation import CRD, CRD_VERSION, LAST_APPLIED
+from cdi_async.installation.discovery import installed_elsewhere, read_marker
+from cdi_async.installation.ownership import as_label, installed_resource, is_newer
 from cdi_async.runtime import Client, ConflictError, Json, Key, NotFoundError, find_condition, metadata_only
 from cdi_async.version import __version__
 

@@ -14,15 +14,16 @@ import aiohttp
 import anyio
 from yarl import URL
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
 from cdi_async.errors import UserError
 from cdi_async.images.sources.network import Network, parse_url, proxy_for
+from cdi_async.installation.settings import DEFAULT_NAMESPACE
 from cdi_async.pki import tls
 from cdi_async.pki.certificates import bundle_pem, read_bundle
 from cdi_async.pki.store import BUNDLE_KEY, bundle_name
 from cdi_async.policy.config import Config
-from cdi_async.policy.settings import DEFAULT_NAMESPACE
 from cdi_async.runtime import Client, ForbiddenError, Key
 from cdi_async.tasks import background
 

@@ -4,17 +4,18 @@ from collections.abc import Callable
 
 import anyio
 
+from cdi_async import installation
 from cdi_async.admin.waiting import wait_for
-from cdi_async.api import installation, names
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import CONTROLLER, OPERATOR
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
-from cdi_async.policy.disowning import disown
-from cdi_async.policy.installation import installed_resource, some_of
-from cdi_async.policy.locating import install_namespace, read_marker
-from cdi_async.policy.settings import DEFAULT_NAMESPACE
+from cdi_async.installation import CONTROLLER, OPERATOR
+from cdi_async.installation.discovery import install_namespace, read_marker
+from cdi_async.installation.orphan import disown
+from cdi_async.installation.ownership import installed_resource, some_of
+from cdi_async.installation.settings import DEFAULT_NAMESPACE
 from cdi_async.runtime import Client, Json, Key, Resource, metadata_only
 
 # The Deployment is first, so that a run that is cut short leaves no operator without its rights.

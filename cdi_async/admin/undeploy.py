@@ -4,14 +4,14 @@ import logging
 
 import anyio
 
+from cdi_async import installation
 from cdi_async.admin.waiting import wait_for
-from cdi_async.api import installation
 from cdi_async.api.cdi import CDI
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.errors import UserError
-from cdi_async.policy import installation as rules
-from cdi_async.policy.disowning import still_owned
-from cdi_async.policy.locating import installed_elsewhere, read_marker
+from cdi_async.installation import ownership as rules
+from cdi_async.installation.discovery import installed_elsewhere, read_marker
+from cdi_async.installation.orphan import still_owned
 from cdi_async.runtime import Client, find_condition, metadata_only
 
 log = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ import aiohttp
 import anyio
 import msgspec
 
-from cdi_async import images
+from cdi_async import images, installation
 from cdi_async.admin.proxy_route import Route, RouteOptions, failure, open_route
 from cdi_async.admin.upload_claim import PodState, awaits_upload, create_claim, pod_states
-from cdi_async.api import installation, names
+from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.common import Resources
 from cdi_async.api.storage import ClaimSpec

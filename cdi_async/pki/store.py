@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Secret
 from cdi_async.api.duration import DurationError, format_duration, parse_duration
-from cdi_async.api.installation import OPERATOR
 from cdi_async.errors import UserError
+from cdi_async.installation import OPERATOR
 from cdi_async.pki.certificates import (
     Identity,
     KeyPair,

@@ -1,8 +1,8 @@
 """Who may clone a claim or a snapshot out of another namespace. KubeVirt asks the same questions for its own users."""
 
 from cdi_async.api import names
+from cdi_async.api.access_review import may
 from cdi_async.api.datasource import DataSource
-from cdi_async.policy.access import may
 from cdi_async.policy.clone_source import CloneSource, named_by
 from cdi_async.runtime import Client, Key, UserInfo
 

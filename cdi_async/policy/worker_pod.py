@@ -8,12 +8,12 @@ import msgspec
 
 from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import node_pull, origins
 from cdi_async.policy.config import Config
 from cdi_async.policy.containers import Mount as Mount
 from cdi_async.policy.containers import Program as Program
 from cdi_async.policy.requests import is_archive, is_true
-from cdi_async.policy.settings import Settings
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Resource
 

@@ -4,13 +4,13 @@ from cdi_async.api import names
 from cdi_async.api.cdiconfig import ImportProxy
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import names as derived
 from cdi_async.policy import node_pull, origins
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import Report, report
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import Request, is_archive
-from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, Program, claim_mount, spool_of, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result

@@ -10,13 +10,13 @@ import anyio
 from cdi_async.api import names
 from cdi_async.api.core import Pod, Service
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import names as derived
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import Report, last_failure, report
 from cdi_async.policy.progress import read_attempt
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import Request, count, is_true, is_unfinished, requests
-from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import anyio
 
-from cdi_async.api.installation import CRD
+from cdi_async.installation import CRD
 from cdi_async.runtime import Client, Json, RequestError, Resource, connect
 from cdi_async.sandbox.daemon import Daemon
 from cdi_async.sandbox.field_check import unknown_fields

@@ -11,11 +11,11 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
+from cdi_async.api.access_review import may
 from cdi_async.api.core import ConfigMap
 from cdi_async.api.upload import TOKEN_REQUESTS
 from cdi_async.net.https import Server
 from cdi_async.pki import tls, tokens
-from cdi_async.policy.access import may
 from cdi_async.runtime import Json, Model, RequestError, Source
 from cdi_async.runtime.auth.locate import Kubeconfig
 from cdi_async.servers import discovery, front_proxy

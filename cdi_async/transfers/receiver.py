@@ -12,11 +12,11 @@ import anyio
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import claim_state
 from cdi_async.policy import names as derived
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import RUNNING, Report
-from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount, companion_metadata
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Cache, Context, Controller, Json, Key, Resource, Source, Watch

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cdi_async.api.installation import CRD_VERSION
+from cdi_async.installation import CRD_VERSION
 from tests.e2e.harness.cluster import eventually, run
 from tests.e2e.harness.disks import assert_holds, make_disk
 from tests.e2e.harness.imports import Imports, backing, condition, http, pvc

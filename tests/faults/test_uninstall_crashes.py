@@ -2,7 +2,7 @@
 
 import pytest
 
-from cdi_async.api import installation as kinds
+from cdi_async import installation as kinds
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod

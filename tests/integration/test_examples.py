@@ -13,7 +13,7 @@ from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
 from cdi_async.api.crds import crds
 from cdi_async.api.datasource import DataSource
-from cdi_async.api.installation import MUTATING_WEBHOOK
+from cdi_async.installation import MUTATING_WEBHOOK
 from cdi_async.runtime import ApiError, eventually
 from cdi_async.sandbox.control_plane import free_ports
 from tests.support.kube import LEASE, NAMESPACE, Kube, annotations, condition

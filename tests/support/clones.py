@@ -3,7 +3,8 @@
 import base64
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDISpec
 from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datasource import DataSource

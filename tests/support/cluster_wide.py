@@ -3,7 +3,7 @@
 import json
 from contextlib import AsyncExitStack
 
-from cdi_async.api import installation
+from cdi_async import installation
 from cdi_async.runtime import connect
 from tests.support.kube import CRD, kind_of, open_crd
 from tests.support.waiting import eventually

@@ -1,6 +1,7 @@
 """DataImportCrons as values for pure decisions, and on a real API server with the kubelet's part played."""
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from cdi_async.api import installation as kinds
+from cdi_async import installation as kinds
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import Event

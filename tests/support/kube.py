@@ -5,8 +5,8 @@ import secrets
 from contextlib import suppress
 
 from cdi_async.api.core import Event
-from cdi_async.api.installation import CLUSTER_ROLE, CLUSTER_ROLE_BINDING, CRD
 from cdi_async.api.storage import Claim
+from cdi_async.installation import CLUSTER_ROLE, CLUSTER_ROLE_BINDING, CRD
 from cdi_async.runtime import Key, Kind, Manager, NotFoundError
 from cdi_async.runtime.objects import kind_of
 from tests.support.waiting import PATIENCE, eventually

@@ -12,7 +12,8 @@ from functools import cache
 import aiohttp
 from aiohttp.abc import AbstractResolver
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.core import Service
 from cdi_async.api.storage import Claim
 from cdi_async.pki import tokens

@@ -10,7 +10,7 @@ from cdi_async.api.core import Event, Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.policy.settings import Settings
+from cdi_async.installation.settings import Settings
 from cdi_async.protocol.jobs import JOB_VARIABLE
 from cdi_async.reconcilers import datavolume, imports, storageprofile, upload
 from cdi_async.reconcilers.operator import rbac

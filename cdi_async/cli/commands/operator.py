@@ -15,7 +15,7 @@ from cdi_async.cli.options import (
     MetricsAddress,
     choice_option,
 )
-from cdi_async.policy.settings import DEFAULT_NAMESPACE
+from cdi_async.installation.settings import DEFAULT_NAMESPACE
 from cdi_async.suite import PullPolicy
 
 

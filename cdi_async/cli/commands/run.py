@@ -20,7 +20,7 @@ from cdi_async.cli.options import (
     checked_by,
     choice_option,
 )
-from cdi_async.policy.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE
+from cdi_async.installation.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE
 from cdi_async.suite import PullPolicy
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from typing import Any
 
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy.requests import has_failed, is_filled
-from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.clone import turns
 from cdi_async.reconcilers.clone.filler import CloneFiller, concerns
 from cdi_async.reconcilers.clone.sender import SENDERS

@@ -8,6 +8,7 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import claim_state
 from cdi_async.policy.clone_source import CloneSource, copied_from, restored_claim, source_of
 from cdi_async.policy.config import Config
@@ -15,7 +16,6 @@ from cdi_async.policy.data_volume_request import edited_request
 from cdi_async.policy.pod_report import QUEUED, RUNNING, Report, is_trouble, report
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.requests import Request, count, has_failed, is_archive, is_unfinished, requests
-from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result

@@ -3,10 +3,10 @@
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import names as derived
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import report
-from cdi_async.policy.settings import Settings
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Key
 from cdi_async.transfers import clone_sources, temporaries

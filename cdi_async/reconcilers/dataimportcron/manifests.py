@@ -8,11 +8,11 @@ from cdi_async.api import names
 from cdi_async.api.dataimportcron import CurrentImport, DataImportCron
 from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import names as derived
 from cdi_async.policy import node_pull, origins
 from cdi_async.policy.config import Config
 from cdi_async.policy.labels import inheritable
-from cdi_async.policy.settings import Settings
 from cdi_async.policy.worker_pod import PodPlan, Program, worker_pod
 from cdi_async.protocol import jobs
 from cdi_async.reconcilers.dataimportcron.imports import Placement

@@ -8,13 +8,13 @@ from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import clone_access, origins
 from cdi_async.policy import names as derived
 from cdi_async.policy.claim_state import Notes
 from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import Report
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.settings import Settings
 from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron import manifests, polls
 from cdi_async.reconcilers.dataimportcron.queue import ASK_AGAIN_SECONDS, PollQueue

@@ -10,11 +10,11 @@ from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
+from cdi_async.installation.settings import Settings
 from cdi_async.policy import origins
 from cdi_async.policy.claim_state import Notes
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.rendering import default_class
-from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.dataimportcron import collection, imports, manifests, publishing, status
 from cdi_async.reconcilers.dataimportcron.collection import Collector
 from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, Step

@@ -7,7 +7,7 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, CSIDriver, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.policy.settings import Settings
+from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.datavolume.clones import waking
 from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.reconciler import Reconciler

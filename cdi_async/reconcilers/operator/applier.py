@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import msgspec
 
-from cdi_async.api import installation
+from cdi_async import installation
 from cdi_async.api.cdi import CDI
-from cdi_async.api.installation import CREATE_VERSION_LABEL, UPDATE_VERSION_LABEL
 from cdi_async.errors import UserError
-from cdi_async.policy.installation import as_label, other_owners
+from cdi_async.installation import CREATE_VERSION_LABEL, UPDATE_VERSION_LABEL
+from cdi_async.installation.ownership import as_label, other_owners
 from cdi_async.reconcilers.operator import merge
 from cdi_async.reconcilers.operator.lifecycle import Call, Callbacks, State
 from cdi_async.reconcilers.operator.manifests import KINDS, key_of

@@ -1,9 +1,10 @@
 """The callbacks that the operator registers, and those of them that every cluster needs."""
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import CONFIG_MAP, SECRET
-from cdi_async.policy.installation import has_cdi_owner, other_owners
+from cdi_async.installation import CONFIG_MAP, SECRET
+from cdi_async.installation.ownership import has_cdi_owner, other_owners
 from cdi_async.reconcilers.operator import openshift
 from cdi_async.reconcilers.operator.applier import reported
 from cdi_async.reconcilers.operator.lifecycle import Call, Callbacks, NotYetError, State

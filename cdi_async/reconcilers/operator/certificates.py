@@ -7,11 +7,12 @@ from datetime import datetime
 import msgspec
 from msgspec.structs import replace
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import CONFIG_MAP, SECRET
 from cdi_async.errors import UserError
+from cdi_async.installation import CONFIG_MAP, SECRET
 from cdi_async.pki.certificates import Identity
 from cdi_async.pki.rotation import Authority, Lifetimes
 from cdi_async.pki.store import CertificateStore, bundle_name

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDISpec
 from cdi_async.api.cdiconfig import CDIConfigSpec
 from cdi_async.pki.store import BUNDLE_KEY, PRIVATE_KEY, PUBLIC_KEY, bundle_name

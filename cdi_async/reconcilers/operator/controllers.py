@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import Pod

@@ -11,7 +11,8 @@ import jsonpatch
 import jsonpointer
 import msgspec
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import ComponentPatch, CustomizeComponents
 from cdi_async.errors import UserError
 from cdi_async.runtime.objects import Json

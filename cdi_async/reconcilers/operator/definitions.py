@@ -3,13 +3,13 @@
 import copy
 from contextlib import suppress
 
-from cdi_async.api import installation
+from cdi_async import installation
 from cdi_async.api.crds import crds
-from cdi_async.api.installation import CRD, CRD_VERSION
 from cdi_async.errors import UserError
-from cdi_async.policy.disowning import disown
-from cdi_async.policy.installation import as_label, is_newer
-from cdi_async.policy.locating import installed_elsewhere
+from cdi_async.installation import CRD, CRD_VERSION
+from cdi_async.installation.discovery import installed_elsewhere
+from cdi_async.installation.orphan import disown
+from cdi_async.installation.ownership import as_label, is_newer
 from cdi_async.reconcilers.operator.applier import Applier
 from cdi_async.reconcilers.operator.lifecycle import Callbacks
 from cdi_async.reconcilers.operator.manifests import LABELS, key_of

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.runtime.objects import Json, Key, Kind
 
 LABELS = {

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from cdi_async.api import quantity
-from cdi_async.api.installation import LAST_APPLIED
+from cdi_async.installation import LAST_APPLIED
 from cdi_async.runtime.objects import Json
 
 # Fields that the API server fills in within lists. Any other extra field in a list of ours is drift.

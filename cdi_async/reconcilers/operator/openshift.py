@@ -2,10 +2,11 @@
 
 import json
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
-from cdi_async.api.installation import ROUTE, SCC
 from cdi_async.errors import UserError
+from cdi_async.installation import ROUTE, SCC
 from cdi_async.pki.store import BUNDLE_KEY, bundle_name
 from cdi_async.reconcilers.operator.applier import reported, write
 from cdi_async.reconcilers.operator.lifecycle import Call, State

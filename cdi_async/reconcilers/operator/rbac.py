@@ -8,7 +8,8 @@ Kubernetes lets the operator grant only what it holds, so the chart's roles are 
 from collections import defaultdict
 from typing import NamedTuple
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.reconcilers.operator.manifests import manifest
 from cdi_async.runtime.objects import Json, Kind
 

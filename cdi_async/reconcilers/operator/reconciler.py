@@ -3,14 +3,15 @@
 import anyio
 from msgspec.structs import replace
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI, CDIStatus
 from cdi_async.api.cdiconfig import CDIConfig
-from cdi_async.api.installation import FINALIZER
 from cdi_async.errors import UserError
-from cdi_async.policy.disowning import disown
-from cdi_async.policy.installation import installed_resource
-from cdi_async.policy.locating import installed_elsewhere, read_marker
+from cdi_async.installation import FINALIZER
+from cdi_async.installation.discovery import installed_elsewhere, read_marker
+from cdi_async.installation.orphan import disown
+from cdi_async.installation.ownership import installed_resource
 from cdi_async.reconcilers.operator import status
 from cdi_async.reconcilers.operator.applier import Applier, Memory
 from cdi_async.reconcilers.operator.certificates import Certificates

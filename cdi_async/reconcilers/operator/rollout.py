@@ -1,10 +1,11 @@
 """One pass over everything that a CDI resource needs: make it, repair it, and find out what is not ready."""
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import Pod
-from cdi_async.api.installation import API_SERVICE, DEPLOYMENT
+from cdi_async.installation import API_SERVICE, DEPLOYMENT
 from cdi_async.reconcilers.operator import components, rbac, readiness, webhooks
 from cdi_async.reconcilers.operator.applier import Applier, WriteError
 from cdi_async.reconcilers.operator.certificates import Kept

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI, CDISpec, CDIStatus
 from cdi_async.api.conditions import set_condition
-from cdi_async.policy.installation import is_newer
+from cdi_async.installation.ownership import is_newer
 
 IGNORED = "SettingsIgnored"
 

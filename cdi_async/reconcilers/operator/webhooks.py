@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI, CDISpec
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from cdi_async.api.storage import PersistentVolume, StorageClass, VolumeSnapshotClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.policy.settings import Settings
+from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.storageprofile.decide import (
     LABELS,
     NO_PROVISIONER,

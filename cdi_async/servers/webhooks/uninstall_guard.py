@@ -2,7 +2,7 @@
 
 from cdi_async.api.cdi import CDI
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.policy.installation import WORKLOAD_SELECTOR, guards_workloads, uninstall_refusal
+from cdi_async.installation.ownership import WORKLOAD_SELECTOR, guards_workloads, uninstall_refusal
 from cdi_async.runtime import AdmissionRequest, Verdict, metadata_only
 from cdi_async.servers.webhooks.context import Context
 

@@ -13,8 +13,8 @@ from cdi_async.api.crds import crds
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.installation import CRD
 from cdi_async.api.storageprofile import StorageProfile
+from cdi_async.installation import CRD
 from cdi_async.runtime import Key
 
 KINDS = [CDI, CDIConfig, StorageProfile, DataSource, DataImportCron, DataVolume]

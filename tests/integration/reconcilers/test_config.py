@@ -11,8 +11,8 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import ConfigMap, Secret
 from cdi_async.api.network import ClusterProxy, HTTPRoute, Ingress, Route
 from cdi_async.api.storage import StorageClass
+from cdi_async.installation.settings import Settings
 from cdi_async.pki.certificates import bundle_pem, issue_authority, new_ec_key
-from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.config import controller
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.runtime import WatchTiming

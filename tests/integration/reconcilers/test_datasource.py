@@ -7,7 +7,7 @@ from cdi_async.api.crds import crds
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.policy.settings import Settings
+from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers import datasource
 from cdi_async.runtime import WatchTiming
 from tests.support.kube import CRD, condition, idle, open_crd, total, writes

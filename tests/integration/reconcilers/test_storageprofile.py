@@ -6,7 +6,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.storage import PersistentVolume, StorageClass, VolumeSnapshotClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.policy.settings import Settings
+from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.reconcilers.storageprofile import controller
 from cdi_async.runtime import Source, WatchTiming

@@ -10,7 +10,8 @@ import aiohttp
 import jwt
 import pytest
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
 from cdi_async.errors import UserError
 from cdi_async.pki import tokens

@@ -6,11 +6,11 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
+from cdi_async.installation.settings import Settings
 from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.pod_report import Report
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.rendering import Storage
-from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Context, Json, metadata_patch
 from cdi_async.runtime.objects import R

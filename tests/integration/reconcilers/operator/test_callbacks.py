@@ -1,6 +1,6 @@
 import pytest
 
-from cdi_async.api import installation as kinds
+from cdi_async import installation as kinds
 from cdi_async.api.cdi import CDI
 from cdi_async.errors import UserError
 from cdi_async.reconcilers.operator import rbac

@@ -2,8 +2,8 @@
 
 import pytest
 
+from cdi_async import installation as kinds
 from cdi_async.admin.deploy import deploy
-from cdi_async.api import installation as kinds
 from cdi_async.api.cdi import CDI
 from cdi_async.errors import UserError
 from cdi_async.runtime import connect

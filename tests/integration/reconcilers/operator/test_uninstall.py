@@ -4,9 +4,9 @@ import re
 import pytest
 import yaml
 
+from cdi_async import installation as kinds
 from cdi_async.admin.takeover import take_over
 from cdi_async.admin.undeploy import undeploy
-from cdi_async.api import installation as kinds
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod
 from cdi_async.api.crds import crds
@@ -14,7 +14,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
-from cdi_async.policy.disowning import disown
+from cdi_async.installation.orphan import disown
 from cdi_async.runtime import Kind, connect
 from tests.support import program
 from tests.support.installation import RBAC, patch

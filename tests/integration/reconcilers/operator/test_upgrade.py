@@ -1,7 +1,7 @@
 import pytest
 
+from cdi_async import installation as kinds
 from cdi_async.admin.deploy import deploy
-from cdi_async.api import installation as kinds
 from cdi_async.api.cdi import CDI
 from cdi_async.api.crds import crds
 from cdi_async.api.datasource import DataSource

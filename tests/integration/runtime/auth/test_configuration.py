@@ -8,7 +8,7 @@ from kubernetes_asyncio.client import ApiClient, Configuration
 
 from cdi_async import create_manager
 from cdi_async.api.core import ConfigMap
-from cdi_async.api.installation import ROLE, ROLE_BINDING, SERVICE_ACCOUNT
+from cdi_async.installation import ROLE, ROLE_BINDING, SERVICE_ACCOUNT
 from cdi_async.runtime import ConfigError, Controller, Manager, Source, connect, eventually, metadata_patch
 from cdi_async.runtime.auth import configuration as configuration_module
 from cdi_async.runtime.auth.locate import find_cluster

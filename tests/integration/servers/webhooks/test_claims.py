@@ -4,7 +4,8 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDISpec
 from cdi_async.api.cdiconfig import CDIConfig, CDIConfigSpec
 from cdi_async.api.storage import Claim, PersistentVolume, StorageClass

@@ -3,8 +3,8 @@ from datetime import UTC, datetime
 import pytest
 
 from cdi_async.api import names
+from cdi_async.installation.settings import Settings
 from cdi_async.policy.config import Config
-from cdi_async.policy.settings import Settings
 from cdi_async.reconcilers.dataimportcron import manifests
 from cdi_async.reconcilers.dataimportcron.imports import Placement, desired
 from tests.support.crons import cron_value, digest

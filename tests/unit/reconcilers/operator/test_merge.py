@@ -1,6 +1,6 @@
 import pytest
 
-from cdi_async.api.installation import LAST_APPLIED
+from cdi_async.installation import LAST_APPLIED
 from cdi_async.reconcilers.operator.merge import merged
 
 PORT = {"port": 1}

@@ -2,7 +2,7 @@ import pytest
 
 from cdi_async.api.cdi import CDI, CDISpec, CDIStatus, ComponentFlags, CustomizeComponents
 from cdi_async.api.cdiconfig import CDIConfigSpec
-from cdi_async.api.installation import IMPLEMENTATION
+from cdi_async.installation import IMPLEMENTATION
 from cdi_async.reconcilers.operator.readiness import is_rolled_out, why_not_rolled_out
 from cdi_async.reconcilers.operator.status import ignored_settings, is_downgrade, rollout_phase
 from cdi_async.runtime import ObjectMeta

@@ -1,6 +1,7 @@
 """Asks the cluster where CDI is installed, and for which CDI resource."""
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.runtime import Client, Key, Resource, metadata_only
 
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.runtime.objects import Json, Resource
 

@@ -2,8 +2,8 @@ from itertools import combinations
 
 from cdi_async.api.cdi import CDI, CDIStatus
 from cdi_async.api.core import ConfigMap
-from cdi_async.api.installation import FINALIZER
-from cdi_async.policy.installation import installed_resource, is_newer, uninstall_refusal
+from cdi_async.installation import FINALIZER
+from cdi_async.installation.ownership import installed_resource, is_newer, uninstall_refusal
 from cdi_async.runtime import ObjectMeta, OwnerReference
 
 

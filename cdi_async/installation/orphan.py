@@ -7,10 +7,11 @@ from contextlib import suppress
 
 import msgspec
 
-from cdi_async.api import installation, names
+from cdi_async import installation
+from cdi_async.api import names
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
-from cdi_async.policy.installation import has_cdi_owner, is_cdi
+from cdi_async.installation.ownership import has_cdi_owner, is_cdi
 from cdi_async.runtime import Client, ConflictError, NotFoundError, Resource, metadata_only
 
 
