@@ -23,8 +23,8 @@ from cdi_async.installation.settings import DEFAULT_NAMESPACE
 from cdi_async.pki import tls
 from cdi_async.pki.certificates import bundle_pem, read_bundle
 from cdi_async.pki.store import BUNDLE_KEY, bundle_name
-from cdi_async.policy.config import Config
 from cdi_async.runtime import Client, ForbiddenError, Key
+from cdi_async.storage.config import Config
 from cdi_async.tasks import background
 
 _CONTACT_SECONDS = 20

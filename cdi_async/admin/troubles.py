@@ -8,13 +8,13 @@ from cdi_async.api.conditions import Condition
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.claim_state import condition_of, running_why
 from cdi_async.policy.pod_report import RUNNING, is_trouble
 from cdi_async.policy.progress import Attempt
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import is_filled
 from cdi_async.protocol import sizes
 from cdi_async.runtime import UnreadableError, find_condition
+from cdi_async.storage.claim_state import condition_of, running_why
+from cdi_async.storage.requests import is_filled
 
 NOT_INSTALLED = "Install cdi-async, or choose another cluster with --context."
 UNSEEN = "No controller has reported on it yet. If that lasts, check that cdi-deployment is running."

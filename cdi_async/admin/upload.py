@@ -23,9 +23,9 @@ from cdi_async.api.common import Resources
 from cdi_async.api.storage import ClaimSpec
 from cdi_async.api.upload import TOKEN_REQUESTS
 from cdi_async.errors import UserError
-from cdi_async.policy.config import CONFIG_KEY, Config
 from cdi_async.protocol import sizes
 from cdi_async.runtime import ApiError, Client, Key
+from cdi_async.storage.config import CONFIG_KEY, Config
 
 _ATTEMPTS = 5
 _WORTH_REPEATING = (502, 503, 504)

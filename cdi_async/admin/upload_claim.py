@@ -13,9 +13,9 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, ClaimSpec, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
-from cdi_async.policy import origins, rendering
-from cdi_async.policy.config import Config
 from cdi_async.runtime import Client, ForbiddenError, Json, Key, NotFoundError, ObjectMeta, UnreachableError
+from cdi_async.storage import import_source, rendering
+from cdi_async.storage.config import Config
 
 _POLL_SECONDS = 0.25
 
@@ -51,7 +51,7 @@ async def awaits_upload(client: Client, key: Key, *, archive: bool, verbatim: bo
     if claim := await client.get(Claim, key):
         waiting = names.UPLOAD_TARGET in claim.annotations and not claim.terminating
         finished, content = PodState.of(claim).succeeded, claim.annotations.get(names.CONTENT_TYPE)
-        image_format = origins.image_format(claim.annotations)
+        image_format = import_source.image_format(claim.annotations)
     else:
         volume = None
         with suppress(ForbiddenError):
@@ -60,7 +60,7 @@ async def awaits_upload(client: Client, key: Key, *, archive: bool, verbatim: bo
             return False
         waiting = bool(volume.spec.source and volume.spec.source.upload)
         finished, content = False, volume.spec.content_type
-        image_format = origins.image_format(volume.annotations)
+        image_format = import_source.image_format(volume.annotations)
     if finished or not waiting:
         raise UserError(f"{key} already exists and is not waiting for an upload. Choose another name, or delete it.")
     if archive != (content == "archive"):

@@ -9,13 +9,14 @@ import msgspec
 from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import node_pull, origins
-from cdi_async.policy.config import Config
+from cdi_async.policy import node_pull
 from cdi_async.policy.containers import Mount as Mount
 from cdi_async.policy.containers import Program as Program
-from cdi_async.policy.requests import is_archive, is_true
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Resource
+from cdi_async.storage import import_source
+from cdi_async.storage.config import Config
+from cdi_async.storage.requests import is_archive, is_true
 
 DATA_VOLUME = "cdi-data-vol"
 SCRATCH_VOLUME = "cdi-scratch-vol"
@@ -59,7 +60,7 @@ def volume_of(claim: Claim, config: Config) -> jobs.Volume:
         requested_bytes=claim.spec.requested_bytes,
         overhead=config.overhead(claim.spec.storage_class_name, block=claim.spec.block),
         preallocate=bool(config.spec.preallocation) if asked is None else is_true(asked),
-        format=origins.image_format(claim.annotations),
+        format=import_source.image_format(claim.annotations),
     )
 
 
@@ -83,7 +84,7 @@ def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
     counts as soon as one of them reads it, and those that report a state never do.
     """
     notes = claim.annotations
-    origin, mounts, environment = origins.access(notes, config, None)
+    origin, mounts, environment = import_source.access(notes, config, None)
     scratch, spool = spool_of(claim, None)
     job = jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch)
     worker = Program(name="", command=(), job=job, mounts=(spool, *mounts), environment=environment)

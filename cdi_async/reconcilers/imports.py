@@ -5,16 +5,16 @@ from cdi_async.api.cdiconfig import ImportProxy
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import names as derived
-from cdi_async.policy import node_pull, origins
-from cdi_async.policy.config import Config
+from cdi_async.policy import node_pull
 from cdi_async.policy.pod_report import Report, report
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import Request, is_archive
 from cdi_async.policy.worker_pod import PodPlan, Program, claim_mount, spool_of, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import Context, Controller, Key
+from cdi_async.storage import import_source, object_names
+from cdi_async.storage.config import Config
+from cdi_async.storage.requests import Request, is_archive
 from cdi_async.transfers import companions
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.filler import Filler
@@ -24,7 +24,7 @@ _ROLE = names.IMPORTER_ROLE
 
 def pod_plan(claim: Claim, config: Config, scratch_claim: str | None, cluster_authorities: str | None) -> PodPlan:
     notes = claim.annotations
-    origin, mounts, environment = origins.access(notes, config, cluster_authorities)
+    origin, mounts, environment = import_source.access(notes, config, cluster_authorities)
     scratch, spool = spool_of(claim, scratch_claim)
     by_node = origin.kind == "node"
     importer = Program(
@@ -50,13 +50,13 @@ class ImportFiller(Filler):
     pod_name_key = names.IMPORT_POD_NAME
 
     def default_pod_name(self, claim: str) -> str:
-        return derived.import_pod(claim)
+        return object_names.import_pod(claim)
 
     async def check(self, context: Context, claim: Claim) -> None:
         notes = claim.annotations
-        if message := origins.unsupported(notes):
+        if message := import_source.unsupported(notes):
             raise BlockedError(Why("UnsupportedSource", message))
-        if origins.origin_kind(notes) != "none" and not notes.get(names.IMPORT_ENDPOINT):
+        if import_source.origin_kind(notes) != "none" and not notes.get(names.IMPORT_ENDPOINT):
             raise BlockedError(
                 Why("ErrClaimNotValid", f"No URL is given. Put it in the annotation {names.IMPORT_ENDPOINT}.")
             )
@@ -65,14 +65,14 @@ class ImportFiller(Filler):
 
     async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
         authorities = None
-        if origins.origin_kind(claim.annotations) not in ("none", "node"):
-            name, home = derived.proxy_authorities(claim.name), self.settings.namespace
+        if import_source.origin_kind(claim.annotations) not in ("none", "node"):
+            name, home = object_names.proxy_authorities(claim.name), self.settings.namespace
             authorities = await companions.copy_cluster_authorities(context.client, claim, name, _ROLE, config, home)
         return pod_plan(claim, config, scratch_claim, authorities)
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> dict[str, str]:
         # The pod has a copy of the cluster's authorities, and the original may have been put right since.
-        name, why = derived.proxy_authorities(claim.name), report(pod).why
+        name, why = object_names.proxy_authorities(claim.name), report(pod).why
         if why.reason == "Error" and "certificate" in why.message:
             home = self.settings.namespace
             await context.client.verify_current(claim, unchanged=True)  # If it is filled by now, the copy would stay.
@@ -82,7 +82,7 @@ class ImportFiller(Filler):
     async def remove_companions(self, context: Context, claim: Key, claim_uid: str) -> None:
         # With no CA configured there is no copy to remove; one from an earlier setting goes with its claim.
         if (Config.cached(context.cache).status.import_proxy or ImportProxy()).trusted_ca_proxy:
-            copy = Key(claim.namespace, derived.proxy_authorities(claim.name))
+            copy = Key(claim.namespace, object_names.proxy_authorities(claim.name))
             await companions.remove_config_map(context.client, copy, claim_uid)
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:

@@ -11,12 +11,9 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod, Service
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import names as derived
-from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import Report, last_failure, report
 from cdi_async.policy.progress import read_attempt
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import Request, count, is_true, is_unfinished, requests
 from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
@@ -34,6 +31,9 @@ from cdi_async.runtime import (
     Watch,
     owner,
 )
+from cdi_async.storage import object_names
+from cdi_async.storage.config import Config
+from cdi_async.storage.requests import Request, count, is_true, is_unfinished, requests
 from cdi_async.transfers import blocks, receiver
 from cdi_async.transfers.claim_updates import warn
 from cdi_async.transfers.filler import controlling_claim
@@ -48,7 +48,7 @@ _SEND_AGAIN = "An upload that it had taken is lost, even one answered with 200. 
 
 
 def service_manifest(claim: Claim) -> Json:
-    name = derived.upload_service(claim.name)
+    name = object_names.upload_service(claim.name)
     port = {"protocol": "TCP", "port": jobs.UPLOAD_PORT, "targetPort": jobs.UPLOAD_PORT}
     return {
         "metadata": receiver.metadata(name, claim),
@@ -124,7 +124,7 @@ class UploadFiller(receiver.Receiver):
         return True
 
     async def check(self, context: Context, claim: Claim) -> None:
-        await blocks.own_or_absent(context.client, Service, derived.upload_service(claim.name), claim)
+        await blocks.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim)
 
     async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
         await self._ensure_service(context, claim)
@@ -145,7 +145,7 @@ class UploadFiller(receiver.Receiver):
         return {names.UPLOAD_SERVER_RUN: _run_of(pod)} if report(pod).ready else {}
 
     def leftovers(self, cache: Cache, claim: Key) -> list[Resource]:
-        service = cache.get(Service, Key(claim.namespace, derived.upload_service(claim.name)))
+        service = cache.get(Service, Key(claim.namespace, object_names.upload_service(claim.name)))
         return [service] if service and claim in controlling_claim(service) else []
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
@@ -157,13 +157,13 @@ class UploadFiller(receiver.Receiver):
     async def _ensure_service(self, context: Context, claim: Claim) -> None:
         if any(map(claim.controls, self.leftovers(context.cache, claim.key))):
             return
-        if not await blocks.own_or_absent(context.client, Service, derived.upload_service(claim.name), claim):
+        if not await blocks.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim):
             await blocks.create(context.client, Service, service_manifest(claim))
 
     def identity(self, claim: Claim) -> "Identity":
         from cdi_async.pki.certificates import Identity
 
-        return Identity.of_service(derived.upload_service(claim.name), claim.namespace)
+        return Identity.of_service(object_names.upload_service(claim.name), claim.namespace)
 
 
 def controller(settings: Settings) -> Controller:

@@ -13,9 +13,9 @@ from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from cdi_async.errors import UserError
-from cdi_async.policy.names import upload_service
 from cdi_async.protocol.jobs import UPLOAD_PORT
 from cdi_async.runtime import Key
+from cdi_async.storage.object_names import upload_service
 from cdi_async.tasks import background
 
 CONNECT_SECONDS = 10.0  # A headless Service's name resolves a while after its pod is ready.

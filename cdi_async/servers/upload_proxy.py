@@ -20,12 +20,12 @@ from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
 from cdi_async.net.https import Body, BrokenBodyError, Server
 from cdi_async.pki import tls, tokens
-from cdi_async.policy.requests import count, pod_phase
 from cdi_async.protocol.routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
 from cdi_async.runtime import Client, Key
 from cdi_async.runtime.auth.locate import Kubeconfig
 from cdi_async.servers.surroundings import surroundings
 from cdi_async.servers.upload_pods import PodLostError, UploadPods, upload_pods
+from cdi_async.storage.requests import count, pod_phase
 
 log = logging.getLogger(__name__)
 

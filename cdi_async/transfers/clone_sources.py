@@ -7,12 +7,12 @@ from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume
 from cdi_async.policy.clone_source import CloneSource
-from cdi_async.policy.config import Config
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import has_failed, is_archive, is_unfinished
 from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Client, Context, Key
+from cdi_async.storage.config import Config
+from cdi_async.storage.requests import has_failed, is_archive, is_unfinished
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.pods import in_use_message, may_write, users_of
 

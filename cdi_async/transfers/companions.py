@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
-from cdi_async.policy.config import Config
 from cdi_async.policy.refusals import Why
 from cdi_async.policy.worker_pod import companion_metadata
 from cdi_async.runtime import AlreadyExistsError, ApiError, Client, Json, Key, Resource
+from cdi_async.storage.config import Config
 from cdi_async.transfers import blocks
 
 Companion = type[Secret] | type[ConfigMap]

@@ -11,15 +11,15 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import claim_state
-from cdi_async.policy.config import Config
-from cdi_async.policy.data_volume_request import edited_request
 from cdi_async.policy.pod_report import RUNNING, Report, awaits_volume, is_trouble, report
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import REQUEST_KEYS, Request, count, has_failed, is_filled, is_true, pod_phase, requests
 from cdi_async.policy.worker_pod import PodPlan, settings_digest, worker_pod
 from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import Cache, Context, Controller, Index, Key, Requeue, Resource, Watch, owner
+from cdi_async.storage import claim_state
+from cdi_async.storage.config import Config
+from cdi_async.storage.data_volume_request import edited_request
+from cdi_async.storage.requests import REQUEST_KEYS, Request, count, has_failed, is_filled, is_true, pod_phase, requests
 from cdi_async.transfers import blocks, companions, gate, scratch
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.claim_updates import ClaimUpdateRefusedError, update_claim, warn

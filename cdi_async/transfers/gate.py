@@ -8,8 +8,8 @@ resourceVersion, and no other worker starts on the claim while that pod exists, 
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
-from cdi_async.policy.requests import has_failed, is_unfinished, requests
 from cdi_async.runtime import Client, ConflictError, Json
+from cdi_async.storage.requests import has_failed, is_unfinished, requests
 
 
 def gated(manifest: Json) -> Json:

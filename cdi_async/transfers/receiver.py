@@ -13,13 +13,12 @@ from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import claim_state
-from cdi_async.policy import names as derived
-from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import RUNNING, Report
 from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount, companion_metadata
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Cache, Context, Controller, Json, Key, Resource, Source, Watch
+from cdi_async.storage import claim_state, object_names
+from cdi_async.storage.config import Config
 from cdi_async.transfers import companions
 from cdi_async.transfers.filler import Filler, unfinished
 from cdi_async.transfers.gate import is_gated
@@ -63,7 +62,7 @@ def pod_plan(claim: Claim, job: jobs.UploadJob, secret: Json, *more: Mount) -> P
             "readinessProbe": {**probe, "periodSeconds": 5},
         },
     )
-    labels = {"service": derived.upload_service(claim.name), names.UPLOAD_TARGET_LABEL: claim.metadata.uid}
+    labels = {"service": object_names.upload_service(claim.name), names.UPLOAD_TARGET_LABEL: claim.metadata.uid}
     annotations = {**_MARK, names.POD_CLIENT_CA: _newest_authority(secret["data"]["ca.crt"].decode())}
     return PodPlan(role=_ROLE, programs=(server,), labels=labels, annotations=annotations, secrets=(secret,))
 
@@ -77,7 +76,7 @@ class Receiver(Filler):
         self._signing = anyio.Lock()  # So that a burst of claims makes each authority once.
 
     def default_pod_name(self, claim: str) -> str:
-        return derived.upload_pod(claim)
+        return object_names.upload_pod(claim)
 
     def controller(self, name: str, *more: Watch[Any]) -> Controller:
         def waiting(cache: Cache, _: Resource) -> Iterable[Key]:

@@ -2,13 +2,13 @@
 
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
-from cdi_async.policy import names as derived
-from cdi_async.policy.config import Config
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import count, is_true
 from cdi_async.policy.worker_pod import companion_metadata
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Cache, Context, Json, Key
+from cdi_async.storage import object_names
+from cdi_async.storage.config import Config
+from cdi_async.storage.requests import count, is_true
 from cdi_async.transfers import blocks
 
 CREATING = Why("CreatingScratchSpace", "Creating scratch space")
@@ -23,7 +23,7 @@ def manifest(claim: Claim, role: str, config: Config) -> Json:
         overhead = config.overhead(claim.spec.storage_class_name, block=claim.spec.block)
         room = max(sizes.MIB, sizes.usable(claim.spec.requested_bytes, overhead))
     size = sizes.round_up(sizes.required(room, config.overhead(storage_class)))
-    metadata = companion_metadata(derived.scratch_claim(claim.name), claim, role)
+    metadata = companion_metadata(object_names.scratch_claim(claim.name), claim, role)
     metadata["labels"]["velero.io/exclude-from-backup"] = "true"
     spec = {
         "accessModes": ["ReadWriteOnce"],
@@ -35,7 +35,7 @@ def manifest(claim: Claim, role: str, config: Config) -> Json:
 
 
 def owned(cache: Cache, claim: Claim) -> Claim | None:
-    scratch = cache.get(Claim, Key(claim.namespace, derived.scratch_claim(claim.name)))
+    scratch = cache.get(Claim, Key(claim.namespace, object_names.scratch_claim(claim.name)))
     return scratch if scratch and claim.controls(scratch) else None
 
 

@@ -14,10 +14,10 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.config import Config
 from cdi_async.policy.worker_pod import PodPlan, worker_pod
 from cdi_async.runtime import Cache, Context, Index, Json, Key, ObjectMeta, Resource
 from cdi_async.runtime.objects import R
+from cdi_async.storage.config import Config
 from cdi_async.transfers import blocks
 
 Owner = TypeVar("Owner", bound=Resource)

@@ -27,11 +27,11 @@ from cdi_async.pki.certificates import (
     new_rsa_key,
     public_key_pem,
 )
-from cdi_async.policy.names import upload_service
 from cdi_async.protocol.jobs import PROXY_CLIENT_NAME, Scratch, UploadJob, Volume
 from cdi_async.runtime import RequestError
 from cdi_async.servers.apiserver import api_server
 from cdi_async.servers.upload_proxy import upload_proxy
+from cdi_async.storage.object_names import upload_service
 from cdi_async.tasks import background
 from cdi_async.workers.upload import upload_server
 from tests.support.waiting import eventually

@@ -19,14 +19,14 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.policy import clone_source, origins
-from cdi_async.policy import names as derived
+from cdi_async.policy import clone_source
 from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.pod_report import RUNNING, report
 from cdi_async.policy.progress import Attempt, read_attempt, worker_of
-from cdi_async.policy.requests import Request, has_failed, is_filled, is_true, requests
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError, find_condition
+from cdi_async.storage import import_source, object_names
+from cdi_async.storage.requests import Request, has_failed, is_filled, is_true, requests
 
 P = ParamSpec("P")
 Step = Callable[Concatenate["Walk", Key, P], Awaitable[Link]]
@@ -158,12 +158,12 @@ class Walk:
         if Request.IMPORT in asked:
             needs.append(await self._origin(claim.namespace, notes, _about(Part.ORIGIN, found)))
         if is_true(notes.get(names.REQUIRES_SCRATCH)) and not has_failed(claim):
-            scratch = Key(claim.namespace, derived.scratch_claim(claim.name))
+            scratch = Key(claim.namespace, object_names.scratch_claim(claim.name))
             needs.append(await self._scratch(scratch, trouble=_about(Part.SCRATCH, found)))
         if not (worker := worker_of(claim)):
             return needs
         if source := clone_source.copied_from(claim):
-            sender = Key(source.namespace, derived.clone_source_pod(claim.metadata.uid))
+            sender = Key(source.namespace, object_names.clone_source_pod(claim.metadata.uid))
             needs.append(await self._pod(sender, trouble=_about(Part.SOURCE_POD, found)))
         pod, attempt, upload = Key(claim.namespace, worker[0]), None, Request.UPLOAD in asked and not source
         try:
@@ -181,9 +181,9 @@ class Walk:
         return [await self._pod(pod, trouble=_about(Part.WORKER, found), needs=needs, attempt=attempt)]
 
     async def _origin(self, namespace: str, notes: Mapping[str, str], trouble: str = "") -> Link:
-        kind = origins.origin_kind(notes)
-        mounted = [await self._secret(Key(namespace, name)) for name in origins.secrets(notes)]
-        mounted += [await self._config_map(Key(namespace, name)) for name in origins.config_maps(notes)]
+        kind = import_source.origin_kind(notes)
+        mounted = [await self._secret(Key(namespace, name)) for name in import_source.secrets(notes)]
+        mounted += [await self._config_map(Key(namespace, name)) for name in import_source.config_maps(notes)]
         state = {"none": "", "node": "pulled by the node"}.get(kind, kind)
         return Link("Source", notes.get(names.IMPORT_ENDPOINT, "blank"), state, trouble, tuple(mounted))
 
@@ -256,9 +256,9 @@ class Walk:
             return link_to(DataImportCron, key, _ABSENT, trouble="" if optional else "Create it again.")
         source, error = cron.spec.template.spec.source, cron.annotations.get(names.POLL_ERROR, "")
         needs: list[Link] = []
-        if source and (notes := origins.import_annotations(source)):
+        if source and (notes := import_source.import_annotations(source)):
             origin = await self._origin(key.namespace, notes)
-            poller = Key(key.namespace, derived.poller_pod(cron.name, cron.metadata.uid))
+            poller = Key(key.namespace, object_names.poller_pod(cron.name, cron.metadata.uid))
             pod = await self._pod(poller, trouble=error, needs=[origin])
             # Between polls there is no pod, and an error is the source's last answer.
             needs.append(replace(origin, trouble=error) if pod.state == _ABSENT else pod)

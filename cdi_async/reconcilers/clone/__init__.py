@@ -7,11 +7,11 @@ from typing import Any
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.requests import has_failed, is_filled
 from cdi_async.reconcilers.clone import turns
 from cdi_async.reconcilers.clone.filler import CloneFiller, concerns
 from cdi_async.reconcilers.clone.sender import SENDERS
 from cdi_async.runtime import Cache, Controller, Key, Watch, via
+from cdi_async.storage.requests import has_failed, is_filled
 from cdi_async.transfers.pods import WORKER_PODS
 
 

@@ -9,19 +9,19 @@ from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import claim_state
 from cdi_async.policy.clone_source import CloneSource, copied_from, restored_claim, source_of
-from cdi_async.policy.config import Config
-from cdi_async.policy.data_volume_request import edited_request
 from cdi_async.policy.pod_report import QUEUED, RUNNING, Report, is_trouble, report
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import Request, count, has_failed, is_archive, is_unfinished, requests
 from cdi_async.policy.worker_pod import PodPlan, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
 from cdi_async.reconcilers.clone import sender, turns
 from cdi_async.reconcilers.clone.sender import SENDERS
 from cdi_async.runtime import Context, Key, Requeue
+from cdi_async.storage import claim_state
+from cdi_async.storage.config import Config
+from cdi_async.storage.data_volume_request import edited_request
+from cdi_async.storage.requests import Request, count, has_failed, is_archive, is_unfinished, requests
 from cdi_async.transfers import clone_sources, companions, permits, receiver
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.news import age, look_again

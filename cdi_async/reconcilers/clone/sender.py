@@ -4,11 +4,11 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import names as derived
-from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import report
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Key
+from cdi_async.storage import object_names
+from cdi_async.storage.config import Config
 from cdi_async.transfers import clone_sources, temporaries
 from cdi_async.transfers.receiver import tls_mount
 
@@ -26,7 +26,7 @@ def server_name(target: Claim) -> str:
 
 def key_of(target: Claim, source: Key) -> Key:
     """Also that of its Secret."""
-    return Key(source.namespace, derived.clone_source_pod(target.metadata.uid))
+    return Key(source.namespace, object_names.clone_source_pod(target.metadata.uid))
 
 
 def run_of(server: Pod) -> str:

@@ -17,8 +17,8 @@ from cdi_async.api.cdiconfig import (
     PodResources,
 )
 from cdi_async.api.network import ClusterProxy
-from cdi_async.policy.config import DEFAULT_POD_RESOURCES, first_valid_overhead
 from cdi_async.runtime import Json, merge_patch, metadata_patch
+from cdi_async.storage.config import DEFAULT_POD_RESOURCES, first_valid_overhead
 
 LABELS = {**names.CONTROLLER_LABELS, names.ROLE_LABEL: ""}
 

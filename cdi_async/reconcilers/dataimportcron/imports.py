@@ -14,9 +14,9 @@ from cdi_async.api.datasource import DataSourceSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.policy.requests import is_true, is_unfinished
 from cdi_async.reconcilers.dataimportcron.polls import moment
 from cdi_async.runtime import Cache, Key, Resource, find_condition
+from cdi_async.storage.requests import is_true, is_unfinished
 
 _DIGEST = re.compile(r"(?:sha256|uid):([0-9a-f-]{11}[0-9a-f])[0-9a-f-]{0,52}")
 _IMPORT_NAME = re.compile(r".+-[0-9a-f-]{12}")

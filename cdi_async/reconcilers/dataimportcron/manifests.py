@@ -9,14 +9,14 @@ from cdi_async.api.dataimportcron import CurrentImport, DataImportCron
 from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import names as derived
-from cdi_async.policy import node_pull, origins
-from cdi_async.policy.config import Config
-from cdi_async.policy.labels import inheritable
+from cdi_async.policy import node_pull
 from cdi_async.policy.worker_pod import PodPlan, Program, worker_pod
 from cdi_async.protocol import jobs
 from cdi_async.reconcilers.dataimportcron.imports import Placement
 from cdi_async.runtime import Json
+from cdi_async.storage import import_source, object_names
+from cdi_async.storage.config import Config
+from cdi_async.storage.labels import inheritable
 
 
 def source_of(cron: DataImportCron) -> DataVolumeSource:
@@ -31,11 +31,11 @@ def import_notes(cron: DataImportCron) -> dict[str, str]:
         names.POD_SERVICE_ACCOUNT: template.spec.service_account_name,
     }
     given = {key: value for key, value in pod.items() if value}
-    return {**template.metadata.annotations, **given, **origins.import_annotations(source_of(cron))}
+    return {**template.metadata.annotations, **given, **import_source.import_annotations(source_of(cron))}
 
 
 def by_node(cron: DataImportCron) -> bool:
-    return origins.origin_kind(import_notes(cron)) == "node"
+    return import_source.origin_kind(import_notes(cron)) == "node"
 
 
 def poll_seconds(cron: DataImportCron) -> int:
@@ -44,7 +44,7 @@ def poll_seconds(cron: DataImportCron) -> int:
 
 
 def poller_name(cron: DataImportCron) -> str:
-    return derived.poller_pod(cron.name, cron.metadata.uid)
+    return object_names.poller_pod(cron.name, cron.metadata.uid)
 
 
 def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Config, settings: Settings) -> Json:
@@ -58,7 +58,7 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
             extra={"imagePullPolicy": "Always"},
         )
     else:
-        origin, mounts, environment = origins.access(notes, config, authorities)
+        origin, mounts, environment = import_source.access(notes, config, authorities)
         program = Program(
             name=names.POLLER_ROLE,
             command=("cdi-async", "worker", "poll"),

@@ -9,10 +9,7 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import clone_access, origins
-from cdi_async.policy import names as derived
-from cdi_async.policy.claim_state import Notes
-from cdi_async.policy.config import Config
+from cdi_async.policy import clone_access
 from cdi_async.policy.pod_report import Report
 from cdi_async.policy.refusals import Why
 from cdi_async.protocol.outcomes import Version
@@ -20,6 +17,9 @@ from cdi_async.reconcilers.dataimportcron import manifests, polls
 from cdi_async.reconcilers.dataimportcron.queue import ASK_AGAIN_SECONDS, PollQueue
 from cdi_async.reconcilers.dataimportcron.status import NOT_AUTHORIZED
 from cdi_async.runtime import Client, Context, Key
+from cdi_async.storage import import_source, object_names
+from cdi_async.storage.claim_state import Notes
+from cdi_async.storage.config import Config
 from cdi_async.transfers import blocks, companions
 from cdi_async.transfers.news import News, age, look_again
 
@@ -89,7 +89,7 @@ class Poller:
         authorities = None
         if not manifests.by_node(cron):
             authorities = await companions.copy_cluster_authorities(
-                client, cron, derived.proxy_authorities(name), names.POLLER_ROLE, config, self._settings.namespace
+                client, cron, object_names.proxy_authorities(name), names.POLLER_ROLE, config, self._settings.namespace
             )
         await blocks.create(client, Pod, manifests.poller(cron, polls.turn(cron), authorities, config, self._settings))
 
@@ -120,7 +120,7 @@ async def _missing_mount(client: Client, cron: DataImportCron, config: Config) -
     """The kubelet would say so too, but it takes up to two minutes to notice when that is put right."""
     if client.dry_run:
         return None
-    for mount in origins.access(manifests.import_notes(cron), config, None).mounts:
+    for mount in import_source.access(manifests.import_notes(cron), config, None).mounts:
         secret = mount.source.get("secret")
         kind: companions.Companion = Secret if secret else ConfigMap
         name = secret["secretName"] if secret else mount.source["configMap"]["name"]
@@ -136,6 +136,6 @@ async def _remove(context: Context, cron: DataImportCron, pod: Pod) -> None:
     if pod.terminating:
         return
     if (proxy := Config.cached(context.cache).status.import_proxy) and proxy.trusted_ca_proxy:
-        copy = Key(cron.namespace, derived.proxy_authorities(pod.name))
+        copy = Key(cron.namespace, object_names.proxy_authorities(pod.name))
         await companions.remove_config_map(context.client, copy, cron.metadata.uid)
     await context.client.delete(pod)

@@ -11,10 +11,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import origins
-from cdi_async.policy.claim_state import Notes
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.rendering import default_class
 from cdi_async.reconcilers.dataimportcron import collection, imports, manifests, publishing, status
 from cdi_async.reconcilers.dataimportcron.collection import Collector
 from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, Step
@@ -24,6 +21,9 @@ from cdi_async.reconcilers.dataimportcron.queue import PollQueue
 from cdi_async.reconcilers.dataimportcron.schedule import ScheduleError, next_time
 from cdi_async.reconcilers.dataimportcron.usage import surplus
 from cdi_async.runtime import Cache, Context, Key, Requeue, UnreadableError, merge_patch
+from cdi_async.storage import import_source
+from cdi_async.storage.claim_state import Notes
+from cdi_async.storage.rendering import default_class
 from cdi_async.transfers import blocks
 from cdi_async.transfers.news import look_again
 
@@ -43,7 +43,7 @@ def _placement(cache: Cache, cron: DataImportCron) -> Placement:
 def _unsupported(cron: DataImportCron) -> Why | None:
     pollable = manifests.source_of(cron).member in ("registry", "http", "s3", "pvc")
     other = "Only registry, http, s3 and pvc sources can be polled."
-    message = origins.unsupported(manifests.import_notes(cron)) if pollable else other
+    message = import_source.unsupported(manifests.import_notes(cron)) if pollable else other
     return Why("UnsupportedSource", message) if message else None
 
 

@@ -9,7 +9,6 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.policy.clone_source import CloneSource, copied_from, data_source_of, named_by, source_of
-from cdi_async.policy.requests import is_unfinished
 from cdi_async.reconcilers.dataimportcron.imports import (
     Deletion,
     Import,
@@ -21,6 +20,7 @@ from cdi_async.reconcilers.dataimportcron.imports import (
     owns,
 )
 from cdi_async.runtime import Key, Resource
+from cdi_async.storage.requests import is_unfinished
 
 _DEFAULT_KEEP = 3
 

@@ -4,10 +4,10 @@ from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy.refusals import Why, is_refusal, refusal
-from cdi_async.policy.rendering import Storage, claim_size
-from cdi_async.policy.requests import count
 from cdi_async.protocol import sizes
 from cdi_async.runtime import ApiError, Client
+from cdi_async.storage.rendering import Storage, claim_size
+from cdi_async.storage.requests import count
 
 RESIZED = "Resized"  # A condition that is present, and False, only while the claim cannot grow.
 _REFUSED = "ExpansionRefused"

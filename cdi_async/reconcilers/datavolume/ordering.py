@@ -8,13 +8,13 @@ import msgspec
 from cdi_async.api import names, quantity
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import ClaimSpec, PersistentVolume
-from cdi_async.policy import origins
-from cdi_async.policy.claim_state import STATE_KEYS
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.rendering import ProfilePendingError, RenderingError, Storage, render, with_size
-from cdi_async.policy.requests import REQUEST_KEYS
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Json
+from cdi_async.storage import import_source
+from cdi_async.storage.claim_state import STATE_KEYS
+from cdi_async.storage.rendering import ProfilePendingError, RenderingError, Storage, render, with_size
+from cdi_async.storage.requests import REQUEST_KEYS
 
 UNSUPPORTED = "UnsupportedSource"
 NOT_VALID = "ErrClaimNotValid"
@@ -65,8 +65,8 @@ def request(volume: DataVolume) -> dict[str, str]:
         return {names.EXTERNAL_POPULATION: "true"}
     if source and source.upload is not None:
         return {names.UPLOAD_TARGET: ""}
-    notes = origins.import_annotations(source) if source else {}
-    if message := origins.unsupported(notes):
+    notes = import_source.import_annotations(source) if source else {}
+    if message := import_source.unsupported(notes):
         raise HoldError(Why(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed")
     return notes
 

@@ -6,12 +6,12 @@ from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import is_driver_clone
-from cdi_async.policy.config import Config
-from cdi_async.policy.data_volume_request import was_made_for
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import is_filled, is_true, is_unfinished
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Json, metadata_patch
+from cdi_async.storage.config import Config
+from cdi_async.storage.data_volume_request import was_made_for
+from cdi_async.storage.requests import is_filled, is_true, is_unfinished
 
 
 def is_restored(volume: DataVolume, claim: Claim) -> bool:

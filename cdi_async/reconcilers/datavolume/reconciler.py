@@ -8,15 +8,15 @@ from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageCla
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.installation.settings import Settings
 from cdi_async.policy.clone_source import is_clone, is_driver_clone
-from cdi_async.policy.config import Config
-from cdi_async.policy.data_volume_request import was_made_for
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.rendering import Storage
 from cdi_async.reconcilers.datavolume import announcements, edits, growth, ordering, ownership, status
 from cdi_async.reconcilers.datavolume.clones import finishing, planning
 from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Cache, Context, Key, Requeue, find_condition
+from cdi_async.storage.config import Config
+from cdi_async.storage.data_volume_request import was_made_for
+from cdi_async.storage.rendering import Storage
 from cdi_async.transfers import blocks
 from cdi_async.transfers.news import News, look_again
 

@@ -7,8 +7,8 @@ from cdi_async.api import names
 from cdi_async.api.conditions import set_condition
 from cdi_async.api.storage import PersistentVolume, StorageClass, VolumeSnapshotClass
 from cdi_async.api.storageprofile import ClaimPropertySet, StorageProfile, StorageProfileSpec, StorageProfileStatus
-from cdi_async.policy.rendering import complete_sets
 from cdi_async.reconcilers.storageprofile.provisioners import Advice, advice_for, has_modes_for
+from cdi_async.storage.rendering import complete_sets
 
 NO_PROVISIONER = "kubernetes.io/no-provisioner"
 LABELS = {**names.CONTROLLER_LABELS, names.ROLE_LABEL: ""}

@@ -11,10 +11,10 @@ from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import ClaimPropertySet, StorageProfile, StorageProfileStatus
-from cdi_async.policy import rendering
-from cdi_async.policy.config import CONFIG_KEY, Config
 from cdi_async.runtime import AdmissionRequest, Client, Json, Key, ObjectMeta, Verdict
 from cdi_async.servers.webhooks.context import Context
+from cdi_async.storage import rendering
+from cdi_async.storage.config import CONFIG_KEY, Config
 
 PROFILE_WAIT_SECONDS = 3.0  # The cluster gives the webhook 10.
 _LEGACY_CLASS = "volume.beta.kubernetes.io/storage-class"

@@ -11,9 +11,9 @@ from cdi_async.api.storageprofile import StorageProfile, StorageProfileStatus
 from cdi_async.policy import clone_plan
 from cdi_async.policy.clone_plan import Original, Target
 from cdi_async.policy.clone_source import CloneSource, parse
-from cdi_async.policy.config import Config
-from cdi_async.policy.rendering import Storage
 from cdi_async.runtime import Key, ObjectMeta
+from cdi_async.storage.config import Config
+from cdi_async.storage.rendering import Storage
 
 GIB = 2**30
 CLAIM = Original(namespace="a", driver="disks", storage_class="fast", block=False, capacity=GIB, requested=GIB)

@@ -13,10 +13,10 @@ from cdi_async.api.storage import (
 from cdi_async.policy.clone_plan import Original, existing_volume
 from cdi_async.policy.clone_source import restored_claim
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.rendering import Storage, with_size
 from cdi_async.reconcilers.datavolume.clones.finding import content_of
 from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, Clone, UnderwayError, temporary_name, unfit
 from cdi_async.runtime import Key
+from cdi_async.storage.rendering import Storage, with_size
 from cdi_async.transfers import temporaries
 
 TAKING = "SnapshotForSmartCloneInProgress"

@@ -10,10 +10,10 @@ from cdi_async.installation.settings import Settings
 from cdi_async.policy.clone_source import CloneSource
 from cdi_async.policy.pod_report import Report
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.rendering import Storage
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Context, Json, metadata_patch
 from cdi_async.runtime.objects import R
+from cdi_async.storage.rendering import Storage
 from cdi_async.transfers import permits
 from cdi_async.transfers.blocks import BlockedError
 from cdi_async.transfers.news import News

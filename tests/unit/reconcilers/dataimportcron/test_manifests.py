@@ -4,9 +4,9 @@ import pytest
 
 from cdi_async.api import names
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.config import Config
 from cdi_async.reconcilers.dataimportcron import manifests
 from cdi_async.reconcilers.dataimportcron.imports import Placement, desired
+from cdi_async.storage.config import Config
 from tests.support.crons import cron_value, digest
 from tests.support.structs import plain
 from tests.support.volumes import HTTP, job_of, size

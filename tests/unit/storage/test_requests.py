@@ -2,7 +2,7 @@ import pytest
 
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
-from cdi_async.policy.requests import Request, requests
+from cdi_async.storage.requests import Request, requests
 from tests.support.structs import make
 
 URL = {names.IMPORT_ENDPOINT: "https://example.com/disk.img"}

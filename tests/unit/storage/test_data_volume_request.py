@@ -4,7 +4,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.data_volume_request import corrections, edited_request
+from cdi_async.storage.data_volume_request import corrections, edited_request
 
 URL, OTHER = "https://example.com/a", "https://user:password@example.com/b"
 HTTP = {"source": {"http": {"url": URL, "extraHeaders": ["A: b"]}}}

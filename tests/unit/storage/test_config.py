@@ -3,7 +3,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
-from cdi_async.policy.config import DEFAULT_POD_RESOURCES, Config, active_cdi, first_valid_overhead
+from cdi_async.storage.config import DEFAULT_POD_RESOURCES, Config, active_cdi, first_valid_overhead
 from tests.support.structs import make
 
 

@@ -6,8 +6,8 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.storage import ClaimSpec, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.policy.config import Config
-from cdi_async.policy.rendering import ProfilePendingError, RenderingError, Storage, default_class, render
+from cdi_async.storage.config import Config
+from cdi_async.storage.rendering import ProfilePendingError, RenderingError, Storage, default_class, render
 from tests.support.structs import make, modes
 
 RWO, RWX, ROX = "ReadWriteOnce", "ReadWriteMany", "ReadOnlyMany"

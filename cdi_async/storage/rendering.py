@@ -9,8 +9,8 @@ from cdi_async.api import names, quantity
 from cdi_async.api.storage import ClaimSpec, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import ClaimPropertySet, StorageProfile
 from cdi_async.errors import UserError
-from cdi_async.policy.config import Config
 from cdi_async.protocol import sizes
+from cdi_async.storage.config import Config
 
 # What nearly every provisioner can give, and so what is assumed of a class whose modes are not known.
 SAFE_MODES = (ClaimPropertySet(access_modes=("ReadWriteOnce",), volume_mode="Filesystem"),)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
-from cdi_async.policy.config import Config
 from cdi_async.policy.pod_report import RUNNING, Report
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import count
 from cdi_async.protocol.outcomes import Result
+from cdi_async.storage.config import Config
+from cdi_async.storage.requests import count
 
 Notes = dict[str, str | None]
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolumeSource
-from cdi_async.policy.config import Config
 from cdi_async.policy.containers import Mount
-from cdi_async.policy.requests import count, is_true
 from cdi_async.protocol import jobs
+from cdi_async.storage.config import Config
+from cdi_async.storage.requests import count, is_true
 
 _KINDS = ("http", "s3", "gcs", "registry", "none", "imageio", "vddk")
 _WITHOUT_NETWORK = ("none", "node")

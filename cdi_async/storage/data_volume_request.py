@@ -3,10 +3,10 @@
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy import origins
 from cdi_async.policy.clone_source import is_driver_clone, restored_claim, source_of
 from cdi_async.policy.refusals import Why
-from cdi_async.policy.requests import REQUEST_KEYS, is_unfinished
+from cdi_async.storage import import_source
+from cdi_async.storage.requests import REQUEST_KEYS, is_unfinished
 
 EDITED = "ErrRequestEdited"
 
@@ -43,7 +43,7 @@ def _request(volume: DataVolume, claim: Claim) -> dict[str, str]:
         return {key: value for key, value in claim.annotations.items() if key == names.CLONE_REQUEST}
     if source and source.upload is not None:
         return {names.UPLOAD_TARGET: ""}
-    return origins.import_annotations(source) if source else {}
+    return import_source.import_annotations(source) if source else {}
 
 
 def corrections(volume: DataVolume, claim: Claim) -> dict[str, str | None]:
@@ -51,7 +51,7 @@ def corrections(volume: DataVolume, claim: Claim) -> dict[str, str | None]:
     if not (volume.controls(claim) and was_made_for(volume, claim) and is_unfinished(claim)):
         return {}
     wanted = _import_details(volume.annotations) | _request(volume, claim)
-    if origins.unsupported(wanted):  # CDI made it, and nothing here fills it.
+    if import_source.unsupported(wanted):  # CDI made it, and nothing here fills it.
         return {}
     wanted[names.CONTENT_TYPE] = volume.spec.content_type or "kubevirt"
     found = {names.CONTENT_TYPE: "kubevirt"} | claim.annotations
