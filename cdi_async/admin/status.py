@@ -20,7 +20,6 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import is_clone
-from cdi_async.policy.progress import Attempt, read_attempt
 from cdi_async.protocol.outcomes import Progress
 from cdi_async.runtime import (
     Client,
@@ -35,6 +34,7 @@ from cdi_async.runtime import (
 from cdi_async.runtime.client.decoding import decode, identify, page_of
 from cdi_async.storage.requests import Request, is_filled, pod_phase, requests
 from cdi_async.tasks import task_group
+from cdi_async.transfer.worker_log import Attempt, read_attempt
 
 R = TypeVar("R", bound=Resource)
 

@@ -4,17 +4,16 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Condition
+from cdi_async.api.conditions import Condition, Why
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.pod_report import RUNNING, is_trouble
-from cdi_async.policy.progress import Attempt
-from cdi_async.policy.refusals import Why
 from cdi_async.protocol import sizes
 from cdi_async.runtime import UnreadableError, find_condition
 from cdi_async.storage.claim_state import condition_of, running_why
 from cdi_async.storage.requests import is_filled
+from cdi_async.transfer.pod_status import RUNNING, is_trouble
+from cdi_async.transfer.worker_log import Attempt
 
 NOT_INSTALLED = "Install cdi-async, or choose another cluster with --context."
 UNSEEN = "No controller has reported on it yet. If that lasts, check that cdi-deployment is running."

@@ -1,6 +1,7 @@
 """The conditions of CDI's kinds, which have a heartbeat where the standard ones have an observed generation."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from cdi_async.runtime.conditions import BaseCondition, find_condition, with_condition
 from cdi_async.runtime.crd.schema import Time
@@ -39,3 +40,10 @@ def set_condition(
         last_heartbeat_time=moment,
     )
     return with_condition(conditions, new, transition=transition)
+
+
+class Why(NamedTuple):
+    """A condition's reason and message."""
+
+    reason: str = ""
+    message: str = ""

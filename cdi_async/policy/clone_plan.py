@@ -6,8 +6,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from cdi_async.api import names, quantity
+from cdi_async.api.conditions import Why
 from cdi_async.api.storage import Claim, ClaimSpec, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.policy.refusals import Why
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Key
 from cdi_async.storage.rendering import Storage, claim_size, with_size

@@ -2,29 +2,29 @@
 
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import ImportProxy
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import node_pull
-from cdi_async.policy.pod_report import Report, report
-from cdi_async.policy.refusals import Why
-from cdi_async.policy.worker_pod import PodPlan, Program, claim_mount, spool_of, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import Context, Controller, Key
 from cdi_async.storage import import_source, object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import Request, is_archive
-from cdi_async.transfers import companions
-from cdi_async.transfers.blocks import BlockedError
-from cdi_async.transfers.filler import Filler
+from cdi_async.transfer import node_pull, pod_resources
+from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.pod import PodPlan, Program, claim_mount, spool_of, volume_of
+from cdi_async.transfer.pod_status import Report, report
+from cdi_async.transfer.reconciler import Filler
+from cdi_async.transfer.source_access import access
 
 _ROLE = names.IMPORTER_ROLE
 
 
 def pod_plan(claim: Claim, config: Config, scratch_claim: str | None, cluster_authorities: str | None) -> PodPlan:
     notes = claim.annotations
-    origin, mounts, environment = import_source.access(notes, config, cluster_authorities)
+    origin, mounts, environment = access(notes, config, cluster_authorities)
     scratch, spool = spool_of(claim, scratch_claim)
     by_node = origin.kind == "node"
     importer = Program(
@@ -67,7 +67,7 @@ class ImportFiller(Filler):
         authorities = None
         if import_source.origin_kind(claim.annotations) not in ("none", "node"):
             name, home = object_names.proxy_authorities(claim.name), self.settings.namespace
-            authorities = await companions.copy_cluster_authorities(context.client, claim, name, _ROLE, config, home)
+            authorities = await pod_resources.copy_cluster_authorities(context.client, claim, name, _ROLE, config, home)
         return pod_plan(claim, config, scratch_claim, authorities)
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> dict[str, str]:
@@ -76,14 +76,14 @@ class ImportFiller(Filler):
         if why.reason == "Error" and "certificate" in why.message:
             home = self.settings.namespace
             await context.client.verify_current(claim, unchanged=True)  # If it is filled by now, the copy would stay.
-            await companions.copy_cluster_authorities(context.client, claim, name, _ROLE, config, home)
+            await pod_resources.copy_cluster_authorities(context.client, claim, name, _ROLE, config, home)
         return {}
 
     async def remove_companions(self, context: Context, claim: Key, claim_uid: str) -> None:
         # With no CA configured there is no copy to remove; one from an earlier setting goes with its claim.
         if (Config.cached(context.cache).status.import_proxy or ImportProxy()).trusted_ca_proxy:
             copy = Key(claim.namespace, object_names.proxy_authorities(claim.name))
-            await companions.remove_config_map(context.client, copy, claim_uid)
+            await pod_resources.remove_config_map(context.client, copy, claim_uid)
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
         if seen.outcome and seen.outcome.result is Result.COMPLETE:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.progress import read_progress
 from cdi_async.runtime import Context, Controller, Key, RequestError, Requeue, find_condition
+from cdi_async.transfer.worker_log import read_progress
 
 _INTERVAL_SECONDS = 2.0
 _SLOW_INTERVAL_SECONDS = 15.0

@@ -8,13 +8,10 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod, Service
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.pod_report import Report, last_failure, report
-from cdi_async.policy.progress import read_attempt
-from cdi_async.policy.refusals import Why
-from cdi_async.policy.worker_pod import PodPlan, spool_of, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import (
@@ -34,10 +31,13 @@ from cdi_async.runtime import (
 from cdi_async.storage import object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import Request, count, is_true, is_unfinished, requests
-from cdi_async.transfers import blocks, receiver
-from cdi_async.transfers.claim_updates import warn
-from cdi_async.transfers.filler import controlling_claim
-from cdi_async.transfers.pods import OURS
+from cdi_async.transfer import blockers, upload_server
+from cdi_async.transfer.claim_updates import warn
+from cdi_async.transfer.claim_users import OURS
+from cdi_async.transfer.pod import PodPlan, spool_of, volume_of
+from cdi_async.transfer.pod_status import Report, last_failure, report
+from cdi_async.transfer.reconciler import controlling_claim
+from cdi_async.transfer.worker_log import read_attempt
 
 if TYPE_CHECKING:
     from cdi_async.pki.certificates import Identity
@@ -51,7 +51,7 @@ def service_manifest(claim: Claim) -> Json:
     name = object_names.upload_service(claim.name)
     port = {"protocol": "TCP", "port": jobs.UPLOAD_PORT, "targetPort": jobs.UPLOAD_PORT}
     return {
-        "metadata": receiver.metadata(name, claim),
+        "metadata": upload_server.metadata(name, claim),
         "spec": {"clusterIP": "None", "selector": {"service": name}, "ports": [port]},
     }
 
@@ -88,7 +88,7 @@ def _loss(claim: Claim, pod: Pod | None) -> str:
     return f"The upload pod stopped: {cause.message.rstrip('. ') or 'it was restarted'}. {_SEND_AGAIN}"
 
 
-class UploadFiller(receiver.Receiver):
+class UploadFiller(upload_server.Receiver):
     serves = (Request.UPLOAD,)
     phase_keys = (names.POD_PHASE, names.LEGACY_UPLOAD_POD_PHASE)
     trust_exit_status = True
@@ -124,14 +124,14 @@ class UploadFiller(receiver.Receiver):
         return True
 
     async def check(self, context: Context, claim: Claim) -> None:
-        await blocks.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim)
+        await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim)
 
     async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
         await self._ensure_service(context, claim)
         secret, deadline = await self.new_secret(context, claim, config)
         scratch, spool = spool_of(claim, scratch_claim)
         job = jobs.UploadJob(volume=volume_of(claim, config), scratch=scratch, deadline=deadline)
-        plan = receiver.pod_plan(claim, job, secret, spool)
+        plan = upload_server.pod_plan(claim, job, secret, spool)
         return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
 
     async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
@@ -157,8 +157,8 @@ class UploadFiller(receiver.Receiver):
     async def _ensure_service(self, context: Context, claim: Claim) -> None:
         if any(map(claim.controls, self.leftovers(context.cache, claim.key))):
             return
-        if not await blocks.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim):
-            await blocks.create(context.client, Service, service_manifest(claim))
+        if not await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim):
+            await blockers.create(context.client, Service, service_manifest(claim))
 
     def identity(self, claim: Claim) -> "Identity":
         from cdi_async.pki.certificates import Identity

@@ -1,15 +1,9 @@
 """The annotations in which a claim keeps the state of its worker, so that a restart of the controller loses nothing."""
 
-import re
-from collections.abc import Mapping
-
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.storage import Claim
-from cdi_async.policy.pod_report import RUNNING, Report
-from cdi_async.policy.refusals import Why
-from cdi_async.protocol.outcomes import Result
 from cdi_async.storage.config import Config
-from cdi_async.storage.requests import count
 
 Notes = dict[str, str | None]
 
@@ -33,16 +27,6 @@ STATE_KEYS = frozenset(
         *(f"{condition}{part}" for condition in _CONDITIONS for part in ("", ".reason", ".message")),
     )
 )
-_PHASES = {
-    Result.COMPLETE: "Succeeded",
-    Result.RETRY: "Failed",
-    Result.FATAL: "Failed",
-    Result.NEEDS_SCRATCH: "Pending",
-    Result.DEADLINE: "",
-}
-_LABEL_PART = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
-_LABEL_KEY = re.compile(rf"([a-z0-9]([a-z0-9-]{{0,61}}[a-z0-9])?\.){{0,3}}kubevirt\.io/{_LABEL_PART}", re.ASCII)
-_LABEL_VALUE = re.compile(f"({_LABEL_PART})?", re.ASCII)
 
 
 def waits_for_binding(claim: Claim, config: Config) -> bool:
@@ -70,43 +54,3 @@ def unbound(why: Why | None) -> Notes:
 
 def not_running(why: Why) -> Notes:
     return {names.POD_READY: "false", **condition_notes(names.RUNNING_CONDITION, why)}
-
-
-def of_pod(claim: Claim, phase: str, seen: Report) -> Notes:
-    return {
-        names.POD_PHASE: phase,
-        names.POD_READY: str(seen.ready).lower(),
-        names.POD_RESTARTS: str(max(seen.restarts, count(claim.annotations.get(names.POD_RESTARTS)))),
-        names.POD_SCHEDULABLE: "false" if seen.why.reason == "Unschedulable" else None,
-        **condition_notes(names.RUNNING_CONDITION, seen.why, holds=seen.why == RUNNING),
-    }
-
-
-def of_outcome(claim: Claim, seen: Report) -> Notes:
-    outcome = seen.outcome
-    assert outcome
-    notes = of_pod(claim, _PHASES[outcome.result], seen._replace(ready=False))
-    notes[names.UPLOAD_SERVER_RUN] = None
-    match outcome.result:
-        case Result.COMPLETE:
-            notes |= {**unbound(None), names.UPLOAD_LAST_FAILURE: None}
-            if outcome.preallocation_applied:
-                notes[names.PREALLOCATION_APPLIED] = "true"
-            if names.CLONE_REQUEST in claim.annotations:
-                notes |= {names.CLONE_OF: "true", **condition_notes(names.SOURCE_RUNNING_CONDITION, None)}
-        case Result.FATAL:
-            notes[names.FATAL_ERROR] = "true"
-        case Result.NEEDS_SCRATCH:
-            notes[names.REQUIRES_SCRATCH] = "true"
-            if outcome.scratch_bytes:
-                notes[names.SCRATCH_SIZE] = str(outcome.scratch_bytes)
-    return notes
-
-
-def acceptable(labels: Mapping[str, str]) -> dict[str, str]:
-    """Of the labels that an image asks for, the valid ones under `kubevirt.io` that are not CDI's own."""
-    return {
-        key: value
-        for key, value in labels.items()
-        if _LABEL_KEY.fullmatch(key) and _LABEL_VALUE.fullmatch(value) and not key.startswith(f"{names.GROUP}/")
-    }

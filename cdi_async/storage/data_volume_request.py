@@ -1,10 +1,10 @@
 """Whether a DataVolume's claim still asks for what the DataVolume does. Anyone can edit a claim, but not a spec."""
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import is_driver_clone, restored_claim, source_of
-from cdi_async.policy.refusals import Why
 from cdi_async.storage import import_source
 from cdi_async.storage.requests import REQUEST_KEYS, is_unfinished
 

@@ -1,18 +1,13 @@
 """Where an import comes from: as a DataVolume says it, as a claim's annotations say it, and as a pod is told."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolumeSource
-from cdi_async.policy.containers import Mount
-from cdi_async.protocol import jobs
-from cdi_async.storage.config import Config
-from cdi_async.storage.requests import count, is_true
+from cdi_async.storage.requests import count
 
 _KINDS = ("http", "s3", "gcs", "registry", "none", "imageio", "vddk")
-_WITHOUT_NETWORK = ("none", "node")
-_GROUP_READABLE = 0o440
+WITHOUT_NETWORK = ("none", "node")
 
 
 def import_annotations(source: DataVolumeSource) -> dict[str, str]:
@@ -70,60 +65,17 @@ def unsupported(notes: Mapping[str, str]) -> str | None:
     return None
 
 
-class Access(NamedTuple):
-    """What a pod needs to reach a source."""
-
-    origin: jobs.Origin
-    mounts: list[Mount]
-    environment: dict[str, str]
-
-
-def access(notes: Mapping[str, str], config: Config, cluster_authorities: str | None) -> Access:
-    """`cluster_authorities` names the namespace's copy of the cluster's trusted CAs."""
-    kind, mounts = origin_kind(notes), list[Mount]()
-    if kind in _WITHOUT_NETWORK:
-        return Access(jobs.Origin(kind=kind), mounts, {})
-
-    def mount(name: str, source: str, field: str, value: str) -> str:
-        mounts.append(Mount(name, f"/etc/cdi/{name}", {source: {field: value, "defaultMode": _GROUP_READABLE}}, True))
-        return mounts[-1].path
-
-    secret = notes.get(names.IMPORT_SECRET)
-    authorities = {"authorities": notes.get(names.IMPORT_CERT_CONFIG_MAP), "cluster-authorities": cluster_authorities}
-    origin = jobs.Origin(
-        kind=kind,
-        url=notes.get(names.IMPORT_ENDPOINT, ""),
-        checksum=notes.get(names.IMPORT_CHECKSUM, ""),
-        pin=notes.get(names.IMPORT_VALIDATOR, ""),
-        headers=tuple(_numbered(notes, names.IMPORT_HEADERS)),
-        architecture=notes.get(names.REGISTRY_ARCHITECTURE, ""),
-        insecure=is_true(notes.get(names.IMPORT_INSECURE)),
-        insecure_registries=config.spec.insecure_registries if kind == "registry" else (),
-        secret_directory=mount("credentials", "secret", "secretName", secret) if secret else "",
-        header_directories=tuple(
-            mount(f"headers-{number}", "secret", "secretName", name)
-            for number, name in enumerate(_numbered(notes, names.IMPORT_SECRET_HEADERS))
-        ),
-        authority_directories=tuple(mount(name, "configMap", "name", it) for name, it in authorities.items() if it),
-    )
-    proxy = config.status.import_proxy
-    settings = (
-        {"http_proxy": proxy.http_proxy, "https_proxy": proxy.https_proxy, "no_proxy": proxy.no_proxy} if proxy else {}
-    )
-    return Access(origin, mounts, {name: value for name, value in settings.items() if value})
-
-
 def secrets(notes: Mapping[str, str]) -> list[str]:
     """The names of those that the worker mounts."""
-    named = (notes.get(names.IMPORT_SECRET, ""), *_numbered(notes, names.IMPORT_SECRET_HEADERS))
-    return [name for name in named if name and origin_kind(notes) not in _WITHOUT_NETWORK]
+    named = (notes.get(names.IMPORT_SECRET, ""), *numbered(notes, names.IMPORT_SECRET_HEADERS))
+    return [name for name in named if name and origin_kind(notes) not in WITHOUT_NETWORK]
 
 
 def config_maps(notes: Mapping[str, str]) -> list[str]:
     name = notes.get(names.IMPORT_CERT_CONFIG_MAP)
-    return [name] if name and origin_kind(notes) not in _WITHOUT_NETWORK else []
+    return [name] if name and origin_kind(notes) not in WITHOUT_NETWORK else []
 
 
-def _numbered(notes: Mapping[str, str], prefix: str) -> list[str]:
+def numbered(notes: Mapping[str, str], prefix: str) -> list[str]:
     keys = (key for key in notes if key == prefix or key.startswith(f"{prefix}."))
     return [notes[key] for key in sorted(keys, key=lambda key: count(key.rpartition(".")[2]))]

@@ -4,17 +4,17 @@ import copy
 from collections.abc import Sequence
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume
 from cdi_async.policy.clone_source import CloneSource
-from cdi_async.policy.refusals import Why
-from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Client, Context, Key
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import has_failed, is_archive, is_unfinished
-from cdi_async.transfers.blocks import BlockedError
-from cdi_async.transfers.pods import in_use_message, may_write, users_of
+from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.claim_users import in_use_message, may_write, users_of
+from cdi_async.transfer.pod import Mount, PodPlan, Program, claim_mount
 
 NOT_READY = "CloneSourceNotReady"
 

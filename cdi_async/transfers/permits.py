@@ -11,15 +11,15 @@ from datetime import datetime
 import msgspec
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Secret
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.errors import UserError
 from cdi_async.policy.clone_access import REQUESTER, denial, may_clone, named_by_data_source, service_account
 from cdi_async.policy.clone_source import CloneSource, data_source_of
-from cdi_async.policy.refusals import Why
 from cdi_async.runtime import Client, Key, UserInfo
-from cdi_async.transfers.blocks import BlockedError
+from cdi_async.transfer.blockers import BlockedError
 
 NOT_AUTHORIZED = "CloneNotAuthorized"
 

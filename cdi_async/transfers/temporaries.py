@@ -14,11 +14,11 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.worker_pod import PodPlan, worker_pod
 from cdi_async.runtime import Cache, Context, Index, Json, Key, ObjectMeta, Resource
 from cdi_async.runtime.objects import R
 from cdi_async.storage.config import Config
-from cdi_async.transfers import blocks
+from cdi_async.transfer import blockers
+from cdi_async.transfer.pod import PodPlan, worker_pod
 
 Owner = TypeVar("Owner", bound=Resource)
 
@@ -81,11 +81,13 @@ class Temporaries(Generic[Owner]):
         key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
         if found := context.cache.get(kind, key) or await context.client.get(kind, key):
             if not _marks(found):
-                raise blocks.taken(kind, key)
+                raise blockers.taken(kind, key)
             return owner, found
         if key.namespace != owner.namespace:
             owner = await context.client.add_finalizer(owner, self._finalizer)
-        return owner, await blocks.create(context.client, kind, body, blocks.STARTING if kind is Pod else "ErrCloning")
+        return owner, await blockers.create(
+            context.client, kind, body, blockers.STARTING if kind is Pod else "ErrCloning"
+        )
 
     async def remove(self, context: Context, item: Resource) -> None:
         if not item.terminating:

@@ -21,7 +21,7 @@ from cdi_async.api.storage import (
 )
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.runtime import Controller, Index, Key, Watch, via
-from cdi_async.transfers.pods import by_mounted_claim, claims_of
+from cdi_async.transfer.claim_users import by_mounted_claim, claims_of
 from tests.support.kube import unique
 from tests.support.volumes import uid
 

@@ -9,10 +9,10 @@ from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret, Service
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass
-from cdi_async.policy.worker_pod import DATA_VOLUME, SCRATCH_VOLUME
 from cdi_async.runtime import ConflictError, Controller, Key, NotFoundError, Requeue, Watch, same_name, via
 from cdi_async.storage.requests import is_filled
-from cdi_async.transfers.pods import by_mounted_claim, claims_of
+from cdi_async.transfer.claim_users import by_mounted_claim, claims_of
+from cdi_async.transfer.pod import DATA_VOLUME, SCRATCH_VOLUME
 from tests.support.garbage_collector import collector
 from tests.support.ledger import Ledger
 

@@ -21,12 +21,12 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.policy import clone_source
 from cdi_async.policy.clone_source import CloneSource
-from cdi_async.policy.pod_report import RUNNING, report
-from cdi_async.policy.progress import Attempt, read_attempt, worker_of
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError, find_condition
 from cdi_async.storage import import_source, object_names
 from cdi_async.storage.requests import Request, has_failed, is_filled, is_true, requests
+from cdi_async.transfer.pod_status import RUNNING, report
+from cdi_async.transfer.worker_log import Attempt, read_attempt, worker_of
 
 P = ParamSpec("P")
 Step = Callable[Concatenate["Walk", Key, P], Awaitable[Link]]

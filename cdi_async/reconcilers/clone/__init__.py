@@ -12,7 +12,7 @@ from cdi_async.reconcilers.clone.filler import CloneFiller, concerns
 from cdi_async.reconcilers.clone.sender import SENDERS
 from cdi_async.runtime import Cache, Controller, Key, Watch, via
 from cdi_async.storage.requests import has_failed, is_filled
-from cdi_async.transfers.pods import WORKER_PODS
+from cdi_async.transfer.claim_users import WORKER_PODS
 
 
 def _same_source(cache: Cache, claim: Claim) -> Iterable[Key]:

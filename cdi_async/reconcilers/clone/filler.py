@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
 from cdi_async.policy.clone_source import CloneSource, copied_from, restored_claim, source_of
-from cdi_async.policy.pod_report import QUEUED, RUNNING, Report, is_trouble, report
-from cdi_async.policy.refusals import Why
-from cdi_async.policy.worker_pod import PodPlan, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
 from cdi_async.reconcilers.clone import sender, turns
@@ -22,11 +20,14 @@ from cdi_async.storage import claim_state
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import edited_request
 from cdi_async.storage.requests import Request, count, has_failed, is_archive, is_unfinished, requests
-from cdi_async.transfers import clone_sources, companions, permits, receiver
-from cdi_async.transfers.blocks import BlockedError
-from cdi_async.transfers.news import age, look_again
-from cdi_async.transfers.pods import claims_of
-from cdi_async.transfers.receiver import Receiver
+from cdi_async.transfer import pod_resources, upload_server
+from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.claim_users import claims_of
+from cdi_async.transfer.event_lookup import age, look_again
+from cdi_async.transfer.pod import PodPlan, volume_of
+from cdi_async.transfer.pod_status import QUEUED, RUNNING, Report, is_trouble, report
+from cdi_async.transfer.upload_server import Receiver
+from cdi_async.transfers import clone_sources, permits
 
 if TYPE_CHECKING:
     from cdi_async.pki.certificates import Identity
@@ -92,7 +93,7 @@ class CloneFiller(Receiver):
         job = jobs.UploadJob(
             volume=volume_of(claim, config), client_name=sender.client_name(claim), deadline=deadline, clone=True
         )
-        return receiver.pod_plan(claim, job, secret)
+        return upload_server.pod_plan(claim, job, secret)
 
     def identity(self, claim: Claim) -> "Identity":
         from cdi_async.pki.certificates import Identity
@@ -172,7 +173,7 @@ class CloneFiller(Receiver):
             priority_class = volume.spec.priority_class_name if volume else ""
             body = sender.manifest(claim, source, server, config, self.settings, priority_class)
             _, pod = await SENDERS.ensure(context, Pod, body, claim)
-            await companions.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
+            await pod_resources.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
             return Why(), {}
         reads_another = any(key != named for key in claims_of(pod))
         if pod.terminating or reads_another or pod.annotations.get(names.CLONE_RECEIVER) != sender.run_of(server):
@@ -193,9 +194,9 @@ class CloneFiller(Receiver):
             await SENDERS.remove(context, pod)
             return why, {names.POD_RESTARTS: str(failures + 1)}
         await self._stop_if_disturbed(context, pod)
-        if pending and (secret_was_late or not await companions.exists(context.client, Secret, pod.key)):
+        if pending and (secret_was_late or not await pod_resources.exists(context.client, Secret, pod.key)):
             files = await self._credentials(context, claim, config)
-            await companions.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
+            await pod_resources.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
         return why, {}
 
     async def _stop_if_disturbed(self, context: Context, pod: Pod) -> None:

@@ -4,13 +4,13 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.pod_report import report
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Key
 from cdi_async.storage import object_names
 from cdi_async.storage.config import Config
+from cdi_async.transfer.pod_status import report
+from cdi_async.transfer.upload_server import tls_mount
 from cdi_async.transfers import clone_sources, temporaries
-from cdi_async.transfers.receiver import tls_mount
 
 SENDERS = temporaries.Temporaries(Claim, Pod)
 

@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterable
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import copied_from
-from cdi_async.policy.pod_report import QUEUED, is_trouble
-from cdi_async.policy.refusals import QUOTA, Why
 from cdi_async.runtime import Cache, Index, Key
 from cdi_async.storage.claim_state import condition_of, running_why, waits_for_binding
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import is_unfinished
+from cdi_async.transfer.blockers import QUOTA
+from cdi_async.transfer.pod_status import QUEUED, is_trouble
 
 AT_ONCE = 6  # Of one source into one namespace, so that no tenant waits for another.
 

@@ -17,7 +17,7 @@ from cdi_async.reconcilers.dataimportcron.publishing import data_source_key
 from cdi_async.reconcilers.dataimportcron.queue import PollQueue, is_polling
 from cdi_async.reconcilers.dataimportcron.reconciler import Reconciler
 from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Source, Watch, owner
-from cdi_async.transfers.pods import WORKER_PODS
+from cdi_async.transfer.claim_users import WORKER_PODS
 
 
 def _import_keys(cron: DataImportCron) -> Iterable[Key]:

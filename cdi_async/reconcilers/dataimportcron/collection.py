@@ -15,9 +15,9 @@ from cdi_async.reconcilers.dataimportcron.imports import Deletion, Import, Parts
 from cdi_async.reconcilers.dataimportcron.usage import Usage, as_source
 from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource, UnreadableError
 from cdi_async.runtime.objects import R
+from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.claim_users import users_of
 from cdi_async.transfers import permits
-from cdi_async.transfers.blocks import BlockedError
-from cdi_async.transfers.pods import users_of
 
 RETRY_SECONDS = 30.0
 

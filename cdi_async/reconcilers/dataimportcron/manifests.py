@@ -9,14 +9,15 @@ from cdi_async.api.dataimportcron import CurrentImport, DataImportCron
 from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import node_pull
-from cdi_async.policy.worker_pod import PodPlan, Program, worker_pod
 from cdi_async.protocol import jobs
 from cdi_async.reconcilers.dataimportcron.imports import Placement
 from cdi_async.runtime import Json
 from cdi_async.storage import import_source, object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.labels import inheritable
+from cdi_async.transfer import node_pull
+from cdi_async.transfer.pod import PodPlan, Program, worker_pod
+from cdi_async.transfer.source_access import access
 
 
 def source_of(cron: DataImportCron) -> DataVolumeSource:
@@ -58,7 +59,7 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
             extra={"imagePullPolicy": "Always"},
         )
     else:
-        origin, mounts, environment = import_source.access(notes, config, authorities)
+        origin, mounts, environment = access(notes, config, authorities)
         program = Program(
             name=names.POLLER_ROLE,
             command=("cdi-async", "worker", "poll"),

@@ -4,24 +4,25 @@ from datetime import datetime
 from typing import NamedTuple
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
 from cdi_async.policy import clone_access
-from cdi_async.policy.pod_report import Report
-from cdi_async.policy.refusals import Why
 from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron import manifests, polls
 from cdi_async.reconcilers.dataimportcron.queue import ASK_AGAIN_SECONDS, PollQueue
 from cdi_async.reconcilers.dataimportcron.status import NOT_AUTHORIZED
 from cdi_async.runtime import Client, Context, Key
-from cdi_async.storage import import_source, object_names
+from cdi_async.storage import object_names
 from cdi_async.storage.claim_state import Notes
 from cdi_async.storage.config import Config
-from cdi_async.transfers import blocks, companions
-from cdi_async.transfers.news import News, age, look_again
+from cdi_async.transfer import blockers, pod_resources
+from cdi_async.transfer.event_lookup import News, age, look_again
+from cdi_async.transfer.pod_status import Report
+from cdi_async.transfer.source_access import access
 
 _WOKEN_BY_THE_POD = 30.0
 
@@ -41,7 +42,7 @@ async def authorize(client: Client, cron: DataImportCron) -> None:
     user = clone_access.service_account(cron.namespace, cron.spec.service_account_name)
     if not await clone_access.may_clone(client, user, source, cron.namespace):
         message = f"{NOT_AUTHORIZED.message}: {clone_access.denial(user, source.namespace)}"
-        raise blocks.BlockedError(NOT_AUTHORIZED._replace(message=message))
+        raise blockers.BlockedError(NOT_AUTHORIZED._replace(message=message))
 
 
 class Poller:
@@ -65,7 +66,7 @@ class Poller:
                 await authorize(context.client, cron)
                 return _concluded(cron, _claim_version(context, reference.key(cron.namespace)), now)
             return await self._start(context, cron)
-        except blocks.BlockedError as blocked:
+        except blockers.BlockedError as blocked:
             return _concluded(cron, blocked.why.message, now)
 
     async def _start(self, context: Context, cron: DataImportCron) -> Poll:
@@ -77,10 +78,10 @@ class Poller:
         if not self._queue.admit(context.cache, cron.key, pod):
             return Poll(notes, ASK_AGAIN_SECONDS, queued=True)
         try:
-            if await blocks.own_or_absent(context.client, Pod, pod.name, cron):
+            if await blockers.own_or_absent(context.client, Pod, pod.name, cron):
                 return Poll({}, 1)  # The cache is behind.
             await self._create(context.client, cron, pod.name, config)
-        except blocks.BlockedError:
+        except blockers.BlockedError:
             self._queue.release(pod)
             raise
         return Poll(notes, _WOKEN_BY_THE_POD)
@@ -88,10 +89,12 @@ class Poller:
     async def _create(self, client: Client, cron: DataImportCron, name: str, config: Config) -> None:
         authorities = None
         if not manifests.by_node(cron):
-            authorities = await companions.copy_cluster_authorities(
+            authorities = await pod_resources.copy_cluster_authorities(
                 client, cron, object_names.proxy_authorities(name), names.POLLER_ROLE, config, self._settings.namespace
             )
-        await blocks.create(client, Pod, manifests.poller(cron, polls.turn(cron), authorities, config, self._settings))
+        await blockers.create(
+            client, Pod, manifests.poller(cron, polls.turn(cron), authorities, config, self._settings)
+        )
 
     async def _follow(self, context: Context, cron: DataImportCron, pod: Pod) -> Poll:
         now = context.now()
@@ -112,7 +115,7 @@ def _concluded(cron: DataImportCron, found: Version | str, now: datetime) -> Pol
 def _claim_version(context: Context, key: Key) -> Version:
     if not (claim := context.cache.get(Claim, key)):
         message = f"PVC {key.name} does not exist in namespace {key.namespace}. Create it."
-        raise blocks.BlockedError(Why(message=message))
+        raise blockers.BlockedError(Why(message=message))
     return Version(digest=f"uid:{claim.metadata.uid}")
 
 
@@ -120,11 +123,11 @@ async def _missing_mount(client: Client, cron: DataImportCron, config: Config) -
     """The kubelet would say so too, but it takes up to two minutes to notice when that is put right."""
     if client.dry_run:
         return None
-    for mount in import_source.access(manifests.import_notes(cron), config, None).mounts:
+    for mount in access(manifests.import_notes(cron), config, None).mounts:
         secret = mount.source.get("secret")
-        kind: companions.Companion = Secret if secret else ConfigMap
+        kind: pod_resources.Companion = Secret if secret else ConfigMap
         name = secret["secretName"] if secret else mount.source["configMap"]["name"]
-        if not await companions.exists(client, kind, Key(cron.namespace, name)):
+        if not await pod_resources.exists(client, kind, Key(cron.namespace, name)):
             return (
                 f"{kind.kind.name} {name} does not exist in namespace {cron.namespace}. "
                 "Create it, and the poll goes on by itself."
@@ -137,5 +140,5 @@ async def _remove(context: Context, cron: DataImportCron, pod: Pod) -> None:
         return
     if (proxy := Config.cached(context.cache).status.import_proxy) and proxy.trusted_ca_proxy:
         copy = Key(cron.namespace, object_names.proxy_authorities(pod.name))
-        await companions.remove_config_map(context.client, copy, cron.metadata.uid)
+        await pod_resources.remove_config_map(context.client, copy, cron.metadata.uid)
     await context.client.delete(pod)

@@ -7,12 +7,12 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.policy.pod_report import Report
 from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron.schedule import next_time
 from cdi_async.runtime import find_condition, timestamp
 from cdi_async.storage.claim_state import Notes
 from cdi_async.storage.requests import count
+from cdi_async.transfer.pod_status import Report
 
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _FIRST_PAUSE = timedelta(seconds=10)

@@ -1,9 +1,9 @@
 """The managed DataSource, and the labels that say which cron something belongs to."""
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.dataimportcron import collection, manifests
 from cdi_async.reconcilers.dataimportcron.imports import (
     Import,
@@ -16,7 +16,7 @@ from cdi_async.reconcilers.dataimportcron.imports import (
 )
 from cdi_async.reconcilers.dataimportcron.polls import LONG_AGO, moment
 from cdi_async.runtime import Cache, Context, Key, Resource, merge_patch, metadata_patch
-from cdi_async.transfers import blocks
+from cdi_async.transfer import blockers
 
 
 def data_source_key(cron: DataImportCron) -> Key:
@@ -69,7 +69,7 @@ async def relabel(context: Context, cron: DataImportCron) -> None:
 
 async def _ensure_data_source(context: Context, cron: DataImportCron) -> DataSource:
     found = context.cache.get(DataSource, data_source_key(cron))
-    return found or await blocks.create(
+    return found or await blockers.create(
         context.client, DataSource, manifests.data_source(cron), "ErrCreatingDataSource"
     )
 

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
-from cdi_async.policy.refusals import Why
 from cdi_async.runtime import Cache, Index, Key
 
 IN_THE_CLUSTER = 16

@@ -6,12 +6,12 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.dataimportcron import collection, imports, manifests, publishing, status
 from cdi_async.reconcilers.dataimportcron.collection import Collector
 from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, Step
@@ -24,8 +24,8 @@ from cdi_async.runtime import Cache, Context, Key, Requeue, UnreadableError, mer
 from cdi_async.storage import import_source
 from cdi_async.storage.claim_state import Notes
 from cdi_async.storage.rendering import default_class
-from cdi_async.transfers import blocks
-from cdi_async.transfers.news import look_again
+from cdi_async.transfer import blockers
+from cdi_async.transfer.event_lookup import look_again
 
 _LONGEST_WAIT = 3600.0  # The wall clock may be set while we sleep.
 # A clone that read the DataSource just before it moved has recorded its choice by then.
@@ -144,11 +144,11 @@ async def _advance(
                 await report()  # First, so that a crash leaves no import that the cron does not know of.
             if not await context.client.get(Claim, step.held.key):
                 body = manifests.data_volume(cron, step.current, placement, context.now())
-                await blocks.create(context.client, DataVolume, body, "ErrCreatingDataVolume")
+                await blockers.create(context.client, DataVolume, body, "ErrCreatingDataVolume")
         if step.snapshot and step.held and step.held.claim:
             body = manifests.snapshot(cron, step.held.claim, placement, context.now())
-            await blocks.create(context.client, VolumeSnapshot, body, "ErrCreatingSnapshot")
-    except blocks.BlockedError as blocked:
+            await blockers.create(context.client, VolumeSnapshot, body, "ErrCreatingSnapshot")
+    except blockers.BlockedError as blocked:
         await report(blocked.why)
         return look_again(cron, context.now())
     await report()

@@ -6,14 +6,13 @@ from msgspec.structs import replace
 
 from cdi_async.api import names
 from cdi_async.api.common import Reference
-from cdi_async.api.conditions import set_condition
+from cdi_async.api.conditions import Why, set_condition
 from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
-from cdi_async.policy.pod_report import is_trouble
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.dataimportcron.imports import Import, Step, desired, last_imported
 from cdi_async.reconcilers.dataimportcron.polls import LONG_AGO, moment
 from cdi_async.reconcilers.dataimportcron.queue import QUEUED
 from cdi_async.runtime import find_condition, timestamp
+from cdi_async.transfer.pod_status import is_trouble
 
 NOT_AUTHORIZED = Why("NotAuthorized", "Not authorized to create DataVolume")
 POLL_FAILED = "PollFailed"

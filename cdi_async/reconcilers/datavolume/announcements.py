@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolumeStatus
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import parse
-from cdi_async.policy.pod_report import is_trouble
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.reconcilers.datavolume.status import work_of
 from cdi_async.runtime import find_condition
 from cdi_async.storage.requests import Request, is_filled, pod_phase
+from cdi_async.transfer.pod_status import is_trouble
 
 _ON_ENTRY = {
     "ImportScheduled": "Import into {claim} scheduled",

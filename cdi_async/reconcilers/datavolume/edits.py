@@ -6,13 +6,13 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.policy.clone_source import is_clone
-from cdi_async.policy.worker_pod import settings_digest
 from cdi_async.reconcilers.datavolume import ownership
 from cdi_async.reconcilers.datavolume.clones import finding
 from cdi_async.reconcilers.datavolume.clones.steps import Clone
 from cdi_async.runtime import metadata_patch
 from cdi_async.storage.data_volume_request import corrections, edited_request, was_made_for
-from cdi_async.transfers.pods import by_mounted_claim
+from cdi_async.transfer.claim_users import by_mounted_claim
+from cdi_async.transfer.pod_settings import settings_digest
 
 
 async def discard_if_wrongly_pinned(clone: Clone, claim: Claim) -> bool:

@@ -1,13 +1,14 @@
 """Grows a claim when its DataVolume's size is raised."""
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.refusals import Why, is_refusal, refusal
 from cdi_async.protocol import sizes
 from cdi_async.runtime import ApiError, Client
 from cdi_async.storage.rendering import Storage, claim_size
 from cdi_async.storage.requests import count
+from cdi_async.transfer.blockers import is_refusal, refusal
 
 RESIZED = "Resized"  # A condition that is present, and False, only while the claim cannot grow.
 _REFUSED = "ExpansionRefused"

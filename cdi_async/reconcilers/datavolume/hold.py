@@ -1,6 +1,6 @@
 """What keeps a DataVolume from having a claim of its own."""
 
-from cdi_async.policy.refusals import Why
+from cdi_async.api.conditions import Why
 
 
 class HoldError(Exception):

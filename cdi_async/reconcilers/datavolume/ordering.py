@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import msgspec
 
 from cdi_async.api import names, quantity
+from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import ClaimSpec, PersistentVolume
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Json
 from cdi_async.storage import import_source

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.installation.settings import Settings
 from cdi_async.policy.clone_source import is_clone, is_driver_clone
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume import announcements, edits, growth, ordering, ownership, status
 from cdi_async.reconcilers.datavolume.clones import finishing, planning
 from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone
@@ -17,8 +17,8 @@ from cdi_async.runtime import Cache, Context, Key, Requeue, find_condition
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import was_made_for
 from cdi_async.storage.rendering import Storage
-from cdi_async.transfers import blocks
-from cdi_async.transfers.news import News, look_again
+from cdi_async.transfer import blockers
+from cdi_async.transfer.event_lookup import News, look_again
 
 _NO_CLAIM = Why("NotFound", "No PVC found")
 
@@ -99,8 +99,8 @@ class Reconciler:
         await context.client.verify_current(clone.volume, unchanged=True)
         try:
             body = ordering.claim_manifest(clone.volume, spec, asked, storage)
-            claim = await blocks.create(context.client, Claim, body, "ErrCreatingPVC")
-        except blocks.BlockedError as blocked:
+            claim = await blockers.create(context.client, Claim, body, "ErrCreatingPVC")
+        except blockers.BlockedError as blocked:
             raise HoldError(blocked.why, poll=True) from blocked
         if assumed := _assumption(volume, spec, storage):
             context.events.normal(volume, *assumed)

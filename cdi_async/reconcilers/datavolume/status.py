@@ -6,12 +6,10 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from cdi_async.api import names
-from cdi_async.api.conditions import set_condition
+from cdi_async.api.conditions import Why, set_condition
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.policy.clone_source import is_driver_clone
-from cdi_async.policy.pod_report import RUNNING
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.reconcilers.datavolume.ordering import UNSUPPORTED
@@ -19,6 +17,7 @@ from cdi_async.reconcilers.datavolume.ownership import holds_data
 from cdi_async.storage.claim_state import condition_of, running_why, waits_for_binding
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import Request, count, has_failed, is_filled, is_true, pod_phase, requests
+from cdi_async.transfer.pod_status import RUNNING
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,9 +16,9 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
-from cdi_async.policy import progress
 from cdi_async.reconcilers import dataimportcron, datasource, datavolume, imports, upload
 from cdi_async.runtime import Key, connect
+from cdi_async.transfer import worker_log
 from tests.support.program import CDI_ASYNC, run, started
 from tests.support.volumes import HTTP, open_volumes, size
 from tests.support.waiting import eventually
@@ -42,7 +42,7 @@ def logs(monkeypatch):
     async def read_log(client, claim, *, timestamps, previous=False):
         return "\n".join(lines["previous" if previous else "current"]).encode()
 
-    monkeypatch.setattr(progress, "read_log", read_log)
+    monkeypatch.setattr(worker_log, "read_log", read_log)
     return lines
 
 

@@ -13,9 +13,9 @@ import pytest
 from msgspec.structs import replace
 
 from cdi_async.errors import UserError
-from cdi_async.policy.progress import last_progress
 from cdi_async.protocol.jobs import CLONE_PATH, SendJob, Volume
 from cdi_async.protocol.outcomes import Result
+from cdi_async.transfer.worker_log import last_progress
 from cdi_async.workers import job as common
 from cdi_async.workers.clone import content, receiver, sender, wire
 from cdi_async.workers.upload import upload_server

@@ -1,14 +1,14 @@
 """Finds a clone's source, and holds the DataVolume until it may be read and is fit to be."""
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by, source_of
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone, unfit, waiting
 from cdi_async.runtime import Key, Resource, find_condition
+from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfers import clone_sources, permits
-from cdi_async.transfers.blocks import BlockedError
 
 
 def _cached(clone: Clone, source: CloneSource) -> Claim | VolumeSnapshot | None:

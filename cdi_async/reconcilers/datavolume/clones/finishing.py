@@ -1,13 +1,12 @@
 """What is left to do for a clone once it has its claim."""
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.policy.clone_plan import Original
 from cdi_async.policy.clone_source import CloneSource, copied_from, is_driver_clone, restored_claim, source_of
-from cdi_async.policy.refusals import Why, is_refusal, refusal
-from cdi_async.policy.worker_pod import PodPlan, Program, claim_mount
 from cdi_async.protocol import sizes
 from cdi_async.reconcilers.datavolume.clones import finding, provenance, snapshots
 from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, TEMPORARIES, Clone
@@ -15,8 +14,9 @@ from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import ApiError, Key, metadata_patch
 from cdi_async.storage.claim_state import waits_for_binding
 from cdi_async.storage.requests import count, is_filled
+from cdi_async.transfer.blockers import BlockedError, is_refusal, refusal
+from cdi_async.transfer.pod import PodPlan, Program, claim_mount
 from cdi_async.transfers import clone_sources, temporaries
-from cdi_async.transfers.blocks import BlockedError
 
 
 def _copied_snapshot(volume: DataVolume, claim: Claim) -> CloneSource | None:

@@ -1,16 +1,16 @@
 """Learns the length of a source's disk file from a pod that mounts it read-only."""
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
-from cdi_async.policy.refusals import Why
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
 from cdi_async.reconcilers.datavolume.clones.steps import SCHEDULED, TEMPORARIES, Clone, UnderwayError
 from cdi_async.runtime import Key
 from cdi_async.storage.requests import count
+from cdi_async.transfer.event_lookup import age
 from cdi_async.transfers import clone_sources, temporaries
-from cdi_async.transfers.news import age
 
 _RETRY_SECONDS = 30
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from cdi_async.api import names, quantity
+from cdi_async.api.conditions import Why
 from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy import clone_plan
 from cdi_async.policy.clone_plan import Choice, Original, Strategy, Target
 from cdi_async.policy.clone_source import restored_claim
-from cdi_async.policy.refusals import Why
 from cdi_async.protocol import sizes
 from cdi_async.reconcilers.datavolume import ordering
 from cdi_async.reconcilers.datavolume.clones import finding, measuring, snapshots
@@ -25,8 +25,8 @@ from cdi_async.reconcilers.datavolume.clones.steps import (
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Key
 from cdi_async.storage.rendering import claim_size, default_class, with_modes, with_size
+from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfers import clone_sources
-from cdi_async.transfers.blocks import BlockedError
 
 
 class Order(NamedTuple):

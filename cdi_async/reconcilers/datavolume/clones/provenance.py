@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from cdi_async.api.conditions import Why
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import source_of
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, Clone, temporary_name
 from cdi_async.runtime import Key
 from cdi_async.runtime.objects import R

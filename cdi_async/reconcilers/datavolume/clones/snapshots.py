@@ -1,6 +1,7 @@
 """The snapshot from which a driver fills a clone's claim, and the claim from which a snapshot is copied."""
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.storage import (
     Claim,
     ClaimSource,
@@ -12,7 +13,6 @@ from cdi_async.api.storage import (
 )
 from cdi_async.policy.clone_plan import Original, existing_volume
 from cdi_async.policy.clone_source import restored_claim
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.clones.finding import content_of
 from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, Clone, UnderwayError, temporary_name, unfit
 from cdi_async.runtime import Key

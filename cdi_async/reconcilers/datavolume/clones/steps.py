@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.installation.settings import Settings
 from cdi_async.policy.clone_source import CloneSource
-from cdi_async.policy.pod_report import Report
-from cdi_async.policy.refusals import Why
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Context, Json, metadata_patch
 from cdi_async.runtime.objects import R
 from cdi_async.storage.rendering import Storage
+from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.event_lookup import News
+from cdi_async.transfer.pod_status import Report
 from cdi_async.transfers import permits
-from cdi_async.transfers.blocks import BlockedError
-from cdi_async.transfers.news import News
 from cdi_async.transfers.temporaries import Temporaries
 
 SCHEDULED = "CloneScheduled"

@@ -11,7 +11,7 @@ from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.policy.clone_source import data_source_of, source_of
 from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES
 from cdi_async.runtime import Cache, Index, Key, Source, Watch, via
-from cdi_async.transfers.pods import OURS, WORKER_PODS, claims_of
+from cdi_async.transfer.claim_users import OURS, WORKER_PODS, claims_of
 
 
 def _awaited(volume: DataVolume) -> list[Key]:

@@ -6,9 +6,9 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.policy.pod_report import Report, report
 from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron import polls
+from cdi_async.transfer.pod_status import Report, report
 from tests.support.crons import cron_value, digest
 from tests.support.structs import make
 

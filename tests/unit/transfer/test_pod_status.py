@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from cdi_async.api.core import Event, Pod
-from cdi_async.policy.pod_report import report
 from cdi_async.protocol.outcomes import Result
+from cdi_async.transfer.pod_status import report
 from tests.support.structs import make
 
 

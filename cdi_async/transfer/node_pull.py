@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from cdi_async.api import names
-from cdi_async.policy.containers import Mount, Program
 from cdi_async.protocol.jobs import NODE_PULL_ADDRESS, SHARED_DIRECTORY
+from cdi_async.transfer.pod import Mount, Program
 
 SHARED = Mount("cdi-shared", SHARED_DIRECTORY, {"emptyDir": {"sizeLimit": "16Mi"}})
 BUSYBOX = f"{SHARED_DIRECTORY}/busybox"

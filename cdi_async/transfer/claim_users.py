@@ -7,7 +7,7 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Context, Index, Key, Source
-from cdi_async.transfers.news import age
+from cdi_async.transfer.event_lookup import age
 
 OURS = f"{names.APP_LABEL}={names.APP}"
 WORKER_PODS = Source(Pod, labels=OURS)

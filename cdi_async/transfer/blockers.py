@@ -1,7 +1,11 @@
 """What keeps a worker from starting."""
 
-from cdi_async.policy.refusals import Why, is_refusal, refusal
-from cdi_async.runtime import ApiError, Client, Json, Key, Resource
+import re
+
+from cdi_async.api import quantity
+from cdi_async.api.conditions import Why
+from cdi_async.protocol import sizes
+from cdi_async.runtime import ApiError, Client, ConflictError, Json, Key, Resource
 from cdi_async.runtime.objects import R
 
 STARTING = "ErrStartingPod"
@@ -37,3 +41,29 @@ async def create(client: Client, kind: type[R], body: Json, reason: str = STARTI
             raise
         what = f"{kind.kind.name} {body['metadata']['name']}"
         raise BlockedError(refusal(what, error, reason), refused=True) from error
+
+
+_STORAGE_QUOTA = re.compile(
+    r"requested: .*?(?P<name>[\w./-]*requests\.storage)=(\w+).*used: .*?(?P=name)=(\w+).*limited: .*?(?P=name)=(\w+)"
+)
+QUOTA = "ErrExceededQuota"
+
+
+def is_refusal(error: ApiError) -> bool:
+    """Whether a quota, an admission rule or validation said no, rather than the moment being bad."""
+    if isinstance(error, ConflictError):
+        return False
+    return error.status in (400, 403, 404, 422) or "webhook" in error.message
+
+
+def refusal(what: str, error: ApiError, reason: str) -> Why:
+    """Why the API server would not create `what`. `reason` is for every cause but a quota."""
+    said = error.message.rstrip(". ")[:700]
+    if "exceeded quota" not in said and "failed quota" not in said:
+        return Why(reason, f"{what} was refused: {said}. It is tried again once that is put right.")
+    remedy = "Raise the ResourceQuota, or free some of it"
+    if found := _STORAGE_QUOTA.search(said):
+        requested, used, limit = (quantity.to_bytes(found[group]) for group in (2, 3, 4))
+        if requested + used > limit:
+            remedy = f"{sizes.readable(requested + used - limit)} more is needed. {remedy}"
+    return Why(QUOTA, f"{what} was refused: {said}. {remedy}.")

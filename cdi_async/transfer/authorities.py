@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.errors import UserError
 from cdi_async.pki.rotation import Authority, Lifetimes
 from cdi_async.pki.store import CertificateStore
-from cdi_async.policy.refusals import Why
 from cdi_async.runtime import ConflictError, Context, LeaseLostError, UnreachableError
 from cdi_async.storage.config import Config
-from cdi_async.transfers.blocks import STARTING, BlockedError
+from cdi_async.transfer.blockers import STARTING, BlockedError
 
 
 class Authorities(NamedTuple):

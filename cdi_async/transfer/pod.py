@@ -1,17 +1,14 @@
 """The pod in which data moves, for every kind of transfer. It passes the `restricted` Pod Security level."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
 from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import node_pull
-from cdi_async.policy.containers import Mount as Mount
-from cdi_async.policy.containers import Program as Program
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Resource
 from cdi_async.storage import import_source
@@ -29,6 +26,27 @@ _NETWORK_ANNOTATIONS = {
     "k8s.v1.cni.cncf.io/networks": None,
     "v1.multus-cni.io/default-network": None,
 }
+
+
+class Mount(NamedTuple):
+    name: str
+    path: str
+    source: Json  # As in a pod's `volumes`, less the name.
+    read_only: bool = False
+    device: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """One container. Without an `image` it is ours."""
+
+    name: str
+    command: Sequence[str]
+    job: jobs.Message | None = None
+    mounts: Sequence[Mount] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    image: str = ""
+    extra: Json = field(default_factory=dict)  # More fields of the container.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,26 +93,6 @@ def spool_of(claim: Claim, scratch_claim: str | None) -> tuple[jobs.Scratch, Mou
         limit = SPOOL_BYTES
     source = {"emptyDir": {"sizeLimit": quantity.from_bytes(limit + _SPOOL_MARGIN)}}
     return jobs.Scratch(limit_bytes=limit), Mount(SCRATCH_VOLUME, jobs.SCRATCH_DIRECTORY, source)
-
-
-def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
-    """Changes with whatever a person might change to get a failing worker going.
-
-    It is the digest of a pod that uses every setting, built by the functions that build real ones. So an annotation
-    counts as soon as one of them reads it, and those that report a state never do.
-    """
-    notes = claim.annotations
-    origin, mounts, environment = import_source.access(notes, config, None)
-    scratch, spool = spool_of(claim, None)
-    job = jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch)
-    worker = Program(name="", command=(), job=job, mounts=(spool, *mounts), environment=environment)
-    plan = PodPlan(
-        role="", programs=(worker, node_pull.disk_server(notes)), node_selector=node_pull.node_selector(notes)
-    )
-    pod = worker_pod("", plan, claim, config, settings)
-    beside_the_pod = (notes.get(names.SCRATCH_SIZE), config.status.import_proxy)  # The scratch claim, and the CAs.
-    inputs = (pod["spec"], pod["metadata"]["annotations"], beside_the_pod)
-    return hashlib.sha256(msgspec.json.encode(inputs, order="deterministic")).hexdigest()[:16]
 
 
 def companion_metadata(name: str, owner: Resource, role: str) -> Json:

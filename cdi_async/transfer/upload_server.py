@@ -13,20 +13,20 @@ from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.pod_report import RUNNING, Report
-from cdi_async.policy.worker_pod import Mount, PodPlan, Program, claim_mount, companion_metadata
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Cache, Context, Controller, Json, Key, Resource, Source, Watch
 from cdi_async.storage import claim_state, object_names
 from cdi_async.storage.config import Config
-from cdi_async.transfers import companions
-from cdi_async.transfers.filler import Filler, unfinished
-from cdi_async.transfers.gate import is_gated
+from cdi_async.transfer import pod_resources
+from cdi_async.transfer.pod import Mount, PodPlan, Program, claim_mount, companion_metadata
+from cdi_async.transfer.pod_status import RUNNING, Report
+from cdi_async.transfer.reconciler import Filler, unfinished
+from cdi_async.transfer.scheduling_gate import is_gated
 
 if TYPE_CHECKING:
     from cdi_async.pki.certificates import Identity
     from cdi_async.pki.rotation import ServerCredentials
-    from cdi_async.transfers.authorities import Authorities
+    from cdi_async.transfer.authorities import Authorities
 
 _ROLE = names.UPLOAD_SERVER_ROLE
 _TLS_VOLUME = "tls-config"
@@ -106,7 +106,7 @@ class Receiver(Filler):
         """Whom the pod's certificate names."""
 
     async def authorities(self, context: Context, config: Config) -> "Authorities":
-        from cdi_async.transfers import authorities
+        from cdi_async.transfer import authorities
 
         async with self._signing:
             return await authorities.obtain(context, self.settings.namespace, config)
@@ -114,7 +114,7 @@ class Receiver(Filler):
     async def new_secret(self, context: Context, claim: Claim, config: Config) -> tuple[Json, datetime]:
         """The TLS Secret for a new pod, and when that pod must stop waiting for a sender."""
         name = self.pod_name(claim)
-        if await companions.exists(context.client, Secret, Key(claim.namespace, name)):
+        if await pod_resources.exists(context.client, Secret, Key(claim.namespace, name)):
             name = f"{name}-{secrets.token_hex(3)}"  # That one is a stranger's, or an earlier pod's.
         issued = await self._issue(context, claim, config)
         return {"metadata": metadata(name, claim), "data": issued.files}, issued.deadline
@@ -122,10 +122,10 @@ class Receiver(Filler):
     async def restore_secret(self, context: Context, claim: Claim, pod: Pod, config: Config) -> None:
         """Create the pod's TLS Secret if it was deleted, or if the controller stopped before it was made."""
         name = next((it.secret.secret_name for it in pod.spec.volumes if it.name == _TLS_VOLUME and it.secret), "")
-        if name and (is_gated(pod) or not await companions.exists(context.client, Secret, Key(pod.namespace, name))):
+        if name and (is_gated(pod) or not await pod_resources.exists(context.client, Secret, Key(pod.namespace, name))):
             issued = await self._issue(context, claim, config)
             body = {"metadata": metadata(name, claim), "data": issued.files}
-            await companions.create_secret(context.client, pod, body)
+            await pod_resources.create_secret(context.client, pod, body)
 
     async def _issue(self, context: Context, claim: Claim, config: Config) -> "ServerCredentials":
         from cdi_async.pki.rotation import server_credentials

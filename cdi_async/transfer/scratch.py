@@ -1,15 +1,15 @@
 """The scratch claim, made only for a worker that has asked for one."""
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.storage import Claim
-from cdi_async.policy.refusals import Why
-from cdi_async.policy.worker_pod import companion_metadata
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Cache, Context, Json, Key
 from cdi_async.storage import object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import count, is_true
-from cdi_async.transfers import blocks
+from cdi_async.transfer import blockers
+from cdi_async.transfer.pod import companion_metadata
 
 CREATING = Why("CreatingScratchSpace", "Creating scratch space")
 _SLACK = 32 * sizes.MIB  # A small filesystem loses more than the usual share to its own records.
@@ -45,11 +45,11 @@ async def ensure(context: Context, claim: Claim, role: str, config: Config) -> s
         return None
     body = manifest(claim, role, config)
     name = body["metadata"]["name"]
-    scratch = await blocks.own_or_absent(context.client, Claim, name, claim)
+    scratch = await blockers.own_or_absent(context.client, Claim, name, claim)
     if not scratch:
-        await blocks.create(context.client, Claim, body)
+        await blockers.create(context.client, Claim, body)
     elif scratch.terminating or scratch.spec.requested_bytes < int(body["spec"]["resources"]["requests"]["storage"]):
         if not scratch.terminating:
             await context.client.delete(scratch)
-        raise blocks.BlockedError(Why(CREATING.reason, f"Waiting for the earlier scratch claim {name} to go."))
+        raise blockers.BlockedError(Why(CREATING.reason, f"Waiting for the earlier scratch claim {name} to go."))
     return str(name)

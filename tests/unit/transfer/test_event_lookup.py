@@ -5,7 +5,7 @@ from cdi_async.api.common import ObjectReference
 from cdi_async.api.core import Event
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import ObjectMeta
-from cdi_async.transfers import news
+from cdi_async.transfer import event_lookup
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -29,9 +29,9 @@ class Server:
 
 
 async def test_a_list_that_hangs_holds_up_only_the_worker_that_sent_it(monkeypatch):
-    monkeypatch.setattr(news, "_LIST_SECONDS", 3600)
-    monkeypatch.setattr(news, "_SHARED_WAIT_SECONDS", 0)
-    lookup, server = news.News(), Server()
+    monkeypatch.setattr(event_lookup, "_LIST_SECONDS", 3600)
+    monkeypatch.setattr(event_lookup, "_SHARED_WAIT_SECONDS", 0)
+    lookup, server = event_lookup.News(), Server()
     hanging = asyncio.create_task(lookup.about(claim("slow"), server, NOW))
     await asyncio.sleep(0)
     assert (await lookup.about(claim("other"), server, NOW)).message == "provisioning"
@@ -41,7 +41,7 @@ async def test_a_list_that_hangs_holds_up_only_the_worker_that_sent_it(monkeypat
 
 
 async def test_a_list_that_hangs_is_given_up_and_not_sent_again_at_once(monkeypatch):
-    monkeypatch.setattr(news, "_LIST_SECONDS", 0.01)
-    lookup, server = news.News(), Server()
+    monkeypatch.setattr(event_lookup, "_LIST_SECONDS", 0.01)
+    lookup, server = event_lookup.News(), Server()
     assert [await lookup.about(claim("slow"), server, NOW) for _ in range(2)] == [None, None]
     assert server.asked == ["slow"]

@@ -8,8 +8,8 @@ from datetime import datetime
 import anyio
 
 from cdi_async.api.core import Event, Pod
-from cdi_async.policy.pod_report import Report, report
 from cdi_async.runtime import Client, RequestError, Requeue, Resource, UnreadableError
+from cdi_async.transfer.pod_status import Report, report
 
 _FRESH_SECONDS = 2.0
 _GRACE_SECONDS = 2.0

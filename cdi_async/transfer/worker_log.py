@@ -9,11 +9,11 @@ import msgspec
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
-from cdi_async.policy.pod_report import RUNNING
 from cdi_async.protocol.outcomes import Progress
 from cdi_async.runtime import ApiError, Client
 from cdi_async.storage.claim_state import running_why
 from cdi_async.storage.requests import Request, count, requests
+from cdi_async.transfer.pod_status import RUNNING
 
 _PATIENCE_SECONDS = 3
 _FRESH = timedelta(seconds=15)  # While bytes move, a worker writes a line a second.

@@ -2,8 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from cdi_async.policy.progress import Attempt, last_attempt
 from cdi_async.protocol.outcomes import Progress
+from cdi_async.transfer.worker_log import Attempt, last_attempt
 
 MOVED = b'2026-01-02T03:04:05.123456789Z {"progress": 25, "doneBytes": 1}'
 FAILED = b'2026-01-02T04:04:06+01:00 {"level": "warning", "message": "The upload failed: It is a web page."}'

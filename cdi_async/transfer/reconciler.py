@@ -7,24 +7,25 @@ from typing import Any, ClassVar
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.pod_report import RUNNING, Report, awaits_volume, is_trouble, report
-from cdi_async.policy.refusals import Why
-from cdi_async.policy.worker_pod import PodPlan, settings_digest, worker_pod
 from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import Cache, Context, Controller, Index, Key, Requeue, Resource, Watch, owner
 from cdi_async.storage import claim_state
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import edited_request
 from cdi_async.storage.requests import REQUEST_KEYS, Request, count, has_failed, is_filled, is_true, pod_phase, requests
-from cdi_async.transfers import blocks, companions, gate, scratch
-from cdi_async.transfers.blocks import BlockedError
-from cdi_async.transfers.claim_updates import ClaimUpdateRefusedError, update_claim, warn
-from cdi_async.transfers.news import News, age, look_again
-from cdi_async.transfers.pods import WORKER_PODS, in_use_message, is_about_to_end, users_of
+from cdi_async.transfer import blockers, pod_resources, scheduling_gate, scratch
+from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.claim_updates import ClaimUpdateRefusedError, acceptable, of_outcome, of_pod, update_claim, warn
+from cdi_async.transfer.claim_users import WORKER_PODS, in_use_message, is_about_to_end, users_of
+from cdi_async.transfer.event_lookup import News, age, look_again
+from cdi_async.transfer.pod import PodPlan, worker_pod
+from cdi_async.transfer.pod_settings import settings_digest
+from cdi_async.transfer.pod_status import RUNNING, Report, awaits_volume, is_trouble, report
 
 _LONGEST_REPLACEMENT_PAUSE = 300
 _CHECK_UP = Requeue(300)
@@ -86,7 +87,7 @@ class Filler(ABC):
 
     async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
         """Whether to replace an unfinished pod: it is stuck or has yet to start, and a setting has changed."""
-        idle = seen.trouble or gate.is_gated(pod)
+        idle = seen.trouble or scheduling_gate.is_gated(pod)
         return idle and pod.annotations.get(names.POD_SETTINGS) != settings_digest(claim, config, self.settings)
 
     def leftovers(self, cache: Cache, claim: Key) -> list[Resource]:
@@ -176,16 +177,16 @@ class Filler(ABC):
         name, client = self.pod_name(claim), context.client
         notes: dict[str, str | None] = {self.pod_name_key: name, **await self._binding(context, claim)}
         if pod_phase(claim) == "Running" or is_true(claim.annotations.get(names.POD_READY)):
-            notes |= claim_state.of_pod(claim, "Pending", Report(Why()))
+            notes |= of_pod(claim, "Pending", Report(Why()))
         try:
-            if unseen := await blocks.own_or_absent(client, Pod, name, claim):
+            if unseen := await blockers.own_or_absent(client, Pod, name, claim):
                 if (unseen.labels.get(names.APP_LABEL), unseen.labels.get(names.ROLE_LABEL)) == (names.APP, self.role):
                     return Requeue(1)  # The cache is behind.
                 message = f"Pod {name} has lost the labels by which it is followed. Delete it, and another is made."
-                raise BlockedError(Why(blocks.STARTING, message))
+                raise BlockedError(Why(blockers.STARTING, message))
             await self._check(context, claim)
             if self.pod_name_key not in claim.annotations:
-                notes |= claim_state.of_pod(claim, "Pending", Report(Why()))
+                notes |= of_pod(claim, "Pending", Report(Why()))
             written = await self._annotate(context, claim, notes)
             # Nothing is made for a stale claim, so it is either written under guard or read live.
             live = written if written is not claim else await client.get(Claim, claim.key)
@@ -198,10 +199,10 @@ class Filler(ABC):
                 names.POD_SETTINGS: settings_digest(claim, config, self.settings),
                 names.POD_REPLACEMENTS: claim.annotations.get(names.POD_REPLACEMENTS, "0"),
             }
-            pod = await blocks.create(client, Pod, gate.gated(body))
+            pod = await blockers.create(client, Pod, scheduling_gate.gated(body))
             for secret in plan.secrets:
-                await companions.create_secret(client, pod, secret)
-            await gate.lift(client, pod, claim)
+                await pod_resources.create_secret(client, pod, secret)
+            await scheduling_gate.lift(client, pod, claim)
         except BlockedError as blocked:
             return await self._block(context, claim, blocked, notes)
         context.log.info("Started a worker", extra={"object": str(claim.key), "pod": name})
@@ -245,7 +246,7 @@ class Filler(ABC):
             seen = seen._replace(why=Why())
         # Only an outcome may make a claim count as filled.
         phase = "Running" if pod.finished else pod.status.phase
-        notes = {**claim_state.of_pod(claim, phase, seen), **await self._binding(context, claim)}
+        notes = {**of_pod(claim, phase, seen), **await self._binding(context, claim)}
         outdated = not pod.terminating and await self.is_outdated(context, claim, pod, seen, config)
         if not pod.terminating:
             if outdated and (seen.why != RUNNING or await self.drain(context, claim, pod)):
@@ -255,9 +256,9 @@ class Filler(ABC):
                 if pending and not scratch.owned(context.cache, claim):
                     await scratch.ensure(context, claim, self.role, config)
                 notes |= await self.maintain(context, claim, pod, config)
-                if gate.is_gated(pod):
+                if scheduling_gate.is_gated(pod):
                     await self._check(context, claim, pod)
-                    await gate.lift(context.client, pod, claim)
+                    await scheduling_gate.lift(context.client, pod, claim)
             except BlockedError as blocked:
                 return await self._block(context, claim, BlockedError(blocked.why), notes)
         news = claim_state.running_why(claim) != seen.why
@@ -272,7 +273,7 @@ class Filler(ABC):
         """The claim is written first and the pod deleted afterwards, so a crash in between loses nothing."""
         assert seen.outcome
         result, news = seen.outcome.result, claim_state.running_why(claim) != seen.why
-        notes = claim_state.of_outcome(claim, seen)
+        notes = of_outcome(claim, seen)
         replaced = count(pod.annotations.get(names.POD_REPLACEMENTS))
         pause = min(5 * 2 ** min(replaced, 10), _LONGEST_REPLACEMENT_PAUSE) if replaced else 0
         final = result in (Result.COMPLETE, Result.FATAL)
@@ -284,7 +285,7 @@ class Filler(ABC):
             notes[names.POD_REPLACEMENTS] = str(replaced + 1)
         labels = {key: value for key, value in seen.outcome.labels.items() if key not in claim.labels}
         notes |= dict.fromkeys(self.phase_keys, notes[names.POD_PHASE])
-        claim = await update_claim(context.client, claim, notes, claim_state.acceptable(labels))
+        claim = await update_claim(context.client, claim, notes, acceptable(labels))
         if news or final:
             self.announce(context, claim, seen)
         if final:

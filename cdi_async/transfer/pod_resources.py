@@ -7,12 +7,12 @@ by its pod, and the garbage collector removes it.
 from contextlib import suppress
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import ConfigMap, Pod, Secret
-from cdi_async.policy.refusals import Why
-from cdi_async.policy.worker_pod import companion_metadata
 from cdi_async.runtime import AlreadyExistsError, ApiError, Client, Json, Key, Resource
 from cdi_async.storage.config import Config
-from cdi_async.transfers import blocks
+from cdi_async.transfer import blockers
+from cdi_async.transfer.pod import companion_metadata
 
 Companion = type[Secret] | type[ConfigMap]
 
@@ -30,7 +30,7 @@ async def create_secret(client: Client, pod: Pod, body: Json) -> None:
     """Create a Secret that lives as long as the pod, unless it exists."""
     owners = [pod.as_owner() | {"blockOwnerDeletion": False}]
     with suppress(AlreadyExistsError):
-        await blocks.create(client, Secret, body | {"metadata": body["metadata"] | {"ownerReferences": owners}})
+        await blockers.create(client, Secret, body | {"metadata": body["metadata"] | {"ownerReferences": owners}})
 
 
 async def remove_config_map(client: Client, key: Key, owner_uid: str) -> None:
@@ -45,9 +45,9 @@ async def _replace_config_map(client: Client, body: Json, owner: Resource) -> No
     key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
     await remove_config_map(client, key, owner.metadata.uid)
     try:
-        await blocks.create(client, ConfigMap, body)
+        await blockers.create(client, ConfigMap, body)
     except AlreadyExistsError:
-        raise blocks.taken(ConfigMap, key) from None
+        raise blockers.taken(ConfigMap, key) from None
 
 
 async def copy_cluster_authorities(
@@ -62,7 +62,7 @@ async def copy_cluster_authorities(
             f"ConfigMap {proxy.trusted_ca_proxy}, named by importProxy.trustedCAProxy, does not exist in namespace "
             f"{install_namespace}. Create it, or remove that setting."
         )
-        raise blocks.BlockedError(Why(blocks.STARTING, message))
+        raise blockers.BlockedError(Why(blockers.STARTING, message))
     content = {"data": original.data, "binaryData": original.binary_data}
     await _replace_config_map(client, {"metadata": companion_metadata(name, owner, role), **content}, owner)
     return name

@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from cdi_async.api import names
+from cdi_async.api.conditions import Why
 from cdi_async.api.core import ContainerStatus, Event, Pod, Terminated
-from cdi_async.policy.refusals import Why
-from cdi_async.policy.worker_pod import SCRATCH_VOLUME
 from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.runtime import find_condition
+from cdi_async.transfer.pod import SCRATCH_VOLUME
 
 RUNNING = Why("Pod is running")
 NEEDS_SCRATCH = Why("Scratch space required", "scratch space required and none found")

@@ -1,0 +1,97 @@
+"""Writing a worker's state to its claim, and saying so when the API server will not have it."""
+
+import re
+from collections.abc import Mapping
+
+from cdi_async.api import names
+from cdi_async.api.conditions import Why
+from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.storage import Claim
+from cdi_async.protocol.outcomes import Result
+from cdi_async.runtime import ApiError, Client, Context, NotFoundError, ObjectMeta, metadata_patch
+from cdi_async.storage.claim_state import Notes, condition_notes, unbound
+from cdi_async.storage.requests import count
+from cdi_async.transfer.blockers import is_refusal
+from cdi_async.transfer.pod_status import RUNNING, Report
+
+
+class ClaimUpdateRefusedError(Exception):
+    def __init__(self, claim: Claim, error: ApiError) -> None:
+        remedy = "Shorten its annotations" if "Too long" in error.message else "Let the controller update it"
+        message = (
+            f"The state of the work cannot be recorded on PVC {claim.name}: {error.message.rstrip('. '):.700}. "
+            f"{remedy}, and the work goes on by itself."
+        )
+        super().__init__(message)
+        self.claim, self.why = claim, Why("ErrUpdatingClaim", message)
+
+
+async def update_claim(
+    client: Client, claim: Claim, annotations: Mapping[str, str | None], labels: Mapping[str, str] | None = None
+) -> Claim:
+    try:
+        return await client.patch(claim, metadata_patch(claim, annotations=annotations, labels=labels))
+    except ApiError as error:
+        if isinstance(error, NotFoundError) or not is_refusal(error):
+            raise
+        raise ClaimUpdateRefusedError(claim, error) from error
+
+
+def warn(context: Context, claim: Claim, why: Why) -> None:
+    """Record a Warning on the claim and its DataVolume, for what the DataVolume's conditions will not show."""
+    context.events.warning(claim, *why)
+    if (owner := claim.controller) and owner.kind == DataVolume.kind.name:
+        volume = DataVolume(metadata=ObjectMeta(namespace=claim.namespace, name=owner.name, uid=owner.uid))
+        context.events.warning(volume, *why)
+
+
+_PHASES = {
+    Result.COMPLETE: "Succeeded",
+    Result.RETRY: "Failed",
+    Result.FATAL: "Failed",
+    Result.NEEDS_SCRATCH: "Pending",
+    Result.DEADLINE: "",
+}
+_LABEL_PART = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = re.compile(rf"([a-z0-9]([a-z0-9-]{{0,61}}[a-z0-9])?\.){{0,3}}kubevirt\.io/{_LABEL_PART}", re.ASCII)
+_LABEL_VALUE = re.compile(f"({_LABEL_PART})?", re.ASCII)
+
+
+def of_pod(claim: Claim, phase: str, seen: Report) -> Notes:
+    return {
+        names.POD_PHASE: phase,
+        names.POD_READY: str(seen.ready).lower(),
+        names.POD_RESTARTS: str(max(seen.restarts, count(claim.annotations.get(names.POD_RESTARTS)))),
+        names.POD_SCHEDULABLE: "false" if seen.why.reason == "Unschedulable" else None,
+        **condition_notes(names.RUNNING_CONDITION, seen.why, holds=seen.why == RUNNING),
+    }
+
+
+def of_outcome(claim: Claim, seen: Report) -> Notes:
+    outcome = seen.outcome
+    assert outcome
+    notes = of_pod(claim, _PHASES[outcome.result], seen._replace(ready=False))
+    notes[names.UPLOAD_SERVER_RUN] = None
+    match outcome.result:
+        case Result.COMPLETE:
+            notes |= {**unbound(None), names.UPLOAD_LAST_FAILURE: None}
+            if outcome.preallocation_applied:
+                notes[names.PREALLOCATION_APPLIED] = "true"
+            if names.CLONE_REQUEST in claim.annotations:
+                notes |= {names.CLONE_OF: "true", **condition_notes(names.SOURCE_RUNNING_CONDITION, None)}
+        case Result.FATAL:
+            notes[names.FATAL_ERROR] = "true"
+        case Result.NEEDS_SCRATCH:
+            notes[names.REQUIRES_SCRATCH] = "true"
+            if outcome.scratch_bytes:
+                notes[names.SCRATCH_SIZE] = str(outcome.scratch_bytes)
+    return notes
+
+
+def acceptable(labels: Mapping[str, str]) -> dict[str, str]:
+    """Of the labels that an image asks for, the valid ones under `kubevirt.io` that are not CDI's own."""
+    return {
+        key: value
+        for key, value in labels.items()
+        if _LABEL_KEY.fullmatch(key) and _LABEL_VALUE.fullmatch(value) and not key.startswith(f"{names.GROUP}/")
+    }

@@ -1,0 +1,34 @@
+"""A digest of the settings that a worker pod was made with, to tell when it is outdated."""
+
+import hashlib
+
+import msgspec
+
+from cdi_async.api import names
+from cdi_async.api.storage import Claim
+from cdi_async.installation.settings import Settings
+from cdi_async.protocol import jobs
+from cdi_async.storage.config import Config
+from cdi_async.transfer import node_pull
+from cdi_async.transfer.pod import PodPlan, Program, spool_of, volume_of, worker_pod
+from cdi_async.transfer.source_access import access
+
+
+def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
+    """Changes with whatever a person might change to get a failing worker going.
+
+    It is the digest of a pod that uses every setting, built by the functions that build real ones. So an annotation
+    counts as soon as one of them reads it, and those that report a state never do.
+    """
+    notes = claim.annotations
+    origin, mounts, environment = access(notes, config, None)
+    scratch, spool = spool_of(claim, None)
+    job = jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch)
+    worker = Program(name="", command=(), job=job, mounts=(spool, *mounts), environment=environment)
+    plan = PodPlan(
+        role="", programs=(worker, node_pull.disk_server(notes)), node_selector=node_pull.node_selector(notes)
+    )
+    pod = worker_pod("", plan, claim, config, settings)
+    beside_the_pod = (notes.get(names.SCRATCH_SIZE), config.status.import_proxy)  # The scratch claim, and the CAs.
+    inputs = (pod["spec"], pod["metadata"]["annotations"], beside_the_pod)
+    return hashlib.sha256(msgspec.json.encode(inputs, order="deterministic")).hexdigest()[:16]

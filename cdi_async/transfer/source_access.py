@@ -1,0 +1,56 @@
+"""How a pod reaches an import's source: its job's origin, the Secrets and CAs that it mounts, and the proxy."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cdi_async.api import names
+from cdi_async.protocol import jobs
+from cdi_async.storage.config import Config
+from cdi_async.storage.import_source import WITHOUT_NETWORK, numbered, origin_kind
+from cdi_async.storage.requests import is_true
+from cdi_async.transfer.pod import Mount
+
+_GROUP_READABLE = 0o440
+
+
+class Access(NamedTuple):
+    """What a pod needs to reach a source."""
+
+    origin: jobs.Origin
+    mounts: list[Mount]
+    environment: dict[str, str]
+
+
+def access(notes: Mapping[str, str], config: Config, cluster_authorities: str | None) -> Access:
+    """`cluster_authorities` names the namespace's copy of the cluster's trusted CAs."""
+    kind, mounts = origin_kind(notes), list[Mount]()
+    if kind in WITHOUT_NETWORK:
+        return Access(jobs.Origin(kind=kind), mounts, {})
+
+    def mount(name: str, source: str, field: str, value: str) -> str:
+        mounts.append(Mount(name, f"/etc/cdi/{name}", {source: {field: value, "defaultMode": _GROUP_READABLE}}, True))
+        return mounts[-1].path
+
+    secret = notes.get(names.IMPORT_SECRET)
+    authorities = {"authorities": notes.get(names.IMPORT_CERT_CONFIG_MAP), "cluster-authorities": cluster_authorities}
+    origin = jobs.Origin(
+        kind=kind,
+        url=notes.get(names.IMPORT_ENDPOINT, ""),
+        checksum=notes.get(names.IMPORT_CHECKSUM, ""),
+        pin=notes.get(names.IMPORT_VALIDATOR, ""),
+        headers=tuple(numbered(notes, names.IMPORT_HEADERS)),
+        architecture=notes.get(names.REGISTRY_ARCHITECTURE, ""),
+        insecure=is_true(notes.get(names.IMPORT_INSECURE)),
+        insecure_registries=config.spec.insecure_registries if kind == "registry" else (),
+        secret_directory=mount("credentials", "secret", "secretName", secret) if secret else "",
+        header_directories=tuple(
+            mount(f"headers-{number}", "secret", "secretName", name)
+            for number, name in enumerate(numbered(notes, names.IMPORT_SECRET_HEADERS))
+        ),
+        authority_directories=tuple(mount(name, "configMap", "name", it) for name, it in authorities.items() if it),
+    )
+    proxy = config.status.import_proxy
+    settings = (
+        {"http_proxy": proxy.http_proxy, "https_proxy": proxy.https_proxy, "no_proxy": proxy.no_proxy} if proxy else {}
+    )
+    return Access(origin, mounts, {name: value for name, value in settings.items() if value})
