@@ -19,7 +19,7 @@ from cdi_async.api import names
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.clone_source import is_clone
+from cdi_async.clone.request import is_clone
 from cdi_async.protocol.outcomes import Progress
 from cdi_async.runtime import (
     Client,

@@ -4,7 +4,7 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.clone_source import is_driver_clone, restored_claim, source_of
+from cdi_async.clone.request import is_driver_clone, restored_claim, source_of
 from cdi_async.storage import import_source
 from cdi_async.storage.requests import REQUEST_KEYS, is_unfinished
 

@@ -5,7 +5,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
-from cdi_async.reconcilers import imports, upload
+from cdi_async.reconcilers.pvc import imports, upload
 from cdi_async.runtime import ApiError
 from tests.support.crashes import Fuse, install_fuses, mortal
 from tests.support.kube import annotations, idle

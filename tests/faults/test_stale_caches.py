@@ -8,7 +8,8 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.reconcilers import datavolume, imports
+from cdi_async.reconcilers import datavolume
+from cdi_async.reconcilers.pvc import imports
 from cdi_async.runtime import Lease, WatchTiming
 from tests.support.gateway import FAILED, gateway_to
 from tests.support.kube import LEASE, annotations, total

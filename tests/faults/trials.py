@@ -13,7 +13,8 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshotContent
-from cdi_async.reconcilers import clone, dataimportcron, datasource, datavolume, imports, upload
+from cdi_async.reconcilers import dataimportcron, datasource, datavolume
+from cdi_async.reconcilers.pvc import host_clone, imports, upload
 from tests.support.crashes import Fuse, mortal
 from tests.support.kube import condition
 from tests.support.stand_in import StandIn
@@ -79,7 +80,7 @@ async def crash_at_each_write(volumes, stand_in, kind):
         return trial
 
     def running():
-        return volumes.running(datavolume, imports, upload, clone, dataimportcron, datasource, drain=0)
+        return volumes.running(datavolume, imports, upload, host_clone, dataimportcron, datasource, drain=0)
 
     def judge(method, path, body):
         where = path.partition("/namespaces/")[2].partition("/")[0] or path.rpartition("/")[2]

@@ -10,11 +10,12 @@ from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.clone.authorization import may_clone
 from cdi_async.pki.certificates import key_pem, public_key_pem
-from cdi_async.policy.clone_access import may_clone
-from cdi_async.reconcilers import clone, datasource, datavolume, upload
+from cdi_async.reconcilers import datasource, datavolume
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.reconcilers.operator.webhooks import webhook_configurations
+from cdi_async.reconcilers.pvc import host_clone, upload
 from cdi_async.runtime import ApiError, Key, UserInfo, connect
 from tests.support.cluster_wide import kubeconfig_holding
 from tests.support.kube import Kube, annotations, unique
@@ -48,7 +49,7 @@ class Clones:
         self.port = None
 
     def running(self, *more, **options):
-        return self.volumes.running(datavolume, clone, upload, datasource, *more, **options)
+        return self.volumes.running(datavolume, host_clone, upload, datasource, *more, **options)
 
     async def install_signing_key(self):
         files = {"id_rsa": key_pem(signing_key()), "id_rsa.pub": public_key_pem(signing_key())}

@@ -19,8 +19,7 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.policy import clone_source
-from cdi_async.policy.clone_source import CloneSource
+from cdi_async.clone.request import CloneSource, copied_from, data_source_of, named_by, source_of
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError, find_condition
 from cdi_async.storage import import_source, object_names
@@ -100,7 +99,7 @@ class Walk:
         if not is_filled(claim):
             needs += await self._rejected_writes(claim, None)
             needs += await self._workers(claim, found)
-            if source := clone_source.copied_from(claim):
+            if source := copied_from(claim):
                 needs.append(await self.volume(source, trouble=_about(Part.CLONE_SOURCE, found)))
         filled = "filled" if is_filled(claim) else ""
         return link_to(
@@ -119,9 +118,9 @@ class Walk:
         needs: list[Link] = [link_to(Claim, volume.key, *states, trouble=of_the_claim, needs=workers)]
         if not done:
             said = _about(Part.CLONE_SOURCE, found)
-            if source := clone_source.source_of(volume):
+            if source := source_of(volume):
                 needs.insert(0, await self._clone_source(source, said))
-            elif reference := clone_source.data_source_of(volume):
+            elif reference := data_source_of(volume):
                 needs.insert(0, await self.data_source(reference))
         strategy = volume.annotations.get(names.CLONE_TYPE)
         return link_to(
@@ -162,7 +161,7 @@ class Walk:
             needs.append(await self._scratch(scratch, trouble=_about(Part.SCRATCH, found)))
         if not (worker := worker_of(claim)):
             return needs
-        if source := clone_source.copied_from(claim):
+        if source := copied_from(claim):
             sender = Key(source.namespace, object_names.clone_source_pod(claim.metadata.uid))
             needs.append(await self._pod(sender, trouble=_about(Part.SOURCE_POD, found)))
         pod, attempt, upload = Key(claim.namespace, worker[0]), None, Request.UPLOAD in asked and not source
@@ -242,7 +241,7 @@ class Walk:
         needs: list[Link] = []
         if source.data_source:
             needs.append(await self.data_source(source.data_source.key(key.namespace)))
-        elif named := clone_source.named_by(source, key.namespace):
+        elif named := named_by(source, key.namespace):
             needs.append(await self._clone_source(named))
         if cron := data_source.labels.get(names.CRON_LABEL):
             needs.append(await self.cron(Key(key.namespace, cron), optional=bool(needs)))
@@ -262,7 +261,7 @@ class Walk:
             pod = await self._pod(poller, trouble=error, needs=[origin])
             # Between polls there is no pod, and an error is the source's last answer.
             needs.append(replace(origin, trouble=error) if pod.state == _ABSENT else pod)
-        elif named := clone_source.named_by(source, key.namespace):
+        elif named := named_by(source, key.namespace):
             needs.append(await self._clone_source(named))
         fresh, last = find_condition(cron.status.conditions, "UpToDate"), cron.status.last_imported_pvc
         current = cron.status.current_imports[0].data_volume_name if cron.status.current_imports else ""

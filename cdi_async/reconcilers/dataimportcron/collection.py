@@ -9,15 +9,15 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.policy.clone_access import may_clone, service_account
-from cdi_async.policy.clone_source import CloneSource, named_by
+from cdi_async.clone import authorization
+from cdi_async.clone.authorization import may_clone, service_account
+from cdi_async.clone.request import CloneSource, named_by
 from cdi_async.reconcilers.dataimportcron.imports import Deletion, Import, Parts, is_import_name, owns
 from cdi_async.reconcilers.dataimportcron.usage import Usage, as_source
 from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource, UnreadableError
 from cdi_async.runtime.objects import R
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_users import users_of
-from cdi_async.transfers import permits
 
 RETRY_SECONDS = 30.0
 
@@ -164,7 +164,7 @@ class Collector:
         if not isinstance(user, DataVolume):
             return False
         try:
-            await permits.require(client, user, source, self.install_namespace)
+            await authorization.require(client, user, source, self.install_namespace)
         except BlockedError:
             return False
         return True

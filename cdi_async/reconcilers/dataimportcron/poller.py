@@ -9,8 +9,8 @@ from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.clone.authorization import denial, may_clone, service_account
 from cdi_async.installation.settings import Settings
-from cdi_async.policy import clone_access
 from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron import manifests, polls
 from cdi_async.reconcilers.dataimportcron.queue import ASK_AGAIN_SECONDS, PollQueue
@@ -39,9 +39,9 @@ async def authorize(client: Client, cron: DataImportCron) -> None:
     if not (claim := manifests.source_of(cron).pvc):
         return
     source = claim.key(cron.namespace)
-    user = clone_access.service_account(cron.namespace, cron.spec.service_account_name)
-    if not await clone_access.may_clone(client, user, source, cron.namespace):
-        message = f"{NOT_AUTHORIZED.message}: {clone_access.denial(user, source.namespace)}"
+    user = service_account(cron.namespace, cron.spec.service_account_name)
+    if not await may_clone(client, user, source, cron.namespace):
+        message = f"{NOT_AUTHORIZED.message}: {denial(user, source.namespace)}"
         raise blockers.BlockedError(NOT_AUTHORIZED._replace(message=message))
 
 

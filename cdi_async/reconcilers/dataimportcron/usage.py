@@ -8,7 +8,7 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.policy.clone_source import CloneSource, copied_from, data_source_of, named_by, source_of
+from cdi_async.clone.request import CloneSource, copied_from, data_source_of, named_by, source_of
 from cdi_async.reconcilers.dataimportcron.imports import (
     Deletion,
     Import,

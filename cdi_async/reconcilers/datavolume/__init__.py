@@ -8,7 +8,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, CSIDriver, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.installation.settings import Settings
-from cdi_async.reconcilers.datavolume.clones import waking
+from cdi_async.reconcilers.datavolume import watches
 from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.reconciler import Reconciler
 from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Watch, via
@@ -46,6 +46,6 @@ def controller(settings: Settings) -> Controller:
             Watch(CDI, _unsettled, on=lambda it: (it.spec, it.annotations)),
             Watch(PersistentVolume, _without_claim),
             Watch(CSIDriver, _unsettled),
-            *waking.WATCHES,
+            *watches.WATCHES,
         ),
     )

@@ -7,7 +7,7 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolumeStatus
 from cdi_async.api.storage import Claim
-from cdi_async.policy.clone_source import parse
+from cdi_async.clone.request import parse
 from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.reconcilers.datavolume.status import work_of

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
-from cdi_async.policy.clone_source import is_clone
+from cdi_async.clone.context import Clone
+from cdi_async.clone.request import is_clone
+from cdi_async.clone.source import verify_pin
 from cdi_async.reconcilers.datavolume import ownership
-from cdi_async.reconcilers.datavolume.clones import finding
-from cdi_async.reconcilers.datavolume.clones.steps import Clone
 from cdi_async.runtime import metadata_patch
 from cdi_async.storage.data_volume_request import corrections, edited_request, was_made_for
 from cdi_async.transfer.claim_users import by_mounted_claim
@@ -19,7 +19,7 @@ async def discard_if_wrongly_pinned(clone: Clone, claim: Claim) -> bool:
     """Delete an unfinished clone's claim, so that it starts over from what its DataSource names. Returns whether."""
     context, volume = clone.context, clone.volume
     begun = is_clone(volume) and was_made_for(volume, claim) and names.STATIC_VOLUMES not in claim.annotations
-    if not begun or claim.terminating or ownership.holds_data(volume, claim) or await finding.verify_pin(clone):
+    if not begun or claim.terminating or ownership.holds_data(volume, claim) or await verify_pin(clone):
         return False
     await context.client.verify_current(volume, unchanged=True)
     await context.client.delete(claim, if_unchanged=True)

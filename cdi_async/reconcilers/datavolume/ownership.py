@@ -6,7 +6,7 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.policy.clone_source import is_driver_clone
+from cdi_async.clone.request import is_driver_clone
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Json, metadata_patch
 from cdi_async.storage.config import Config

@@ -7,11 +7,12 @@ from cdi_async.api.conditions import Why
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
+from cdi_async.clone import csi
+from cdi_async.clone.context import TEMPORARIES, Clone
+from cdi_async.clone.request import is_clone, is_driver_clone
+from cdi_async.clone.target import order
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.clone_source import is_clone, is_driver_clone
 from cdi_async.reconcilers.datavolume import announcements, edits, growth, ordering, ownership, status
-from cdi_async.reconcilers.datavolume.clones import finishing, planning
-from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Cache, Context, Key, Requeue, find_condition
 from cdi_async.storage.config import Config
@@ -94,7 +95,7 @@ class Reconciler:
         elif reserved:
             asked, spec = reserved, ordering.reserved_claim_spec(volume, storage)
         else:
-            spec, asked, fallback = await planning.order(clone)
+            spec, asked, fallback = await order(clone)
         # Had it succeeded since, an empty claim would count as filled.
         await context.client.verify_current(clone.volume, unchanged=True)
         try:
@@ -127,14 +128,14 @@ class Reconciler:
             claim = await client.patch(claim, upkeep)
         volume = await client.patch(volume, ownership.volume_upkeep(volume, claim))
         not_grown = obstacle = None
-        if finishing.has_work(volume, claim):
+        if csi.has_work(volume, claim):
             clone.volume = volume
-            claim, obstacle = await finishing.advance(clone, claim)
+            claim, obstacle = await csi.advance(clone, claim)
             volume = clone.volume
         if growth.wants_more(volume, claim):
             claim, not_grown = await growth.grow(client, volume, claim, storage)
         unbound = claim.status.phase != "Lost" and not claim.bound and volume.status.phase != "Succeeded"
-        growing = claim.bound and is_driver_clone(claim) and finishing.has_work(volume, claim)
+        growing = claim.bound and is_driver_clone(claim) and csi.has_work(volume, claim)
         event = await self._news.about(claim, client, now) if unbound or growing else None
         if growing and event and event.type == "Warning":
             obstacle = obstacle or Why(event.reason, event.message)
@@ -167,7 +168,7 @@ def _is_cloning(volume: DataVolume | None, claim: Claim | None) -> bool:
         return False
     if not claim:
         return names.PRE_POPULATED not in volume.annotations
-    return volume.controls(claim) and finishing.has_work(volume, claim)
+    return volume.controls(claim) and csi.has_work(volume, claim)
 
 
 async def _report(

@@ -9,7 +9,7 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Why, set_condition
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, StorageClass
-from cdi_async.policy.clone_source import is_driver_clone
+from cdi_async.clone.request import is_driver_clone
 from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.reconcilers.datavolume.ordering import UNSUPPORTED

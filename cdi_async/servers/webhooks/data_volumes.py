@@ -16,9 +16,9 @@ from cdi_async.api import names
 from cdi_async.api.core import Namespace
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.clone.authorization import REQUESTER, denial, may_clone, named_by_data_source, service_account
+from cdi_async.clone.request import CloneSource, data_source_of, named_by
 from cdi_async.pki import tokens
-from cdi_async.policy.clone_access import REQUESTER, denial, may_clone, named_by_data_source, service_account
-from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by
 from cdi_async.runtime import AdmissionRequest, Client, Key, Verdict, find_condition
 from cdi_async.servers.webhooks.context import Context
 

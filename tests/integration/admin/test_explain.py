@@ -16,7 +16,8 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
-from cdi_async.reconcilers import dataimportcron, datasource, datavolume, imports, upload
+from cdi_async.reconcilers import dataimportcron, datasource, datavolume
+from cdi_async.reconcilers.pvc import imports, upload
 from cdi_async.runtime import Key, connect
 from cdi_async.transfer import worker_log
 from tests.support.program import CDI_ASYNC, run, started

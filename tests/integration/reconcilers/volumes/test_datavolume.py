@@ -4,7 +4,8 @@ from cdi_async.api import names
 from cdi_async.api.core import Event, Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume, StorageClass
-from cdi_async.reconcilers import datavolume, imports
+from cdi_async.reconcilers import datavolume
+from cdi_async.reconcilers.pvc import imports
 from tests.support.kube import annotations, condition, idle, unique
 from tests.support.volumes import HTTP, QUOTA, job_of, size, uid
 

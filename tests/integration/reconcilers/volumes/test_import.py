@@ -5,7 +5,8 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import ConfigMap, Event, Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.reconcilers import datavolume, imports, progress
+from cdi_async.reconcilers import datavolume
+from cdi_async.reconcilers.pvc import imports, progress
 from cdi_async.runtime import Client
 from tests.support.kube import annotations, condition, idle
 from tests.support.volumes import QUOTA, job_of, uid

@@ -9,7 +9,8 @@ from cdi_async.api import names
 from cdi_async.api.core import Event, Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.reconcilers import datavolume, imports, upload
+from cdi_async.reconcilers import datavolume
+from cdi_async.reconcilers.pvc import imports, upload
 from cdi_async.runtime import Context, Key
 from tests.support.kube import condition, idle
 from tests.support.volumes import HTTP, uid

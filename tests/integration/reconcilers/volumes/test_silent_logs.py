@@ -2,7 +2,8 @@
 
 import asyncio
 
-from cdi_async.reconcilers import datavolume, imports, progress
+from cdi_async.reconcilers import datavolume
+from cdi_async.reconcilers.pvc import imports, progress
 from cdi_async.runtime import Client
 from tests.support.waiting import eventually
 

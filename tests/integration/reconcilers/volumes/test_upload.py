@@ -9,7 +9,8 @@ from cdi_async.api.cdi import CDI
 from cdi_async.api.core import ConfigMap, Event, Pod, Secret, Service
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.reconcilers import datavolume, upload
+from cdi_async.reconcilers import datavolume
+from cdi_async.reconcilers.pvc import upload
 from cdi_async.runtime import Client
 from tests.support.kube import annotations, idle
 from tests.support.volumes import job_of, size, uid

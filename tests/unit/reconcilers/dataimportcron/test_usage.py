@@ -4,7 +4,7 @@ from cdi_async.api import names
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.policy.clone_source import CloneSource
+from cdi_async.clone.request import CloneSource
 from cdi_async.reconcilers.dataimportcron.imports import Placement
 from cdi_async.reconcilers.dataimportcron.usage import Usage, as_source, surplus
 from cdi_async.runtime import Key

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from cdi_async.api import names
 from cdi_async.api.conditions import Why
 from cdi_async.api.storage import Claim
-from cdi_async.policy.clone_source import copied_from
+from cdi_async.clone.request import copied_from
 from cdi_async.runtime import Cache, Index, Key
 from cdi_async.storage.claim_state import condition_of, running_why, waits_for_binding
 from cdi_async.storage.config import Config

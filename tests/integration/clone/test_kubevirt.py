@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.clone.authorization import REQUESTER, service_account
 from cdi_async.pki import tokens
-from cdi_async.policy.clone_access import REQUESTER, service_account
 from tests.support.clones import pvc, storage
 from tests.support.kube import annotations
 from tests.support.uploads import signing_key

@@ -7,8 +7,10 @@ from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
+from cdi_async.clone import authorization
+from cdi_async.clone.request import CloneSource
+from cdi_async.clone.temporary_objects import Temporaries
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.clone_source import CloneSource
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Context, Json, metadata_patch
 from cdi_async.runtime.objects import R
@@ -16,8 +18,6 @@ from cdi_async.storage.rendering import Storage
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.event_lookup import News
 from cdi_async.transfer.pod_status import Report
-from cdi_async.transfers import permits
-from cdi_async.transfers.temporaries import Temporaries
 
 SCHEDULED = "CloneScheduled"
 SOURCE_UID = names.CLONE_SOURCE_LABEL  # As an annotation: the object that a driver is to make this one from.
@@ -55,8 +55,8 @@ class Clone:
         patch = metadata_patch(self.volume, annotations=annotations, labels=labels)
         self.volume = await self.context.client.patch(self.volume, patch)
 
-    async def require(self, source: CloneSource) -> permits.Permit | None:
-        return await permits.require(self.context.client, self.volume, source, self.settings.namespace)
+    async def require(self, source: CloneSource) -> authorization.Permit | None:
+        return await authorization.require(self.context.client, self.volume, source, self.settings.namespace)
 
     async def ensure(self, kind: type[R], body: Json, phase: str = SCHEDULED) -> R:
         """A temporary object, made if it is missing."""

@@ -8,8 +8,8 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.policy.clone_source import data_source_of, source_of
-from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES
+from cdi_async.clone.context import TEMPORARIES
+from cdi_async.clone.request import data_source_of, source_of
 from cdi_async.runtime import Cache, Index, Key, Source, Watch, via
 from cdi_async.transfer.claim_users import OURS, WORKER_PODS, claims_of
 

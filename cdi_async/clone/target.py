@@ -7,26 +7,26 @@ from msgspec.structs import replace
 from cdi_async.api import names, quantity
 from cdi_async.api.conditions import Why
 from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.policy import clone_plan
-from cdi_async.policy.clone_plan import Choice, Original, Strategy, Target
-from cdi_async.policy.clone_source import restored_claim
+from cdi_async.clone import size_detection, snapshots
+from cdi_async.clone.context import SOURCE_UID, TEMPORARIES, Clone, UnderwayError, temporary_name, unfit, waiting
+from cdi_async.clone.request import restored_claim
+from cdi_async.clone.source import check_content_type, driver_of, find, ready_content, require_readable
+from cdi_async.clone.strategy import (
+    Choice,
+    Original,
+    Strategy,
+    Target,
+    choose,
+    must_measure,
+    room_needed,
+    size_if_omitted,
+)
 from cdi_async.protocol import sizes
 from cdi_async.reconcilers.datavolume import ordering
-from cdi_async.reconcilers.datavolume.clones import finding, measuring, snapshots
-from cdi_async.reconcilers.datavolume.clones.steps import (
-    SOURCE_UID,
-    TEMPORARIES,
-    Clone,
-    UnderwayError,
-    temporary_name,
-    unfit,
-    waiting,
-)
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Key
 from cdi_async.storage.rendering import claim_size, default_class, with_modes, with_size
 from cdi_async.transfer.blockers import BlockedError
-from cdi_async.transfers import clone_sources
 
 
 class Order(NamedTuple):
@@ -49,17 +49,17 @@ async def order(clone: Clone) -> Order:
 
 
 async def _order(clone: Clone) -> Order:
-    source = await finding.find(clone)
-    finding.check_content_type(clone, source)
+    source = await find(clone)
+    check_content_type(clone, source)
     content = None
     if isinstance(source, Claim):
         # Once its snapshot is ready, a source is free to be used.
         taken = clone.context.cache.get(VolumeSnapshot, Key(source.namespace, temporary_name(clone.volume)))
         if not (taken and taken.status.ready_to_use and not taken.terminating):
-            await clone_sources.require_readable(clone.context, source)
-        original = Original.of_claim(source, await finding.driver_of(clone, source))
+            await require_readable(clone.context, source)
+        original = Original.of_claim(source, await driver_of(clone, source))
     else:
-        content = await finding.ready_content(clone, source)
+        content = await ready_content(clone, source)
         original = Original.of_snapshot(source, content)
     spec = _spec(clone)
     if not (spec.requested_bytes or original.capacity):
@@ -67,7 +67,7 @@ async def _order(clone: Clone) -> Order:
     if clone.volume.spec.content_type == "archive" and original.block not in (None, spec.block):
         raise unfit("An archive cannot change its volume mode. Create the DataVolume anew with the source's.")
 
-    choice = clone_plan.choose(original, _target(clone, spec), clone.storage)
+    choice = choose(original, _target(clone, spec), clone.storage)
     reason = choice.why_not_faster
     recorded = {names.CLONE_TYPE: choice.strategy.value, names.CLONE_FALLBACK_REASON: reason and reason.message}
     await clone.note(recorded)
@@ -107,11 +107,11 @@ def _target(clone: Clone, spec: ClaimSpec) -> Target:
 async def _by_copy(clone: Clone, source: Claim | VolumeSnapshot, original: Original, spec: ClaimSpec) -> Order:
     disk, storage = 0, clone.storage
     has_disk = clone.volume.spec.content_type != "archive"
-    if isinstance(source, Claim) and has_disk and clone_plan.must_measure(original, spec):
-        disk = await measuring.disk_bytes(clone, source)
+    if isinstance(source, Claim) and has_disk and must_measure(original, spec):
+        disk = await size_detection.disk_bytes(clone, source)
     if not spec.requested_bytes:
-        spec = with_size(spec, clone_plan.size_if_omitted(original, disk, spec, storage))
-    elif spec.requested_bytes < (needed := clone_plan.room_needed(original, disk, spec)):
+        spec = with_size(spec, size_if_omitted(original, disk, spec, storage))
+    elif spec.requested_bytes < (needed := room_needed(original, disk, spec)):
         enough = claim_size(needed, spec, storage) if clone.volume.spec.pvc else needed
         raise unfit(
             f"target resources requests storage size is smaller than the source, whose disk has {needed} bytes. "

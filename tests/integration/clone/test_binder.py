@@ -3,11 +3,11 @@
 import pytest
 
 from cdi_async.api.storage import Claim, PersistentVolume, StorageClass
+from cdi_async.clone.source import require_provisioned
 from cdi_async.runtime import Key
 from cdi_async.sandbox.daemon import Daemon
 from cdi_async.sandbox.programs import program
 from cdi_async.transfer.blockers import BlockedError
-from cdi_async.transfers.clone_sources import require_provisioned
 from tests.support.kube import annotations
 from tests.support.volumes import uid
 

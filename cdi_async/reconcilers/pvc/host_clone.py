@@ -1,33 +1,34 @@
 """One pass over a claim that asks for a copy."""
 
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.clone import authorization, concurrency
+from cdi_async.clone.request import CloneSource, copied_from, restored_claim, source_of
+from cdi_async.clone.source import NOT_READY, missing, require_readable, require_undisturbed
+from cdi_async.clone.source_pod import SENDERS, client_name, key_of, manifest, run_of, secret_manifest, server_name
 from cdi_async.installation.settings import Settings
-from cdi_async.policy.clone_source import CloneSource, copied_from, restored_claim, source_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
-from cdi_async.reconcilers.clone import sender, turns
-from cdi_async.reconcilers.clone.sender import SENDERS
-from cdi_async.runtime import Context, Key, Requeue
+from cdi_async.runtime import Cache, Context, Controller, Key, Requeue, Watch, via
 from cdi_async.storage import claim_state
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import edited_request
-from cdi_async.storage.requests import Request, count, has_failed, is_archive, is_unfinished, requests
+from cdi_async.storage.requests import Request, count, has_failed, is_archive, is_filled, is_unfinished, requests
 from cdi_async.transfer import pod_resources, upload_server
 from cdi_async.transfer.blockers import BlockedError
-from cdi_async.transfer.claim_users import claims_of
+from cdi_async.transfer.claim_users import WORKER_PODS, claims_of
 from cdi_async.transfer.event_lookup import age, look_again
 from cdi_async.transfer.pod import PodPlan, volume_of
 from cdi_async.transfer.pod_status import QUEUED, RUNNING, Report, is_trouble, report
 from cdi_async.transfer.upload_server import Receiver
-from cdi_async.transfers import clone_sources, permits
 
 if TYPE_CHECKING:
     from cdi_async.pki.certificates import Identity
@@ -67,14 +68,14 @@ class CloneFiller(Receiver):
         claim = await SENDERS.tidy(context, key, in_progress=bool(server)) or claim
         if not server or server.terminating or not claim.controls(server):
             self._starved.discard(key)
-        elif turns.must_give_way(context.cache, claim, self._starved):
+        elif concurrency.must_give_way(context.cache, claim, self._starved):
             self._starved.discard(key)
             self._giving_way[key] = time.monotonic() + GIVING_WAY_SECONDS
             await context.client.delete(server)
         if (left := self._giving_way.get(key, 0) - time.monotonic()) > 0:
             await self._stand_by(context, claim, _GIVING_WAY)
             return Requeue(left)
-        if not server and source and (why := turns.queued(context.cache, claim, source, config)):
+        if not server and source and (why := concurrency.queued(context.cache, claim, source, config)):
             await self._stand_by(context, claim, why)
             return look_again(claim, context.now())
         result = await super().reconcile(context, key)
@@ -86,19 +87,19 @@ class CloneFiller(Receiver):
         await self._annotate(context, claim, notes)
 
     async def check(self, context: Context, claim: Claim) -> None:
-        await clone_sources.require_readable(context, await self._source(context, claim))
+        await require_readable(context, await self._source(context, claim))
 
     async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
         secret, deadline = await self.new_secret(context, claim, config)
         job = jobs.UploadJob(
-            volume=volume_of(claim, config), client_name=sender.client_name(claim), deadline=deadline, clone=True
+            volume=volume_of(claim, config), client_name=client_name(claim), deadline=deadline, clone=True
         )
         return upload_server.pod_plan(claim, job, secret)
 
     def identity(self, claim: Claim) -> "Identity":
         from cdi_async.pki.certificates import Identity
 
-        name = sender.server_name(claim)
+        name = server_name(claim)
         return Identity(name, (name,))
 
     def announce(self, context: Context, claim: Claim, seen: Report) -> None:
@@ -117,7 +118,7 @@ class CloneFiller(Receiver):
             why, more = await self._send(context, claim, pod, config)
         except BlockedError as blocked:
             why, more = blocked.why, {}
-        if turns.lacks_room(why):
+        if concurrency.lacks_room(why):
             self._starved.add(claim.key)
         else:
             self._starved.discard(claim.key)
@@ -138,8 +139,8 @@ class CloneFiller(Receiver):
         if not (source := context.cache.get(Claim, key)):
             if volume and key == restored_claim(volume, key):
                 message = f"The source snapshot is yet to be restored to PVC {key}. The copy starts by itself then."
-                raise BlockedError(Why(clone_sources.NOT_READY, message))
-            raise BlockedError(clone_sources.missing(CloneSource(key)))
+                raise BlockedError(Why(NOT_READY, message))
+            raise BlockedError(missing(CloneSource(key)))
         if is_archive(source) != is_archive(claim) or (is_archive(claim) and source.spec.block != claim.spec.block):
             message = "An archive can only be cloned to an archive of the same volume mode, and a disk to a disk."
             raise BlockedError(Why("CloneValidationFailed", message))
@@ -157,26 +158,26 @@ class CloneFiller(Receiver):
                 f"Only a DataVolume can clone from another namespace, and none of the name {claim.name} asks for "
                 f"{key}. Create one in place of this claim."
             )
-            raise BlockedError(Why(permits.NOT_AUTHORIZED, message))
-        await permits.require(context.client, volume, source, self.settings.namespace)
+            raise BlockedError(Why(authorization.NOT_AUTHORIZED, message))
+        await authorization.require(context.client, volume, source, self.settings.namespace)
 
     async def _send(self, context: Context, claim: Claim, server: Pod, config: Config) -> tuple[Why, dict[str, str]]:
         """Keep a source pod going. Returns how it is, and other annotations for the claim."""
         named = copied_from(claim)
-        pod = context.cache.get(Pod, sender.key_of(claim, named)) if named else None
+        pod = context.cache.get(Pod, key_of(claim, named)) if named else None
         if not pod:
             source = await self._source(context, claim)
-            await clone_sources.require_readable(context, source)
+            await require_readable(context, source)
             # The Secret belongs to the pod and so comes second, but should be there when the kubelet looks.
             files = await self._credentials(context, claim, config)
             volume = context.cache.get(DataVolume, claim.key)
             priority_class = volume.spec.priority_class_name if volume else ""
-            body = sender.manifest(claim, source, server, config, self.settings, priority_class)
+            body = manifest(claim, source, server, config, self.settings, priority_class)
             _, pod = await SENDERS.ensure(context, Pod, body, claim)
-            await pod_resources.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
+            await pod_resources.create_secret(context.client, pod, secret_manifest(pod, claim, files))
             return Why(), {}
         reads_another = any(key != named for key in claims_of(pod))
-        if pod.terminating or reads_another or pod.annotations.get(names.CLONE_RECEIVER) != sender.run_of(server):
+        if pod.terminating or reads_another or pod.annotations.get(names.CLONE_RECEIVER) != run_of(server):
             await SENDERS.remove(context, pod)
             return Why(), {}
         pending = pod.status.phase == "Pending"
@@ -196,13 +197,13 @@ class CloneFiller(Receiver):
         await self._stop_if_disturbed(context, pod)
         if pending and (secret_was_late or not await pod_resources.exists(context.client, Secret, pod.key)):
             files = await self._credentials(context, claim, config)
-            await pod_resources.create_secret(context.client, pod, sender.secret_manifest(pod, claim, files))
+            await pod_resources.create_secret(context.client, pod, secret_manifest(pod, claim, files))
         return why, {}
 
     async def _stop_if_disturbed(self, context: Context, pod: Pod) -> None:
         try:
             for source in filter(None, (context.cache.get(Claim, key) for key in claims_of(pod))):
-                await clone_sources.require_undisturbed(context, source)
+                await require_undisturbed(context, source)
         except BlockedError:
             await SENDERS.remove(context, pod)  # What it reads from now on would not match what it has read.
             raise
@@ -211,5 +212,19 @@ class CloneFiller(Receiver):
         from cdi_async.pki.certificates import Identity
 
         servers, clients, lifetimes = await self.authorities(context, config)
-        leaf = clients.issue_for_pod(Identity(sender.client_name(claim)), lifetimes.client, context.now())
+        leaf = clients.issue_for_pod(Identity(client_name(claim)), lifetimes.client, context.now())
         return leaf.files() | {"ca.crt": servers.bundle_pem.encode()}
+
+
+def _same_source(cache: Cache, claim: Claim) -> Iterable[Key]:
+    return [key for source in concurrency.by_source.keys(claim) for key in cache.lookup(concurrency.by_source, source)]
+
+
+def controller(settings: Settings) -> Controller:
+    watches: tuple[Watch[Any], ...] = (
+        Watch(WORKER_PODS, SENDERS.wakes),
+        Watch(Claim, via(concurrency.by_source), on=lambda it: (it.status.phase, is_filled(it), has_failed(it))),
+        Watch(Claim, _same_source, on=is_filled),
+        Watch(DataVolume, via(concurrency.by_source), on=lambda it: it.status.phase),
+    )
+    return replace(CloneFiller(settings).controller("clone", *watches), when=concerns)

@@ -8,9 +8,8 @@ from cdi_async.api.cdi import CDI, CDISpec
 from cdi_async.api.common import LabelSelector, Resources
 from cdi_async.api.storage import ClaimSpec, PersistentVolume, StorageClass, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.api.storageprofile import StorageProfile, StorageProfileStatus
-from cdi_async.policy import clone_plan
-from cdi_async.policy.clone_plan import Original, Target
-from cdi_async.policy.clone_source import CloneSource, parse
+from cdi_async.clone.request import CloneSource, parse
+from cdi_async.clone.strategy import Original, Target, choose, size_if_omitted
 from cdi_async.runtime import Key, ObjectMeta
 from cdi_async.storage.config import Config
 from cdi_async.storage.rendering import Storage
@@ -80,7 +79,7 @@ CHOICES = {
 
 @pytest.mark.parametrize(("original", "target", "offered", "expected"), CHOICES.values(), ids=CHOICES)
 def test_the_fastest_strategy_that_works_is_chosen(original, target, offered, expected):
-    choice = clone_plan.choose(original, Target(**{"key": Key("a", "disk"), "spec": spec(), **target}), offered)
+    choice = choose(original, Target(**{"key": Key("a", "disk"), "spec": spec(), **target}), offered)
     strategy, _, reason = expected.partition(" ")
     assert (choice.strategy, choice.why_not_faster.reason if choice.why_not_faster else "") == (strategy, reason)
     assert choice.fell_back == (reason not in ("", "CopyConfigured"))
@@ -97,7 +96,7 @@ SIZES = {
 
 @pytest.mark.parametrize(("original", "disk", "mode", "expected"), SIZES.values(), ids=SIZES)
 def test_an_omitted_size_fits_the_disk(original, disk, mode, expected):
-    assert clone_plan.size_if_omitted(original, disk, spec(mode=mode), storage()) == expected
+    assert size_if_omitted(original, disk, spec(mode=mode), storage()) == expected
 
 
 @pytest.mark.parametrize(("advised", "expected"), [("1Gi", GIB), ("much", 0)])

@@ -11,13 +11,13 @@ from cdi_async.api.storage import (
     VolumeSnapshotClass,
     VolumeSnapshotContent,
 )
-from cdi_async.policy.clone_plan import Original, existing_volume
-from cdi_async.policy.clone_source import restored_claim
-from cdi_async.reconcilers.datavolume.clones.finding import content_of
-from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, Clone, UnderwayError, temporary_name, unfit
+from cdi_async.clone import temporary_objects
+from cdi_async.clone.context import SOURCE_UID, Clone, UnderwayError, temporary_name, unfit
+from cdi_async.clone.request import restored_claim
+from cdi_async.clone.source import content_of
+from cdi_async.clone.strategy import Original, existing_volume
 from cdi_async.runtime import Key
 from cdi_async.storage.rendering import Storage, with_size
-from cdi_async.transfers import temporaries
 
 TAKING = "SnapshotForSmartCloneInProgress"
 RESTORING = "CloneFromSnapshotSourceInProgress"
@@ -40,7 +40,7 @@ async def _ready(clone: Clone, snapshot: VolumeSnapshot, phase: str, message: st
 
 
 async def take(clone: Clone, source: Claim, snapshot_class: str) -> tuple[VolumeSnapshot, VolumeSnapshotContent]:
-    metadata = temporaries.metadata(Key(source.namespace, temporary_name(clone.volume)), clone.volume)
+    metadata = temporary_objects.metadata(Key(source.namespace, temporary_name(clone.volume)), clone.volume)
     metadata["annotations"][SOURCE_UID] = source.metadata.uid
     spec = {"source": {"persistentVolumeClaimName": source.name}, "volumeSnapshotClassName": snapshot_class}
     snapshot = await clone.ensure(VolumeSnapshot, {"metadata": metadata, "spec": spec}, TAKING)
@@ -75,11 +75,11 @@ async def bring_home(
         "volumeSnapshotClassName": class_name,
         "volumeSnapshotRef": {"namespace": volume.namespace, "name": name},
     }
-    metadata = temporaries.metadata(Key("", name), volume)
+    metadata = temporary_objects.metadata(Key("", name), volume)
     metadata["annotations"] |= _MAY_GO
     body = {"metadata": metadata, "spec": {key: value for key, value in spec.items() if value}}
     mirrored = await clone.ensure(VolumeSnapshotContent, body, phase)
-    metadata = temporaries.metadata(Key(volume.namespace, name), volume)
+    metadata = temporary_objects.metadata(Key(volume.namespace, name), volume)
     body = {"metadata": metadata, "spec": {"source": {"volumeSnapshotContentName": name}}}
     mirror = await clone.ensure(VolumeSnapshot, body, phase)
     moved = mirrored.spec.source.snapshot_handle != content.status.snapshot_handle
@@ -113,7 +113,7 @@ async def restore_for_copy(clone: Clone, snapshot: VolumeSnapshot, original: Ori
             f"A claim that restores the source snapshot would be bound to PersistentVolume {existing}, and stay "
             "without the data. Remove that volume, or reserve it with a claimRef."
         )
-    metadata = temporaries.metadata(key, clone.volume)
+    metadata = temporary_objects.metadata(key, clone.volume)
     metadata["annotations"][names.CONTENT_TYPE] = clone.volume.spec.content_type or "kubevirt"
     metadata["labels"]["velero.io/exclude-from-backup"] = "true"
     await clone.ensure(Claim, {"metadata": metadata, "spec": spec})

@@ -4,13 +4,14 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
+from cdi_async.clone import temporary_objects
+from cdi_async.clone.context import SCHEDULED, TEMPORARIES, Clone, UnderwayError
+from cdi_async.clone.source_pod import reader_plan, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
-from cdi_async.reconcilers.datavolume.clones.steps import SCHEDULED, TEMPORARIES, Clone, UnderwayError
 from cdi_async.runtime import Key
 from cdi_async.storage.requests import count
 from cdi_async.transfer.event_lookup import age
-from cdi_async.transfers import clone_sources, temporaries
 
 _RETRY_SECONDS = 30
 
@@ -25,9 +26,11 @@ async def disk_bytes(clone: Clone, source: Claim) -> int:
         if (done := context.cache.get(Pod, key)) and done.labels.get(names.OWNER_UID_LABEL) == volume.metadata.uid:
             await TEMPORARIES.remove(context, done)
         return count(size)
-    job = jobs.MeasureJob(volume=clone_sources.volume_of(source))
-    plan = clone_sources.reader_plan(source, "measure", job, clone.storage.config)
-    body = temporaries.pod(key, plan, volume, clone.storage.config, clone.settings, volume.spec.priority_class_name)
+    job = jobs.MeasureJob(volume=volume_of(source))
+    plan = reader_plan(source, "measure", job, clone.storage.config)
+    body = temporary_objects.pod(
+        key, plan, volume, clone.storage.config, clone.settings, volume.spec.priority_class_name
+    )
     pod = await clone.ensure(Pod, body)
     seen = await clone.report(pod)
     if seen.outcome and seen.outcome.result is Result.COMPLETE:

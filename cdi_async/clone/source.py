@@ -1,14 +1,78 @@
-"""Finds a clone's source, and holds the DataVolume until it may be read and is fit to be."""
+"""A claim as the source of a clone: whether it can be read now, and the pod that reads it."""
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Why
 from cdi_async.api.datasource import DataSource
+from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.policy.clone_source import CloneSource, data_source_of, named_by, source_of
-from cdi_async.reconcilers.datavolume.clones.steps import TEMPORARIES, Clone, unfit, waiting
-from cdi_async.runtime import Key, Resource, find_condition
+from cdi_async.clone import authorization
+from cdi_async.clone.context import TEMPORARIES, Clone, unfit, waiting
+from cdi_async.clone.request import CloneSource, data_source_of, named_by, source_of
+from cdi_async.runtime import Client, Context, Key, Resource, find_condition
+from cdi_async.storage.requests import has_failed, is_unfinished
 from cdi_async.transfer.blockers import BlockedError
-from cdi_async.transfers import clone_sources, permits
+from cdi_async.transfer.claim_users import in_use_message, may_write, users_of
+
+NOT_READY = "CloneSourceNotReady"
+
+_PROVISIONER_WAS_ASKED = {"volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"}
+_CHOSEN_BY_THE_BINDER = "pv.kubernetes.io/bound-by-controller"
+
+
+def missing(source: CloneSource) -> Why:
+    message = f"The source {source.kind} {source.key.name} doesn't exist in namespace {source.key.namespace}."
+    return Why("CloneWithoutSource", f"{message} Create it, and the clone starts by itself.")
+
+
+def _unready(context: Context, source: Claim) -> str:
+    volume = context.cache.get(DataVolume, source.key)
+    if source.terminating:
+        return "it is being deleted"
+    if names.TEMPORARY_FOR in source.annotations:  # A restored snapshot, which may wait for the pod that reads it.
+        return ""
+    if source.controller and source.controller.kind == DataVolume.kind.name:
+        phase = volume.status.phase if volume and volume.controls(source) else ""
+        if phase != "Succeeded":
+            return f"its DataVolume is in phase {phase or 'Pending'}"
+    elif is_unfinished(source):
+        return "it is still being filled"
+    return "" if source.bound else "it is not bound"
+
+
+async def require_readable(context: Context, source: Claim) -> None:
+    """Raises `BlockedError` unless it is whole and nothing writes to it. DataVolumes and WORKER_PODS must be cached."""
+    if (has_failed(source) or source.status.phase == "Lost") and not source.terminating:
+        cause = "filling it has failed for good" if has_failed(source) else "its volume is lost"
+        remedy = "Create the source anew, and the clone starts by itself."
+        raise BlockedError(Why(NOT_READY, f"The source pvc {source.key} cannot be cloned: {cause}. {remedy}"))
+    if cause := _unready(context, source):
+        message = f"The source pvc {source.key} is not ready: {cause}. The clone starts by itself when it is."
+        raise BlockedError(Why(NOT_READY, message))
+    await require_undisturbed(context, source)
+
+
+async def require_provisioned(client: Client, claim: Claim) -> None:
+    """For a bound claim with a `dataSource`, which is ignored if Kubernetes finds it a volume that exists."""
+    volume = await client.get(PersistentVolume, Key("", claim.spec.volume_name))
+    if (
+        not (volume and _PROVISIONER_WAS_ASKED & claim.annotations.keys())
+        or _CHOSEN_BY_THE_BINDER in volume.annotations
+    ):
+        remedy = "It is made anew once it has gone." if claim.terminating else "Delete that PVC, and it is made anew."
+        message = (
+            f"PVC {claim.key} was bound to PersistentVolume {claim.spec.volume_name}, which existed already and does "
+            f"not hold the source's data. {remedy}"
+        )
+        raise BlockedError(Why("ErrVolumeNotCloned", message))
+
+
+async def require_undisturbed(context: Context, source: Claim) -> None:
+    """What must hold for as long as it is read: nothing writes to it, and a restored snapshot has its data."""
+    if source.bound and names.TEMPORARY_FOR in source.annotations:
+        await require_provisioned(context.client, source)
+    for pod in await users_of(context, source):
+        if may_write(pod, source):
+            raise BlockedError(Why("CloneSourceInUse", in_use_message(pod, source)))
 
 
 def _cached(clone: Clone, source: CloneSource) -> Claim | VolumeSnapshot | None:
@@ -23,12 +87,12 @@ async def verify_pin(clone: Clone) -> bool:
     if not (source and reference) or reference.namespace == volume.namespace:
         return True  # Whoever can write the pin can write the DataSource too.
     try:
-        permit = await permits.permit_of(client, volume, clone.settings.namespace)
+        permit = await authorization.permit_of(client, volume, clone.settings.namespace)
     except BlockedError:
         return True  # It opens nothing, and `require` says why.
     if permit.vouches_for(volume, source):
         return True
-    if not await permits.data_source_names(client, volume, source):
+    if not await authorization.data_source_names(client, volume, source):
         return False
     await clone.note({names.CLONE_SOURCE_SIGNATURE: permit.signature(volume, source)})
     return True
@@ -46,7 +110,7 @@ async def find(clone: Clone) -> Claim | VolumeSnapshot:
         permit = await clone.require(source)
     assert source
     if not (found := _cached(clone, source)):
-        raise waiting(clone_sources.missing(source))
+        raise waiting(missing(source))
     holders: list[Resource | None] = [clone.context.cache.get(DataSource, reference) if reference else None, found]
     defaults = (_instance_type(each) for each in (clone.volume, *holders) if each)
     signature = permit.signature(clone.volume, source) if permit else None
@@ -66,7 +130,7 @@ async def _resolve(clone: Clone, reference: Key) -> CloneSource:
     if data_source and ready and ready.holds and (source := named_by(data_source.status.source, reference.namespace)):
         return source
     if reference.namespace != volume.namespace:
-        await permits.permit_of(clone.context.client, volume, clone.settings.namespace)
+        await authorization.permit_of(clone.context.client, volume, clone.settings.namespace)
     if not data_source:
         message = f"DataSource {reference} does not exist. Create it, and the clone starts by itself."
         raise waiting(Why("DataSourceNotFound", message))
@@ -113,4 +177,4 @@ async def ready_content(clone: Clone, snapshot: VolumeSnapshot) -> VolumeSnapsho
         raise unfit(f"The source snapshot {snapshot.key} has an error: {error.message:.500}")
     cause = ": it is being deleted" if snapshot.terminating else ""
     message = f"The source snapshot {snapshot.key} is not ready to use{cause}. The clone starts by itself when it is."
-    raise waiting(Why(clone_sources.NOT_READY, message), poll=True)
+    raise waiting(Why(NOT_READY, message), poll=True)

@@ -1,22 +1,25 @@
 """What is left to do for a clone once it has its claim."""
 
+from collections.abc import Callable
+
 from cdi_async.api import names
 from cdi_async.api.conditions import Why
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.policy.clone_plan import Original
-from cdi_async.policy.clone_source import CloneSource, copied_from, is_driver_clone, restored_claim, source_of
+from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
+from cdi_async.clone import snapshots, temporary_objects
+from cdi_async.clone.context import SOURCE_UID, TEMPORARIES, Clone, temporary_name
+from cdi_async.clone.request import CloneSource, copied_from, is_driver_clone, restored_claim, source_of
+from cdi_async.clone.source import NOT_READY, missing, ready_content, require_provisioned
+from cdi_async.clone.strategy import Original
 from cdi_async.protocol import sizes
-from cdi_async.reconcilers.datavolume.clones import finding, provenance, snapshots
-from cdi_async.reconcilers.datavolume.clones.steps import SOURCE_UID, TEMPORARIES, Clone
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import ApiError, Key, metadata_patch
+from cdi_async.runtime.objects import R
 from cdi_async.storage.claim_state import waits_for_binding
 from cdi_async.storage.requests import count, is_filled
 from cdi_async.transfer.blockers import BlockedError, is_refusal, refusal
 from cdi_async.transfer.pod import PodPlan, Program, claim_mount
-from cdi_async.transfers import clone_sources, temporaries
 
 
 def _copied_snapshot(volume: DataVolume, claim: Claim) -> CloneSource | None:
@@ -50,20 +53,20 @@ async def _restore(clone: Clone, source: CloneSource, claim: Claim) -> None:
         await TEMPORARIES.remove(clone.context, restored)  # The pin has changed since.
         return
     if restored and restored.bound:
-        await clone_sources.require_provisioned(clone.context.client, restored)
+        await require_provisioned(clone.context.client, restored)
         return
     if not (snapshot := cache.get(VolumeSnapshot, source.key)):
-        raise BlockedError(clone_sources.missing(source))
-    original = Original.of_snapshot(snapshot, await finding.ready_content(clone, snapshot))
+        raise BlockedError(missing(source))
+    original = Original.of_snapshot(snapshot, await ready_content(clone, snapshot))
     if not restored:
         await snapshots.restore_for_copy(clone, snapshot, original, claim.spec)
 
 
 async def _bind(clone: Clone, claim: Claim) -> Why | None:
-    if not claim.spec.volume_name and await provenance.cannot_be_filled(clone, claim):
+    if not claim.spec.volume_name and await cannot_be_filled(clone, claim):
         await clone.context.client.delete(claim, if_unchanged=True)  # It holds nothing, and the clone starts over.
         return None
-    if leaving := provenance.source_is_leaving(clone, claim):
+    if leaving := source_is_leaving(clone, claim):
         return leaving
     storage_class = clone.storage.storage_class(claim.spec.storage_class_name)
     forced = storage_class and storage_class.waits_for_consumer and not waits_for_binding(claim, clone.storage.config)
@@ -72,8 +75,8 @@ async def _bind(clone: Clone, claim: Claim) -> Why | None:
 
 async def _finish(clone: Clone, claim: Claim) -> tuple[Claim, Why | None]:
     client, size = clone.context.client, count(claim.annotations[names.CLONE_SIZE])
-    await clone_sources.require_provisioned(client, claim)
-    if await provenance.may_hold_other_data(clone, claim):
+    await require_provisioned(client, claim)
+    if await may_hold_other_data(clone, claim):
         await client.delete(claim, if_unchanged=True)  # Nobody was told that it is filled, and the clone starts over.
         return claim, None
     vouched_for: dict[str, str | None] = {SOURCE_UID: None}  # What becomes of the source no longer matters.
@@ -97,9 +100,66 @@ async def _mount(clone: Clone, claim: Claim) -> Why | None:
     role = names.CLONE_PREPARATION_ROLE
     plan = PodPlan(role=role, programs=(Program(name=role, command=("true",), mounts=(claim_mount(claim),)),))
     key = Key(claim.namespace, f"prep-{clone.volume.metadata.uid}")
-    pod = await clone.ensure(Pod, temporaries.pod(key, plan, clone.volume, clone.storage.config, clone.settings))
+    pod = await clone.ensure(Pod, temporary_objects.pod(key, plan, clone.volume, clone.storage.config, clone.settings))
     if pod.finished:
         await TEMPORARIES.remove(clone.context, pod)
         return None
     seen = await clone.report(pod)
     return seen.why if seen.trouble else None
+
+
+async def _is_lost(clone: Clone, kind: type[R], key: Key, usable: Callable[[R], bool]) -> bool:
+    if (cached := clone.context.cache.get(kind, key)) and usable(cached):
+        return False
+    return not ((live := await clone.context.client.get(kind, key)) and usable(live))
+
+
+def _named(claim: Claim) -> tuple[Key, bool]:
+    """Its `dataSource`, and whether that is a claim."""
+    assert claim.spec.data_source
+    return Key(claim.namespace, claim.spec.data_source.name), claim.spec.data_source.kind == Claim.kind.name
+
+
+async def cannot_be_filled(clone: Clone, claim: Claim) -> bool:
+    """For a claim that has no volume yet. The provisioner would refuse it for ever, or take the wrong data."""
+    (named, of_claim), uid = _named(claim), claim.annotations.get(SOURCE_UID)
+    if of_claim:
+        size = claim.spec.requested_bytes
+        return await _is_lost(
+            clone, Claim, named, lambda it: it.metadata.uid == uid and it.spec.requested_bytes <= size
+        )
+    if named.name != temporary_name(clone.volume):
+        return await _is_lost(clone, VolumeSnapshot, named, lambda it: it.metadata.uid == uid)
+    # A deleted snapshot stays while a claim waits for it, and is no longer restored.
+    if await _is_lost(clone, VolumeSnapshot, named, lambda it: not it.terminating):
+        return True
+    if not (source := source_of(clone.volume)):
+        return False
+    mirrored = source.key.namespace != claim.namespace
+    if mirrored and await _is_lost(clone, VolumeSnapshotContent, Key("", named.name), lambda it: not it.terminating):
+        return True
+    # A mirror goes on saying that it is ready when its original, and with that the data, has gone.
+    original = source.key if source.snapshot else Key(source.key.namespace, named.name)
+    return await _is_lost(clone, VolumeSnapshot, original, lambda it: it.metadata.uid == uid and not it.terminating)
+
+
+def source_is_leaving(clone: Clone, claim: Claim) -> Why | None:
+    """The claim is kept all the same: a driver that has begun may finish, and it would hold the last of the data."""
+    (named, of_claim), cache = _named(claim), clone.context.cache
+    source = cache.get(Claim, named) if of_claim else cache.get(VolumeSnapshot, named)
+    if not (source and source.terminating):
+        return None
+    message = (
+        f"The source {source.kind.name} {named} is being deleted, and the storage driver begins no clone from it now. "
+        f"If PVC {claim.name} stays Pending, delete this DataVolume, which lets the source go."
+    )
+    return Why(NOT_READY, message)
+
+
+async def may_hold_other_data(clone: Clone, claim: Claim) -> bool:
+    """For a bound claim. Another claim has taken its source's name, maybe before the driver looked."""
+    named, of_claim = _named(claim)
+    if not (of_claim and (uid := claim.annotations.get(SOURCE_UID))):
+        return False
+    source = await clone.context.client.get(Claim, named)
+    return bool(source and source.metadata.uid != uid)

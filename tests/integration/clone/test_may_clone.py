@@ -2,7 +2,7 @@ import pytest
 
 from cdi_async import installation
 from cdi_async.api import names
-from cdi_async.policy.clone_access import may_clone, service_account
+from cdi_async.clone.authorization import may_clone, service_account
 from cdi_async.reconcilers.operator.rbac import rule
 from cdi_async.runtime import Key
 from tests.support.waiting import eventually

@@ -12,10 +12,11 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.clone.authorization import REQUESTER, service_account
 from cdi_async.pki import tokens
-from cdi_async.policy.clone_access import REQUESTER, service_account
-from cdi_async.reconcilers import clone, datasource, datavolume
+from cdi_async.reconcilers import datasource, datavolume
 from cdi_async.reconcilers.operator import rbac
+from cdi_async.reconcilers.pvc import host_clone
 from cdi_async.runtime import ForbiddenError
 from tests.support.clones import pvc
 from tests.support.kube import annotations
@@ -104,7 +105,7 @@ async def test_an_earlier_token_completes_a_rightful_clone_and_no_other(clones, 
     forged = await stored_earlier(clones, "forged", images, "private")
     await stored_earlier(clones, "unpinned", images, "private")
     await tenant.annotate(DataVolume, "unpinned", {PIN: None})
-    async with volumes.running(clone):
+    async with volumes.running(host_clone):
         for name in ("forged", "unpinned"):
             await volumes.noted(name, {REASON: REFUSED})
     async with clones.running():
@@ -144,7 +145,7 @@ async def test_a_source_pod_reads_only_the_claim_that_is_asked_for(clones, tenan
 
         await volumes.data_volume("copy", pvc(kube, "first"))
         await kube.until(Claim, "copy")
-    async with volumes.running(clone):
+    async with volumes.running(host_clone):
         sender = await clones.start_server("copy")
         await kube.until(Pod, sender)
         await tenant.annotate(Claim, "copy", {names.CLONE_REQUEST: f"{kube.namespace}/second"})

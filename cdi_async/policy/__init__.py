@@ -1,1 +1,0 @@
-"""Rules that several components share."""

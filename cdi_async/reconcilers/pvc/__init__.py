@@ -1,0 +1,1 @@
+"""The controllers that fill a claim as its annotations ask, and the one that reports their progress."""

@@ -1,1 +1,0 @@
-"""The steps that every reconciler which runs worker pods shares."""
