@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from rich.live import Live
 from rich.padding import Padding
 
-from cdi_async.admin import troubles
+from cdi_async.admin import diagnosis
 from cdi_async.admin.terminal import plain
 from cdi_async.api import names
 from cdi_async.api.dataimportcron import DataImportCron
@@ -90,19 +90,19 @@ def _row(item: Resource, alias: str, work: str, phase: str, why: str, progress: 
 def _volume_row(volume: DataVolume, claim: Claim | None) -> Row:
     member = volume.spec.source.member if volume.spec.source else "populator"
     work = "clone" if is_clone(volume) else member
-    trouble, progress = troubles.of_volume(volume, claim), volume.status.progress.replace("N/A", "")
+    trouble, progress = diagnosis.of_volume(volume, claim), volume.status.progress.replace("N/A", "")
     return _row(volume, "dv", work, volume.status.phase, trouble.message if trouble else "", progress)
 
 
 def _claim_row(claim: Claim) -> Row:
-    trouble = troubles.of_claim(claim)
+    trouble = diagnosis.of_claim(claim)
     return _row(claim, "pvc", min(requests(claim)).lower(), pod_phase(claim), trouble.message if trouble else "")
 
 
 def _cron_row(cron: DataImportCron) -> Row:
     fresh = find_condition(cron.status.conditions, "UpToDate")
     phase = "PollFailed" if names.POLL_ERROR in cron.annotations else fresh.reason if fresh else ""
-    return _row(cron, "dic", "poll", phase, troubles.of_cron(cron))
+    return _row(cron, "dic", "poll", phase, diagnosis.of_cron(cron))
 
 
 def _measured(row: Row, attempt: Attempt | None) -> Row:
@@ -123,7 +123,7 @@ async def _list(client: Client, kind: type[R], alias: str, namespace: str, unrea
         try:
             readable.append(decode(kind, item))
         except UnreadableError as error:
-            key, why = identify(item).key, troubles.of_unreadable(error)
+            key, why = identify(item).key, diagnosis.of_unreadable(error)
             unreadable.append(Row(namespace=key.namespace, name=f"{alias}/{key.name}", phase="Unreadable", why=why))
     return readable
 
@@ -135,7 +135,7 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
         volumes = await _list(client, DataVolume, "dv", namespace, rows)
         crons = await _list(client, DataImportCron, "dic", namespace, rows)
     except NotFoundError:
-        raise MissingApiError(DataVolume.kind, remedy=troubles.NOT_INSTALLED) from None
+        raise MissingApiError(DataVolume.kind, remedy=diagnosis.NOT_INSTALLED) from None
     claims = {claim.key: claim for claim in await _list(client, Claim, "pvc", namespace, rows)}
     found: list[tuple[Row, Claim | None]] = [(_cron_row(cron), None) for cron in crons]
     for volume in volumes:
@@ -152,7 +152,7 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
                     attempt = await read_attempt(client, claim)
             row = _measured(row, attempt)
             if Request.UPLOAD in requests(claim) and not row.why:
-                row = replace(row, why=troubles.of_upload(claim, attempt))
+                row = replace(row, why=diagnosis.of_upload(claim, attempt))
         rows.append(row)
 
     async with task_group() as tasks:

@@ -42,7 +42,7 @@ def set_condition(
     return with_condition(conditions, new, transition=transition)
 
 
-class Why(NamedTuple):
+class Reason(NamedTuple):
     """A condition's reason and message."""
 
     reason: str = ""

@@ -12,7 +12,7 @@ import msgspec
 
 from cdi_async.api import names
 from cdi_async.api.access_review import may
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Secret
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
@@ -25,7 +25,7 @@ NOT_AUTHORIZED = "CloneNotAuthorized"
 
 
 @dataclass(frozen=True)
-class Permit:
+class CloneToken:
     """What a DataVolume's token says."""
 
     source: CloneSource  # Without a name, the DataSource chooses one in that namespace.
@@ -53,10 +53,10 @@ class Permit:
 
 def _refused(cause: str) -> BlockedError:
     remedy = "Create the DataVolume anew, as a user who may clone the source."
-    return BlockedError(Why(NOT_AUTHORIZED, f"Cloning from another namespace is not authorized. {cause} {remedy}"))
+    return BlockedError(Reason(NOT_AUTHORIZED, f"Cloning from another namespace is not authorized. {cause} {remedy}"))
 
 
-async def permit_of(client: Client, volume: DataVolume, install_namespace: str) -> Permit:
+async def read_token(client: Client, volume: DataVolume, install_namespace: str) -> CloneToken:
     """What its token allowed when it was created, so that an outage strands nothing. Raises `BlockedError`."""
     if not (token := volume.annotations.get(names.CLONE_TOKEN)):
         raise _refused("The DataVolume has no clone token, which the admission webhook gives when it is created.")
@@ -76,7 +76,7 @@ async def permit_of(client: Client, volume: DataVolume, install_namespace: str) 
         raise _refused("Its token was made for something else.")
     requester = msgspec.json.decode(grant.params[REQUESTER], type=UserInfo) if REQUESTER in grant.params else None
     source = CloneSource(Key(grant.namespace, grant.name), kinds[grant.resource.resource])
-    return Permit(source, requester, secret.data.get(store.PRIVATE_KEY, b""))
+    return CloneToken(source, requester, secret.data.get(store.PRIVATE_KEY, b""))
 
 
 async def data_source_names(client: Client, volume: DataVolume, source: CloneSource) -> bool:
@@ -85,7 +85,7 @@ async def data_source_names(client: Client, volume: DataVolume, source: CloneSou
     return bool(key and await named_by_data_source(client, await client.get(DataSource, key)) == source)
 
 
-async def _require_rightly_chosen(client: Client, volume: DataVolume, source: CloneSource, permit: Permit) -> None:
+async def _require_rightly_chosen(client: Client, volume: DataVolume, source: CloneSource, permit: CloneToken) -> None:
     """For a token that names only a namespace."""
     key = data_source_of(volume)
     if not (key and (permit.vouches_for(volume, source) or await data_source_names(client, volume, source))):
@@ -99,21 +99,21 @@ async def _require_rightly_chosen(client: Client, volume: DataVolume, source: Cl
         raise _refused(f"Its token names no source, and DataSource {key} may have been edited since.")
 
 
-async def require(client: Client, volume: DataVolume, source: CloneSource, install_namespace: str) -> Permit | None:
+async def require(client: Client, volume: DataVolume, source: CloneSource, install_namespace: str) -> CloneToken | None:
     """Call it before looking at a source. Raises `BlockedError`; within a namespace no permit is needed.
 
     The requester's rights are asked for again: they may have been revoked.
     """
     if source.key.namespace == volume.namespace:
         return None
-    permit = await permit_of(client, volume, install_namespace)
+    permit = await read_token(client, volume, install_namespace)
     if not permit.covers(source):
         raise _refused(f"Its token does not cover {source}.")
     if not permit.source.key.name:
         await _require_rightly_chosen(client, volume, source, permit)
     user = permit.requester
     if user and not await may_clone(client, user, source.key, volume.namespace, snapshot=source.snapshot):
-        raise BlockedError(Why(NOT_AUTHORIZED, denial(user, source.key.namespace)))
+        raise BlockedError(Reason(NOT_AUTHORIZED, denial(user, source.key.namespace)))
     return permit
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim
 from cdi_async.clone.request import copied_from
 from cdi_async.runtime import Cache, Index, Key
-from cdi_async.storage.claim_state import condition_of, running_why, waits_for_binding
+from cdi_async.storage.claim_state import condition_of, running_reason, waits_for_binding
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import is_unfinished
 from cdi_async.transfer.blockers import QUOTA
@@ -23,7 +23,7 @@ def _source(claim: Claim) -> tuple[Key, ...]:
     return (source,) if source and is_unfinished(claim) and not claim.terminating else ()
 
 
-def lacks_room(why: Why) -> bool:
+def lacks_room(why: Reason) -> bool:
     """Whether this is what keeps a source's pod from running."""
     reason, message = why
     return reason == QUOTA or (reason == "Unschedulable" and any(words in message for words in _NODES_ARE_FULL))
@@ -40,11 +40,11 @@ def _seniority(claim: Claim) -> tuple[str, Key]:
     return claim.metadata.creation_timestamp, claim.key
 
 
-def queued(cache: Cache, claim: Claim, source: Key, config: Config) -> Why | None:
+def queued(cache: Cache, claim: Claim, source: Key, config: Config) -> Reason | None:
     """Why a copy that has not begun must wait. One that is stuck takes nobody's place."""
 
     def place(each: Claim) -> tuple[bool, str, Key]:
-        return names.UPLOAD_POD_NAME not in each.annotations or running_why(each).reason == QUEUED, *_seniority(each)
+        return names.UPLOAD_POD_NAME not in each.annotations or running_reason(each).reason == QUEUED, *_seniority(each)
 
     ahead = [
         each
@@ -52,12 +52,12 @@ def queued(cache: Cache, claim: Claim, source: Key, config: Config) -> Why | Non
         if each.namespace == claim.namespace
         and place(each) < place(claim)
         and not waits_for_binding(each, config)
-        and not is_trouble(running_why(each))
+        and not is_trouble(running_reason(each))
         and not is_trouble(condition_of(each, names.SOURCE_RUNNING_CONDITION))
     ]
     if len(ahead) < AT_ONCE:
         return None
-    return Why(QUEUED, f"{AT_ONCE} copies of pvc {source} into this namespace run at a time. This one is in line.")
+    return Reason(QUEUED, f"{AT_ONCE} copies of pvc {source} into this namespace run at a time. This one is in line.")
 
 
 def must_give_way(cache: Cache, claim: Claim, starved: Collection[Key]) -> bool:

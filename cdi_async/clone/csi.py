@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import snapshots, temporary_objects
-from cdi_async.clone.context import SOURCE_UID, TEMPORARIES, Clone, temporary_name
+from cdi_async.clone.context import SOURCE_UID, TEMPORARY_OBJECTS, Clone, temporary_name
 from cdi_async.clone.request import CloneSource, copied_from, is_driver_clone, restored_claim, source_of
 from cdi_async.clone.source import NOT_READY, missing, ready_content, require_provisioned
 from cdi_async.clone.strategy import Original
@@ -19,7 +19,7 @@ from cdi_async.runtime.objects import R
 from cdi_async.storage.claim_state import waits_for_binding
 from cdi_async.storage.requests import count, is_filled
 from cdi_async.transfer.blockers import BlockedError, is_refusal, refusal
-from cdi_async.transfer.pod import PodPlan, Program, claim_mount
+from cdi_async.transfer.pod import Container, PodPlan, claim_mount
 
 
 def _copied_snapshot(volume: DataVolume, claim: Claim) -> CloneSource | None:
@@ -34,7 +34,7 @@ def has_work(volume: DataVolume, claim: Claim) -> bool:
     return is_driver_clone(claim) or bool(_copied_snapshot(volume, claim))
 
 
-async def advance(clone: Clone, claim: Claim) -> tuple[Claim, Why | None]:
+async def advance(clone: Clone, claim: Claim) -> tuple[Claim, Reason | None]:
     """The claim as it is afterwards, and what is in the way."""
     try:
         if source := _copied_snapshot(clone.volume, claim):
@@ -50,7 +50,7 @@ async def _restore(clone: Clone, source: CloneSource, claim: Claim) -> None:
     await clone.require(source)
     restored = cache.get(Claim, restored_claim(clone.volume, source.key))
     if restored and restored.spec.data_source and restored.spec.data_source.name != source.key.name:
-        await TEMPORARIES.remove(clone.context, restored)  # The pin has changed since.
+        await TEMPORARY_OBJECTS.remove(clone.context, restored)  # The pin has changed since.
         return
     if restored and restored.bound:
         await require_provisioned(clone.context.client, restored)
@@ -62,7 +62,7 @@ async def _restore(clone: Clone, source: CloneSource, claim: Claim) -> None:
         await snapshots.restore_for_copy(clone, snapshot, original, claim.spec)
 
 
-async def _bind(clone: Clone, claim: Claim) -> Why | None:
+async def _bind(clone: Clone, claim: Claim) -> Reason | None:
     if not claim.spec.volume_name and await cannot_be_filled(clone, claim):
         await clone.context.client.delete(claim, if_unchanged=True)  # It holds nothing, and the clone starts over.
         return None
@@ -73,7 +73,7 @@ async def _bind(clone: Clone, claim: Claim) -> Why | None:
     return await _mount(clone, claim) if forced else None
 
 
-async def _finish(clone: Clone, claim: Claim) -> tuple[Claim, Why | None]:
+async def _finish(clone: Clone, claim: Claim) -> tuple[Claim, Reason | None]:
     client, size = clone.context.client, count(claim.annotations[names.CLONE_SIZE])
     await require_provisioned(client, claim)
     if await may_hold_other_data(clone, claim):
@@ -95,14 +95,14 @@ async def _finish(clone: Clone, claim: Claim) -> tuple[Claim, Why | None]:
     return claim, await _mount(clone, claim) if needs_node else None
 
 
-async def _mount(clone: Clone, claim: Claim) -> Why | None:
+async def _mount(clone: Clone, claim: Claim) -> Reason | None:
     """Binding and the last step of growing both wait for a pod, so run one that does nothing."""
     role = names.CLONE_PREPARATION_ROLE
-    plan = PodPlan(role=role, programs=(Program(name=role, command=("true",), mounts=(claim_mount(claim),)),))
+    plan = PodPlan(role=role, programs=(Container(name=role, command=("true",), mounts=(claim_mount(claim),)),))
     key = Key(claim.namespace, f"prep-{clone.volume.metadata.uid}")
     pod = await clone.ensure(Pod, temporary_objects.pod(key, plan, clone.volume, clone.storage.config, clone.settings))
     if pod.finished:
-        await TEMPORARIES.remove(clone.context, pod)
+        await TEMPORARY_OBJECTS.remove(clone.context, pod)
         return None
     seen = await clone.report(pod)
     return seen.why if seen.trouble else None
@@ -143,7 +143,7 @@ async def cannot_be_filled(clone: Clone, claim: Claim) -> bool:
     return await _is_lost(clone, VolumeSnapshot, original, lambda it: it.metadata.uid == uid and not it.terminating)
 
 
-def source_is_leaving(clone: Clone, claim: Claim) -> Why | None:
+def source_is_leaving(clone: Clone, claim: Claim) -> Reason | None:
     """The claim is kept all the same: a driver that has begun may finish, and it would hold the last of the data."""
     (named, of_claim), cache = _named(claim), clone.context.cache
     source = cache.get(Claim, named) if of_claim else cache.get(VolumeSnapshot, named)
@@ -153,7 +153,7 @@ def source_is_leaving(clone: Clone, claim: Claim) -> Why | None:
         f"The source {source.kind.name} {named} is being deleted, and the storage driver begins no clone from it now. "
         f"If PVC {claim.name} stays Pending, delete this DataVolume, which lets the source go."
     )
-    return Why(NOT_READY, message)
+    return Reason(NOT_READY, message)
 
 
 async def may_hold_other_data(clone: Clone, claim: Claim) -> bool:

@@ -1,11 +1,11 @@
 """Learns the length of a source's disk file from a pod that mounts it read-only."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.clone import temporary_objects
-from cdi_async.clone.context import SCHEDULED, TEMPORARIES, Clone, UnderwayError
+from cdi_async.clone.context import SCHEDULED, TEMPORARY_OBJECTS, Clone, UnderwayError
 from cdi_async.clone.source_pod import reader_plan, volume_of
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
@@ -24,7 +24,7 @@ async def disk_bytes(clone: Clone, source: Claim) -> int:
     if measured == uid:
         # Even a finished pod would keep the source from being deleted.
         if (done := context.cache.get(Pod, key)) and done.labels.get(names.OWNER_UID_LABEL) == volume.metadata.uid:
-            await TEMPORARIES.remove(context, done)
+            await TEMPORARY_OBJECTS.remove(context, done)
         return count(size)
     job = jobs.MeasureJob(volume=volume_of(source))
     plan = reader_plan(source, "measure", job, clone.storage.config)
@@ -37,7 +37,11 @@ async def disk_bytes(clone: Clone, source: Claim) -> int:
         await clone.note({names.CLONE_DISK_SIZE: f"{uid} {seen.outcome.disk_bytes}"})
         return seen.outcome.disk_bytes
     if pod.finished and age(pod, context.now()) > _RETRY_SECONDS:
-        await TEMPORARIES.remove(context, pod)
+        await TEMPORARY_OBJECTS.remove(context, pod)
     what = f"Pod {key} is measuring the source's disk"
-    why = Why(seen.why.reason, f"{what}. {seen.why.message}") if seen.trouble else Why("SizeDetectionInProgress", what)
+    why = (
+        Reason(seen.why.reason, f"{what}. {seen.why.message}")
+        if seen.trouble
+        else Reason("SizeDetectionInProgress", what)
+    )
     raise UnderwayError(why, phase=SCHEDULED, routine=not seen.trouble, poll=True)

@@ -1,7 +1,7 @@
 """The snapshot from which a driver fills a clone's claim, and the claim from which a snapshot is copied."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import (
     Claim,
     ClaimSource,
@@ -34,9 +34,9 @@ async def _ready(clone: Clone, snapshot: VolumeSnapshot, phase: str, message: st
     if content := await content_of(clone, snapshot):
         return content
     if error := snapshot.status.error:  # The snapshot controller keeps trying.
-        why = Why("ErrSnapshotFailed", f"VolumeSnapshot {snapshot.key} has an error: {error.message:.500}")
+        why = Reason("ErrSnapshotFailed", f"VolumeSnapshot {snapshot.key} has an error: {error.message:.500}")
         raise UnderwayError(why, phase=phase, poll=True)
-    raise UnderwayError(Why(phase, message), phase=phase, routine=True, poll=True)
+    raise UnderwayError(Reason(phase, message), phase=phase, routine=True, poll=True)
 
 
 async def take(clone: Clone, source: Claim, snapshot_class: str) -> tuple[VolumeSnapshot, VolumeSnapshotContent]:

@@ -1,12 +1,12 @@
 """A claim as the source of a clone: whether it can be read now, and the pod that reads it."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import authorization
-from cdi_async.clone.context import TEMPORARIES, Clone, unfit, waiting
+from cdi_async.clone.context import TEMPORARY_OBJECTS, Clone, unfit, waiting
 from cdi_async.clone.request import CloneSource, data_source_of, named_by, source_of
 from cdi_async.runtime import Client, Context, Key, Resource, find_condition
 from cdi_async.storage.requests import has_failed, is_unfinished
@@ -19,9 +19,9 @@ _PROVISIONER_WAS_ASKED = {"volume.kubernetes.io/storage-provisioner", "volume.be
 _CHOSEN_BY_THE_BINDER = "pv.kubernetes.io/bound-by-controller"
 
 
-def missing(source: CloneSource) -> Why:
+def missing(source: CloneSource) -> Reason:
     message = f"The source {source.kind} {source.key.name} doesn't exist in namespace {source.key.namespace}."
-    return Why("CloneWithoutSource", f"{message} Create it, and the clone starts by itself.")
+    return Reason("CloneWithoutSource", f"{message} Create it, and the clone starts by itself.")
 
 
 def _unready(context: Context, source: Claim) -> str:
@@ -44,10 +44,10 @@ async def require_readable(context: Context, source: Claim) -> None:
     if (has_failed(source) or source.status.phase == "Lost") and not source.terminating:
         cause = "filling it has failed for good" if has_failed(source) else "its volume is lost"
         remedy = "Create the source anew, and the clone starts by itself."
-        raise BlockedError(Why(NOT_READY, f"The source pvc {source.key} cannot be cloned: {cause}. {remedy}"))
+        raise BlockedError(Reason(NOT_READY, f"The source pvc {source.key} cannot be cloned: {cause}. {remedy}"))
     if cause := _unready(context, source):
         message = f"The source pvc {source.key} is not ready: {cause}. The clone starts by itself when it is."
-        raise BlockedError(Why(NOT_READY, message))
+        raise BlockedError(Reason(NOT_READY, message))
     await require_undisturbed(context, source)
 
 
@@ -63,7 +63,7 @@ async def require_provisioned(client: Client, claim: Claim) -> None:
             f"PVC {claim.key} was bound to PersistentVolume {claim.spec.volume_name}, which existed already and does "
             f"not hold the source's data. {remedy}"
         )
-        raise BlockedError(Why("ErrVolumeNotCloned", message))
+        raise BlockedError(Reason("ErrVolumeNotCloned", message))
 
 
 async def require_undisturbed(context: Context, source: Claim) -> None:
@@ -72,7 +72,7 @@ async def require_undisturbed(context: Context, source: Claim) -> None:
         await require_provisioned(context.client, source)
     for pod in await users_of(context, source):
         if may_write(pod, source):
-            raise BlockedError(Why("CloneSourceInUse", in_use_message(pod, source)))
+            raise BlockedError(Reason("CloneSourceInUse", in_use_message(pod, source)))
 
 
 def _cached(clone: Clone, source: CloneSource) -> Claim | VolumeSnapshot | None:
@@ -87,7 +87,7 @@ async def verify_pin(clone: Clone) -> bool:
     if not (source and reference) or reference.namespace == volume.namespace:
         return True  # Whoever can write the pin can write the DataSource too.
     try:
-        permit = await authorization.permit_of(client, volume, clone.settings.namespace)
+        permit = await authorization.read_token(client, volume, clone.settings.namespace)
     except BlockedError:
         return True  # It opens nothing, and `require` says why.
     if permit.vouches_for(volume, source):
@@ -101,7 +101,7 @@ async def verify_pin(clone: Clone) -> bool:
 async def find(clone: Clone) -> Claim | VolumeSnapshot:
     """Rights come first, so that a stranger learns nothing about the source."""
     if not await verify_pin(clone):
-        clone.volume = await TEMPORARIES.tidy(clone.context, clone.volume.key, in_progress=False) or clone.volume
+        clone.volume = await TEMPORARY_OBJECTS.tidy(clone.context, clone.volume.key, in_progress=False) or clone.volume
         await clone.note({names.CLONE_SOURCE: None, names.CLONE_SOURCE_SIGNATURE: None})
     source, reference = source_of(clone.volume), data_source_of(clone.volume)
     permit = await clone.require(source) if source else None
@@ -130,13 +130,13 @@ async def _resolve(clone: Clone, reference: Key) -> CloneSource:
     if data_source and ready and ready.holds and (source := named_by(data_source.status.source, reference.namespace)):
         return source
     if reference.namespace != volume.namespace:
-        await authorization.permit_of(clone.context.client, volume, clone.settings.namespace)
+        await authorization.read_token(clone.context.client, volume, clone.settings.namespace)
     if not data_source:
         message = f"DataSource {reference} does not exist. Create it, and the clone starts by itself."
-        raise waiting(Why("DataSourceNotFound", message))
+        raise waiting(Reason("DataSourceNotFound", message))
     cause = f": {ready.message}" if ready and ready.message else ""
     message = f"DataSource {reference} is not ready{cause}. The clone starts by itself when it is."
-    raise waiting(Why("DataSourceNotReady", message))
+    raise waiting(Reason("DataSourceNotReady", message))
 
 
 def check_content_type(clone: Clone, source: Claim | VolumeSnapshot) -> None:
@@ -177,4 +177,4 @@ async def ready_content(clone: Clone, snapshot: VolumeSnapshot) -> VolumeSnapsho
         raise unfit(f"The source snapshot {snapshot.key} has an error: {error.message:.500}")
     cause = ": it is being deleted" if snapshot.terminating else ""
     message = f"The source snapshot {snapshot.key} is not ready to use{cause}. The clone starts by itself when it is."
-    raise waiting(Why(NOT_READY, message), poll=True)
+    raise waiting(Reason(NOT_READY, message), poll=True)

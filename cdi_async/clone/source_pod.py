@@ -13,11 +13,11 @@ from cdi_async.runtime import Json, Key
 from cdi_async.storage import object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import is_archive
-from cdi_async.transfer.pod import Mount, PodPlan, Program, claim_mount
+from cdi_async.transfer.pod import Container, Mount, PodPlan, claim_mount
 from cdi_async.transfer.pod_status import report
 from cdi_async.transfer.upload_server import tls_mount
 
-SENDERS = temporary_objects.Temporaries(Claim, Pod)
+SENDERS = temporary_objects.TemporaryObjects(Claim, Pod)
 
 
 def client_name(target: Claim) -> str:
@@ -64,7 +64,7 @@ def volume_of(source: Claim) -> jobs.Volume:
 
 def reader_plan(source: Claim, worker: str, job: jobs.Message, config: Config, more: Sequence[Mount] = ()) -> PodPlan:
     role, mounts = names.CLONE_SOURCE_ROLE, (claim_mount(source, read_only=True), *more)
-    program = Program(name=role, command=("cdi-async", "worker", worker), job=job, mounts=mounts)
+    program = Container(name=role, command=("cdi-async", "worker", worker), job=job, mounts=mounts)
     labels = {names.CLONE_SOURCE_LABEL: source.metadata.uid}
     # Most volumes attach to one node at a time, so readers on another would have to wait their turn.
     together = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from cdi_async.api import names, quantity
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim, ClaimSpec, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Key
@@ -21,7 +21,7 @@ class Strategy(StrEnum):
 
 class Choice(NamedTuple):
     strategy: Strategy
-    why_not_faster: Why | None = None
+    why_not_faster: Reason | None = None
     fell_back: bool = False  # A faster one was asked for.
     snapshot_class: str = ""
 
@@ -80,7 +80,7 @@ def choose(original: Original, target: Target, storage: Storage) -> Choice:
     asked = override or (profile.status.clone_strategy if profile and not original.snapshot else "")
     if asked == Strategy.COPY:
         who = "cloneStrategyOverride in the CDI resource" if override else f"StorageProfile {profile and profile.name}"
-        return Choice(Strategy.COPY, Why("CopyConfigured", f"{who} says to copy"))
+        return Choice(Strategy.COPY, Reason("CopyConfigured", f"{who} says to copy"))
     if obstacle := _obstacle(original, target, storage):
         return Choice(Strategy.COPY, obstacle, fell_back=True)
     if original.snapshot:
@@ -94,29 +94,29 @@ def choose(original: Original, target: Target, storage: Storage) -> Choice:
         return Choice(Strategy.SNAPSHOT, no_csi_clone, bool(no_csi_clone), snapshot_class)
     message = f"There is no VolumeSnapshotClass for the driver {original.driver}"
     both = f"{no_csi_clone.message}. {message}" if no_csi_clone else message
-    return Choice(Strategy.COPY, Why("NoVolumeSnapshotClass", both), fell_back=True)
+    return Choice(Strategy.COPY, Reason("NoVolumeSnapshotClass", both), fell_back=True)
 
 
-def _obstacle(original: Original, target: Target, storage: Storage) -> Why | None:
+def _obstacle(original: Original, target: Target, storage: Storage) -> Reason | None:
     """What keeps the storage driver from making this clone in any way."""
     spec, size = target.spec, target.spec.requested_bytes
     storage_class = storage.storage_class(spec.storage_class_name)
     if not (storage_class and target.has_csi_driver):
-        return Why("NoCSIDriver", "The target has no StorageClass with a CSI driver")
+        return Reason("NoCSIDriver", "The target has no StorageClass with a CSI driver")
     if original.driver != storage_class.provisioner:
         message = f"The source is not on the target's provisioner, {storage_class.provisioner}"
-        return Why("NoProvisionerMatch" if original.snapshot else "IncompatibleProvisioners", message)
+        return Reason("NoProvisionerMatch" if original.snapshot else "IncompatibleProvisioners", message)
     if original.block not in (None, spec.block):
-        return Why("IncompatibleVolumeModes", "The volume modes of source and target are incompatible")
+        return Reason("IncompatibleVolumeModes", "The volume modes of source and target are incompatible")
     if 0 < size < original.capacity:
-        return Why("TargetSmallerThanSource", f"The target is smaller than the source's {original.capacity} bytes")
+        return Reason("TargetSmallerThanSource", f"The target is smaller than the source's {original.capacity} bytes")
     if 0 < original.capacity < size and not storage_class.allow_volume_expansion:
         message = f"The target is larger than the source, and StorageClass {storage_class.name} cannot expand volumes"
-        return Why("NoVolumeExpansion", message)
+        return Reason("NoVolumeExpansion", message)
     if spec.selector:
-        return Why("ExistingVolume", "The target selects a PersistentVolume, and a driver fills only a new one")
+        return Reason("ExistingVolume", "The target selects a PersistentVolume, and a driver fills only a new one")
     if existing := existing_volume(target.key, with_size(spec, original.capacity or size), storage):
-        return Why(
+        return Reason(
             "ExistingVolume", f"The target could get PersistentVolume {existing}, and a driver fills only a new one"
         )
     return None
@@ -137,11 +137,11 @@ def existing_volume(key: Key, spec: ClaimSpec, storage: Storage) -> str:
     return ""
 
 
-def _obstacle_to_csi_clone(original: Original, target: Target) -> Why | None:
+def _obstacle_to_csi_clone(original: Original, target: Target) -> Reason | None:
     if original.namespace != target.key.namespace:
-        return Why("CrossNamespaceClone", "A CSI clone cannot leave its namespace")
+        return Reason("CrossNamespaceClone", "A CSI clone cannot leave its namespace")
     if not target.binds_at_once:
-        return Why("WaitsForFirstConsumer", "A CSI clone would read the source only once the target has a consumer")
+        return Reason("WaitsForFirstConsumer", "A CSI clone would read the source only once the target has a consumer")
     return None
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from cdi_async.api import names, quantity
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import size_detection, snapshots
-from cdi_async.clone.context import SOURCE_UID, TEMPORARIES, Clone, UnderwayError, temporary_name, unfit, waiting
+from cdi_async.clone.context import SOURCE_UID, TEMPORARY_OBJECTS, Clone, UnderwayError, temporary_name, unfit, waiting
 from cdi_async.clone.request import restored_claim
 from cdi_async.clone.source import check_content_type, driver_of, find, ready_content, require_readable
 from cdi_async.clone.strategy import (
@@ -22,7 +22,7 @@ from cdi_async.clone.strategy import (
     size_if_omitted,
 )
 from cdi_async.protocol import sizes
-from cdi_async.reconcilers.datavolume import ordering
+from cdi_async.reconcilers.datavolume.claim import claim_spec, rendering
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Key
 from cdi_async.storage.rendering import claim_size, default_class, with_modes, with_size
@@ -32,7 +32,7 @@ from cdi_async.transfer.blockers import BlockedError
 class Order(NamedTuple):
     spec: ClaimSpec
     asked: dict[str, str]
-    fallback: Why | None = None
+    fallback: Reason | None = None
 
 
 async def order(clone: Clone) -> Order:
@@ -42,7 +42,7 @@ async def order(clone: Clone) -> Order:
     except UnderwayError:
         raise
     except (HoldError, BlockedError) as stop:
-        clone.volume = await TEMPORARIES.tidy(clone.context, clone.volume.key, in_progress=False) or clone.volume
+        clone.volume = await TEMPORARY_OBJECTS.tidy(clone.context, clone.volume.key, in_progress=False) or clone.volume
         if isinstance(stop, BlockedError):
             raise waiting(stop.why, poll=True) from stop
         raise
@@ -82,9 +82,9 @@ async def _order(clone: Clone) -> Order:
 def _spec(clone: Clone) -> ClaimSpec:
     wish, storage = clone.volume.spec, clone.storage
     if wish.claim.requested_bytes:
-        spec = ordering.claim_spec(clone.volume, storage)
+        spec = claim_spec(clone.volume, storage)
     else:
-        with ordering.rendering():
+        with rendering():
             spec = with_modes(wish.claim, storage, archive=wish.content_type == "archive")
     if spec.storage_class_name is None and (default := default_class(storage.classes, archive=True)):
         return replace(spec, storage_class_name=default.name)  # As Kubernetes would.

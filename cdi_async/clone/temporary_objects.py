@@ -63,7 +63,7 @@ def pod(key: Key, plan: PodPlan, owner: Resource, config: Config, settings: Sett
     return body
 
 
-class Temporaries(Generic[Owner]):
+class TemporaryObjects(Generic[Owner]):
     """Those of one kind of owner. The controller must cache `kinds`, which are removed in the order given."""
 
     def __init__(self, owner_kind: type[Owner], *kinds: type[Resource]) -> None:

@@ -11,7 +11,7 @@ from cdi_async.images.formats import sniff, text
 from cdi_async.images.formats.compression import decompressed
 from cdi_async.images.formats.signatures import Kind
 from cdi_async.images.sources.base import ImageSource
-from cdi_async.images.threads import Crew
+from cdi_async.images.threads import ThreadPool
 
 HEAD_BYTES = 2 * MIB  # More than a block of bzip2.
 MAX_FILES = 1000
@@ -32,7 +32,7 @@ class Likeness(IntEnum):
 def likeness(head: bytes) -> Likeness:
     """By a file's first HEAD_BYTES."""
     try:
-        content, _ = decompressed(Reader([head]), Crew(1))
+        content, _ = decompressed(Reader([head]), ThreadPool(1))
         if sniff.converted_format_of(content):
             return Likeness.DISK
         if signature := sniff.signature_of(content):

@@ -8,7 +8,7 @@ from cdi_async.images.errors import SourceError
 from cdi_async.images.formats import gpt, headers, raw, sniff
 from cdi_async.images.formats.compression import decompressed
 from cdi_async.images.formats.qcow2 import layout
-from cdi_async.images.threads import Crew, in_thread
+from cdi_async.images.threads import ThreadPool, in_thread
 
 
 def _raw_size(reader: Reader, fd: int | None) -> int:
@@ -24,12 +24,12 @@ def _raw_size(reader: Reader, fd: int | None) -> int:
     return raw.disk_size(length, last, promised)
 
 
-def _measure(path: Path, archive: bool, verbatim: bool, crew: Crew) -> int:
+def _measure(path: Path, archive: bool, verbatim: bool, threads: ThreadPool) -> int:
     with path.open("rb", buffering=0) as file:
         if verbatim:
             return file.seek(0, os.SEEK_END)
         try:
-            reader, compressions = decompressed(Reader(iter(lambda: file.read(CHUNK), b"")), crew)
+            reader, compressions = decompressed(Reader(iter(lambda: file.read(CHUNK), b"")), threads)
             if archive:
                 from cdi_async.images.formats import tar
 
@@ -42,7 +42,7 @@ def _measure(path: Path, archive: bool, verbatim: bool, crew: Crew) -> int:
                     return layout.parse_header(reader.peek(layout.HEAD_BYTES)).size
             return headers.stated_size(name, reader.peek(headers.HEAD_BYTES)) or headers.vhdx_size(reader)
         finally:
-            crew.dismiss()
+            threads.dismiss()
 
 
 async def virtual_size(path: Path, *, archive: bool = False, verbatim: bool = False) -> int:
@@ -51,8 +51,8 @@ async def virtual_size(path: Path, *, archive: bool = False, verbatim: bool = Fa
     Headers tell it at once. Compressed raw disks and archives have none, so they are read through. With `verbatim`, as
     on a target, it is the size of the file itself.
     """
-    crew = Crew()
+    threads = ThreadPool()
     try:
-        return await in_thread(lambda: _measure(path, archive, verbatim, crew), crew.stopped.set)
+        return await in_thread(lambda: _measure(path, archive, verbatim, threads), threads.stopped.set)
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error

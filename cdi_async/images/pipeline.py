@@ -34,7 +34,7 @@ from cdi_async.images.spool import Spool
 from cdi_async.images.targets.directory import open_tree
 from cdi_async.images.targets.opening import open_disk
 from cdi_async.images.targets.spec import DirectoryTarget, DiskTarget, FileTarget, Target
-from cdi_async.images.threads import Crew, Pipe, in_thread
+from cdi_async.images.threads import Pipe, ThreadPool, in_thread
 from cdi_async.tasks import background
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class _Transfer:
         self._stream, self._later, self._request = stream, later, request
         self._loop = asyncio.get_running_loop()
         self._pipe = Pipe()
-        self._crew = Crew(request.threads)
+        self._threads = ThreadPool(request.threads)
         self._done_bytes = 0
         self._is_received = False
         self._converted: float | None = None
@@ -129,7 +129,7 @@ class _Transfer:
             await anyio.sleep(_PROGRESS_SECONDS)
 
     def _stop(self) -> None:
-        self._crew.stopped.set()
+        self._threads.stopped.set()
         self._pipe.close()
 
     # The rest runs in a thread.
@@ -150,7 +150,7 @@ class _Transfer:
 
         self._loop.call_soon_threadsafe(self._tasks.start_soon, run)
         while not done.wait(0.1):
-            self._crew.check()
+            self._threads.check()
         if not outcome:
             raise StoppedError
         result, error = outcome[0]
@@ -195,7 +195,7 @@ class _Transfer:
         for digest in as_sent.values():
             chunks = digest.of(chunks)
         sent = self._enter(Reader(chunks, self._stream.length))
-        decoded, encodings = without_encodings(sent, self._stream.encodings, self._crew)
+        decoded, encodings = without_encodings(sent, self._stream.encodings, self._threads)
         chunks = decoded
         for checksum, digest in as_sent.items():
             chunks = verified(chunks, checksum, digest)
@@ -204,14 +204,14 @@ class _Transfer:
     def _open_content(self, *, verbatim: bool = False) -> tuple[Reader, list[str]] | None:
         reader, encodings = self._open_stream()
         if self._stream.find_image:
-            image = self._stream.find_image(self._enter(decompressed(reader, self._crew)[0]))
+            image = self._stream.find_image(self._enter(decompressed(reader, self._threads)[0]))
             if image is None:
                 self._verify()
                 return None
             reader = self._enter(image)
         if verbatim:
             return reader, encodings
-        reader, compressions = decompressed(reader, self._crew)
+        reader, compressions = decompressed(reader, self._threads)
         return self._enter(reader), encodings + compressions
 
     def _search(self) -> None:
@@ -219,7 +219,7 @@ class _Transfer:
             self._open_content()
         finally:
             self._stop()
-            self._crew.dismiss()
+            self._threads.dismiss()
 
     def _work(self) -> Imported | None:
         target = self._request.target
@@ -230,7 +230,7 @@ class _Transfer:
             raise
         finally:
             self._stop()
-            self._crew.dismiss()
+            self._threads.dismiss()
 
     def _blame_checksum(self, error: InvalidImageError) -> None:
         """Damage in transit is better told as a mismatch, if little is left to download to find that out."""
@@ -238,7 +238,7 @@ class _Transfer:
         if not self._checksums or isinstance(error, NotADiskError) or not self._readers or self._is_received:
             return
         if length is not None and length - self._done_bytes <= _DIAGNOSIS_BYTES:
-            self._crew.dismiss()
+            self._threads.dismiss()
             with suppress(SourceError):
                 try:
                     self._readers[0].drain()
@@ -255,12 +255,12 @@ class _Transfer:
             sniff.require_tar(reader, self._stream.secrets)
             tar.unpack(reader, tree)
             self._received()
-            self._crew.check()
+            self._threads.check()
             size = tree.finish()
         return Imported(format="tar", compressions=tuple(compressions), virtual_size=size, size=size)
 
     def _convert(self, target: DiskTarget) -> Imported | None:
-        with open_disk(target, self._crew.stopped) as disk:
+        with open_disk(target, self._threads.stopped) as disk:
             if not (content := self._open_content(verbatim=target.verbatim)):
                 return None
             reader, compressions = content
@@ -269,7 +269,7 @@ class _Transfer:
                 reader=reader,
                 disk=disk,
                 spool=self._request.spool,
-                crew=self._crew,
+                threads=self._threads,
                 received=self._received,
                 verify=self._verify,
                 converting=self._converting,

@@ -101,7 +101,7 @@ class Pipe:
             return chunk
 
 
-class Crew:
+class ThreadPool:
     """Owns the extra threads of one import. `size` is how many of them may compute at once."""
 
     def __init__(self, size: int | None = None) -> None:

@@ -23,7 +23,7 @@ from cdi_async.pki import tls, tokens
 from cdi_async.protocol.routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
 from cdi_async.runtime import Client, Key
 from cdi_async.runtime.auth.locate import Kubeconfig
-from cdi_async.servers.surroundings import surroundings
+from cdi_async.servers.cluster_cache import cluster_cache
 from cdi_async.servers.upload_pods import PodLostError, UploadPods, upload_pods
 from cdi_async.storage.requests import count, pod_phase
 
@@ -222,7 +222,7 @@ async def upload_proxy(
     """Serve while the block runs, and yield the port. `resolver` stands in for the cluster's DNS."""
     key = tls.reloading_file(public_key, tokens.read_public_key)
     secured = tls.client_context(client_tls_directory, server_authorities)
-    async with upload_pods(secured, resolver) as pods, surroundings(kubeconfig) as cluster:
+    async with upload_pods(secured, resolver) as pods, cluster_cache(kubeconfig) as cluster:
         server = Server("cdi_uploadproxy", read_bytes=_READ_BYTES)
         server.app.on_response_prepare.append(_open_to_browsers)
         proxy = _Proxy(server, cluster.client, pods, key)

@@ -1,11 +1,11 @@
 """The annotations in which a claim keeps the state of its worker, so that a restart of the controller loses nothing."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim
 from cdi_async.storage.config import Config
 
-Notes = dict[str, str | None]
+Annotations = dict[str, str | None]
 
 _CONDITIONS = (names.RUNNING_CONDITION, names.BOUND_CONDITION, names.SOURCE_RUNNING_CONDITION)
 STATE_KEYS = frozenset(
@@ -35,22 +35,22 @@ def waits_for_binding(claim: Claim, config: Config) -> bool:
     return not (claim.bound or eager)
 
 
-def condition_of(claim: Claim, key: str) -> Why:
-    return Why(claim.annotations.get(f"{key}.reason", ""), claim.annotations.get(f"{key}.message", ""))
+def condition_of(claim: Claim, key: str) -> Reason:
+    return Reason(claim.annotations.get(f"{key}.reason", ""), claim.annotations.get(f"{key}.message", ""))
 
 
-def running_why(claim: Claim) -> Why:
+def running_reason(claim: Claim) -> Reason:
     return condition_of(claim, names.RUNNING_CONDITION)
 
 
-def condition_notes(key: str, why: Why | None, *, holds: bool = False) -> Notes:
+def condition_annotations(key: str, why: Reason | None, *, holds: bool = False) -> Annotations:
     values = (str(holds).lower(), *why) if why else (None, None, None)
     return dict(zip((key, f"{key}.reason", f"{key}.message"), values, strict=True))
 
 
-def unbound(why: Why | None) -> Notes:
-    return condition_notes(names.BOUND_CONDITION, why)
+def unbound(why: Reason | None) -> Annotations:
+    return condition_annotations(names.BOUND_CONDITION, why)
 
 
-def not_running(why: Why) -> Notes:
-    return {names.POD_READY: "false", **condition_notes(names.RUNNING_CONDITION, why)}
+def not_running(why: Reason) -> Annotations:
+    return {names.POD_READY: "false", **condition_annotations(names.RUNNING_CONDITION, why)}

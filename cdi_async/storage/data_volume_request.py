@@ -1,7 +1,7 @@
 """Whether a DataVolume's claim still asks for what the DataVolume does. Anyone can edit a claim, but not a spec."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone.request import is_driver_clone, restored_claim, source_of
@@ -59,11 +59,11 @@ def corrections(volume: DataVolume, claim: Claim) -> dict[str, str | None]:
     return {key: wanted.get(key) for key in sorted(keys) if found.get(key) != wanted.get(key)}
 
 
-def edited_request(volume: DataVolume, claim: Claim) -> Why | None:
+def edited_request(volume: DataVolume, claim: Claim) -> Reason | None:
     """Why no worker may be made from this version of the claim. It quotes no value: one may hold a password."""
     if not (edited := corrections(volume, claim)):
         return None
-    return Why(
+    return Reason(
         EDITED,
         f"PVC {claim.name} differs from its DataVolume in {', '.join(edited):.500}, which is put back. The DataVolume "
         "alone says what is written: for another source, create it anew.",

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.errors import UserError
 from cdi_async.pki.rotation import Authority, Lifetimes
 from cdi_async.pki.store import CertificateStore
@@ -31,5 +31,5 @@ async def obtain(context: Context, namespace: str, config: Config) -> Authoritie
     except (ConflictError, UnreachableError, LeaseLostError):
         raise
     except UserError as error:
-        raise BlockedError(Why(STARTING, f"No certificate can be issued for the worker. {error}")) from error
+        raise BlockedError(Reason(STARTING, f"No certificate can be issued for the worker. {error}")) from error
     return Authorities(servers, clients, lifetimes)

@@ -3,7 +3,7 @@
 import re
 
 from cdi_async.api import quantity
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.protocol import sizes
 from cdi_async.runtime import ApiError, Client, ConflictError, Json, Key, Resource
 from cdi_async.runtime.objects import R
@@ -14,14 +14,14 @@ STARTING = "ErrStartingPod"
 class BlockedError(Exception):
     """It becomes a condition and an Event, and the work is tried again. `refused`: a create was turned down."""
 
-    def __init__(self, why: Why, *, refused: bool = False) -> None:
+    def __init__(self, why: Reason, *, refused: bool = False) -> None:
         super().__init__(why.message)
         self.why, self.refused = why, refused
 
 
 def taken(kind: type[Resource], key: Key) -> BlockedError:
     message = f"{kind.kind.name} {key} already exists and belongs to something else. Remove it, or use another name."
-    return BlockedError(Why("ErrResourceExists", message))
+    return BlockedError(Reason("ErrResourceExists", message))
 
 
 async def own_or_absent(client: Client, kind: type[R], name: str, owner: Resource) -> R | None:
@@ -56,14 +56,14 @@ def is_refusal(error: ApiError) -> bool:
     return error.status in (400, 403, 404, 422) or "webhook" in error.message
 
 
-def refusal(what: str, error: ApiError, reason: str) -> Why:
+def refusal(what: str, error: ApiError, reason: str) -> Reason:
     """Why the API server would not create `what`. `reason` is for every cause but a quota."""
     said = error.message.rstrip(". ")[:700]
     if "exceeded quota" not in said and "failed quota" not in said:
-        return Why(reason, f"{what} was refused: {said}. It is tried again once that is put right.")
+        return Reason(reason, f"{what} was refused: {said}. It is tried again once that is put right.")
     remedy = "Raise the ResourceQuota, or free some of it"
     if found := _STORAGE_QUOTA.search(said):
         requested, used, limit = (quantity.to_bytes(found[group]) for group in (2, 3, 4))
         if requested + used > limit:
             remedy = f"{sizes.readable(requested + used - limit)} more is needed. {remedy}"
-    return Why(QUOTA, f"{what} was refused: {said}. {remedy}.")
+    return Reason(QUOTA, f"{what} was refused: {said}. {remedy}.")

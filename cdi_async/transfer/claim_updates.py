@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import ApiError, Client, Context, NotFoundError, ObjectMeta, metadata_patch
-from cdi_async.storage.claim_state import Notes, condition_notes, unbound
+from cdi_async.storage.claim_state import Annotations, condition_annotations, unbound
 from cdi_async.storage.requests import count
 from cdi_async.transfer.blockers import is_refusal
-from cdi_async.transfer.pod_status import RUNNING, Report
+from cdi_async.transfer.pod_status import RUNNING, PodReport
 
 
 class ClaimUpdateRefusedError(Exception):
@@ -23,7 +23,7 @@ class ClaimUpdateRefusedError(Exception):
             f"{remedy}, and the work goes on by itself."
         )
         super().__init__(message)
-        self.claim, self.why = claim, Why("ErrUpdatingClaim", message)
+        self.claim, self.why = claim, Reason("ErrUpdatingClaim", message)
 
 
 async def update_claim(
@@ -37,7 +37,7 @@ async def update_claim(
         raise ClaimUpdateRefusedError(claim, error) from error
 
 
-def warn(context: Context, claim: Claim, why: Why) -> None:
+def warn(context: Context, claim: Claim, why: Reason) -> None:
     """Record a Warning on the claim and its DataVolume, for what the DataVolume's conditions will not show."""
     context.events.warning(claim, *why)
     if (owner := claim.controller) and owner.kind == DataVolume.kind.name:
@@ -57,20 +57,20 @@ _LABEL_KEY = re.compile(rf"([a-z0-9]([a-z0-9-]{{0,61}}[a-z0-9])?\.){{0,3}}kubevi
 _LABEL_VALUE = re.compile(f"({_LABEL_PART})?", re.ASCII)
 
 
-def of_pod(claim: Claim, phase: str, seen: Report) -> Notes:
+def pod_annotations(claim: Claim, phase: str, seen: PodReport) -> Annotations:
     return {
         names.POD_PHASE: phase,
         names.POD_READY: str(seen.ready).lower(),
         names.POD_RESTARTS: str(max(seen.restarts, count(claim.annotations.get(names.POD_RESTARTS)))),
         names.POD_SCHEDULABLE: "false" if seen.why.reason == "Unschedulable" else None,
-        **condition_notes(names.RUNNING_CONDITION, seen.why, holds=seen.why == RUNNING),
+        **condition_annotations(names.RUNNING_CONDITION, seen.why, holds=seen.why == RUNNING),
     }
 
 
-def of_outcome(claim: Claim, seen: Report) -> Notes:
+def outcome_annotations(claim: Claim, seen: PodReport) -> Annotations:
     outcome = seen.outcome
     assert outcome
-    notes = of_pod(claim, _PHASES[outcome.result], seen._replace(ready=False))
+    notes = pod_annotations(claim, _PHASES[outcome.result], seen._replace(ready=False))
     notes[names.UPLOAD_SERVER_RUN] = None
     match outcome.result:
         case Result.COMPLETE:
@@ -78,7 +78,7 @@ def of_outcome(claim: Claim, seen: Report) -> Notes:
             if outcome.preallocation_applied:
                 notes[names.PREALLOCATION_APPLIED] = "true"
             if names.CLONE_REQUEST in claim.annotations:
-                notes |= {names.CLONE_OF: "true", **condition_notes(names.SOURCE_RUNNING_CONDITION, None)}
+                notes |= {names.CLONE_OF: "true", **condition_annotations(names.SOURCE_RUNNING_CONDITION, None)}
         case Result.FATAL:
             notes[names.FATAL_ERROR] = "true"
         case Result.NEEDS_SCRATCH:
@@ -88,7 +88,7 @@ def of_outcome(claim: Claim, seen: Report) -> Notes:
     return notes
 
 
-def acceptable(labels: Mapping[str, str]) -> dict[str, str]:
+def acceptable_labels(labels: Mapping[str, str]) -> dict[str, str]:
     """Of the labels that an image asks for, the valid ones under `kubevirt.io` that are not CDI's own."""
     return {
         key: value

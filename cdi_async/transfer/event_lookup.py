@@ -9,7 +9,7 @@ import anyio
 
 from cdi_async.api.core import Event, Pod
 from cdi_async.runtime import Client, RequestError, Requeue, Resource, UnreadableError
-from cdi_async.transfer.pod_status import Report, report
+from cdi_async.transfer.pod_status import PodReport, report
 
 _FRESH_SECONDS = 2.0
 _GRACE_SECONDS = 2.0
@@ -39,7 +39,7 @@ class _Listing:
     done: anyio.Event = field(default_factory=anyio.Event)
 
 
-class News:
+class EventLookup:
     """The server has no index of Events, so one list serves every waiting object of a namespace for a moment."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class News:
         pull = await self._find(item, client, "reason=Pulling")  # It comes after the mounts, and can take minutes.
         return None if pull and pull.time >= warning.time else warning
 
-    async def report_on(self, pod: Pod, client: Client, now: datetime, *, trust_exit_status: bool = False) -> Report:
+    async def report_on(self, pod: Pod, client: Client, now: datetime, *, trust_exit_status: bool = False) -> PodReport:
         """What the pod's status means, together with the kubelet's warning if there is one."""
         return report(pod, trust_exit_status=trust_exit_status, warning=await self.about(pod, client, now), now=now)
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from cdi_async.api import names
 from cdi_async.protocol.jobs import NODE_PULL_ADDRESS, SHARED_DIRECTORY
-from cdi_async.transfer.pod import Mount, Program
+from cdi_async.transfer.pod import Container, Mount
 
 SHARED = Mount("cdi-shared", SHARED_DIRECTORY, {"emptyDir": {"sizeLimit": "16Mi"}})
 BUSYBOX = f"{SHARED_DIRECTORY}/busybox"
 
 # Such an image holds a disk and no program, so a static one is brought in.
-INSTALL_BUSYBOX = Program(name="init", command=("cp", "/usr/bin/busybox", BUSYBOX), mounts=(SHARED,))
+INSTALL_BUSYBOX = Container(name="init", command=("cp", "/usr/bin/busybox", BUSYBOX), mounts=(SHARED,))
 
 _SERVE = f"""
 b={BUSYBOX}
@@ -34,6 +34,6 @@ def node_selector(notes: Mapping[str, str]) -> dict[str, str]:
     return {"kubernetes.io/arch": architecture} if architecture else {}
 
 
-def disk_server(notes: Mapping[str, str]) -> Program:
+def disk_server(notes: Mapping[str, str]) -> Container:
     """Offers the files under /disk, by their inodes, to the importer beside it, until that has made the file `done`."""
-    return Program(name="server", image=image_of(notes), command=(BUSYBOX, "sh", "-c", _SERVE), mounts=(SHARED,))
+    return Container(name="server", image=image_of(notes), command=(BUSYBOX, "sh", "-c", _SERVE), mounts=(SHARED,))

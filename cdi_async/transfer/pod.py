@@ -37,7 +37,7 @@ class Mount(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Program:
+class Container:
     """One container. Without an `image` it is ours."""
 
     name: str
@@ -54,8 +54,8 @@ class PodPlan:
     """The first of `programs` is the worker, whose outcome counts."""
 
     role: str
-    programs: Sequence[Program]
-    first: Sequence[Program] = ()  # Init containers.
+    programs: Sequence[Container]
+    first: Sequence[Container] = ()  # Init containers.
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     node_selector: Mapping[str, str] = field(default_factory=dict)
@@ -95,7 +95,7 @@ def spool_of(claim: Claim, scratch_claim: str | None) -> tuple[jobs.Scratch, Mou
     return jobs.Scratch(limit_bytes=limit), Mount(SCRATCH_VOLUME, jobs.SCRATCH_DIRECTORY, source)
 
 
-def companion_metadata(name: str, owner: Resource, role: str) -> Json:
+def owned_metadata(name: str, owner: Resource, role: str) -> Json:
     """For a pod, or what goes with it, in its owner's namespace."""
     return {
         "name": name,
@@ -108,7 +108,7 @@ def companion_metadata(name: str, owner: Resource, role: str) -> Json:
 def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settings: Settings) -> Json:
     """The pod takes its labels, networks, priority class and service account from `owner`."""
     notes, placement = owner.annotations, config.cdi.workload
-    metadata = companion_metadata(name, owner, plan.role)
+    metadata = owned_metadata(name, owner, plan.role)
     networks = {key: notes.get(key, default) for key, default in _NETWORK_ANNOTATIONS.items()}
     mounts = {mount.name: mount for program in (*plan.first, *plan.programs) for mount in program.mounts}
     spec = {
@@ -142,7 +142,7 @@ def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settin
     }
 
 
-def _container(program: Program, config: Config, settings: Settings) -> Json:
+def _container(program: Container, config: Config, settings: Settings) -> Json:
     environment = dict(program.environment)
     if program.job:
         environment[jobs.JOB_VARIABLE] = msgspec.json.encode(program.job).decode()

@@ -7,12 +7,12 @@ by its pod, and the garbage collector removes it.
 from contextlib import suppress
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.runtime import AlreadyExistsError, ApiError, Client, Json, Key, Resource
 from cdi_async.storage.config import Config
 from cdi_async.transfer import blockers
-from cdi_async.transfer.pod import companion_metadata
+from cdi_async.transfer.pod import owned_metadata
 
 Companion = type[Secret] | type[ConfigMap]
 
@@ -62,7 +62,7 @@ async def copy_cluster_authorities(
             f"ConfigMap {proxy.trusted_ca_proxy}, named by importProxy.trustedCAProxy, does not exist in namespace "
             f"{install_namespace}. Create it, or remove that setting."
         )
-        raise blockers.BlockedError(Why(blockers.STARTING, message))
+        raise blockers.BlockedError(Reason(blockers.STARTING, message))
     content = {"data": original.data, "binaryData": original.binary_data}
-    await _replace_config_map(client, {"metadata": companion_metadata(name, owner, role), **content}, owner)
+    await _replace_config_map(client, {"metadata": owned_metadata(name, owner, role), **content}, owner)
     return name

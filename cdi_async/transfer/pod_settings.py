@@ -10,7 +10,7 @@ from cdi_async.installation.settings import Settings
 from cdi_async.protocol import jobs
 from cdi_async.storage.config import Config
 from cdi_async.transfer import node_pull
-from cdi_async.transfer.pod import PodPlan, Program, spool_of, volume_of, worker_pod
+from cdi_async.transfer.pod import Container, PodPlan, spool_of, volume_of, worker_pod
 from cdi_async.transfer.source_access import access
 
 
@@ -24,7 +24,7 @@ def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
     origin, mounts, environment = access(notes, config, None)
     scratch, spool = spool_of(claim, None)
     job = jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch)
-    worker = Program(name="", command=(), job=job, mounts=(spool, *mounts), environment=environment)
+    worker = Container(name="", command=(), job=job, mounts=(spool, *mounts), environment=environment)
     plan = PodPlan(
         role="", programs=(worker, node_pull.disk_server(notes)), node_selector=node_pull.node_selector(notes)
     )

@@ -7,14 +7,14 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import ContainerStatus, Event, Pod, Terminated
 from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.runtime import find_condition
 from cdi_async.transfer.pod import SCRATCH_VOLUME
 
-RUNNING = Why("Pod is running")
-NEEDS_SCRATCH = Why("Scratch space required", "scratch space required and none found")
+RUNNING = Reason("Pod is running")
+NEEDS_SCRATCH = Reason("Scratch space required", "scratch space required and none found")
 QUEUED = "CloneQueued"
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "RegistryUnavailable")
 _MISSING = re.compile(r'(secret|configmap) "([^"]+)" not found')
@@ -25,8 +25,8 @@ _AFTER_SIGTERM = 143
 _Message = TypeVar("_Message")
 
 
-class Report(NamedTuple):
-    why: Why  # RUNNING, or what keeps the worker from it.
+class PodReport(NamedTuple):
+    why: Reason  # RUNNING, or what keeps the worker from it.
     ready: bool = False
     restarts: int = 0
     outcome: Outcome | None = None  # Set once the worker has ended and will not be run again.
@@ -36,12 +36,12 @@ class Report(NamedTuple):
         return is_trouble(self.why)
 
 
-def is_trouble(why: Why) -> bool:
+def is_trouble(why: Reason) -> bool:
     """Whether a person should hear of it: a routine step has no message, or one of these reasons."""
     return bool(why.message) and why.reason not in ("Completed", NEEDS_SCRATCH.reason, QUEUED)
 
 
-def awaits_volume(why: Why) -> bool:
+def awaits_volume(why: Reason) -> bool:
     """Whether the scheduler holds a pod back until a provisioner has served one of its claims."""
     return why.reason == "Unschedulable" and "unbound immediate" in why.message
 
@@ -57,7 +57,7 @@ class _Said(msgspec.Struct, rename="camel"):
 
 def report(
     pod: Pod, *, trust_exit_status: bool = False, warning: Event | None = None, now: datetime | None = None
-) -> Report:
+) -> PodReport:
     """With `trust_exit_status`, a worker that ends well and names no result is complete.
 
     With `now`, a failure that Kubernetes usually mends by trying again is told only once it has lasted.
@@ -66,20 +66,20 @@ def report(
     worker = _worker(pod)
     ended = worker.state.terminated
     if pod.terminating and ended and ended.exit_code == _AFTER_SIGTERM and not pod.status.reason:
-        return Report(Why(), restarts=worker.restart_count)  # It was told to stop, which is no failure.
+        return PodReport(Reason(), restarts=worker.restart_count)  # It was told to stop, which is no failure.
     outcome = _outcome(pod, ended, trust_exit_status=trust_exit_status)
-    return Report(
-        why=_why_ended(outcome) if outcome else _why(pod, worker, warning, now),
+    return PodReport(
+        why=_reason_of_outcome(outcome) if outcome else _reason(pod, worker, warning, now),
         ready=bool(statuses) and all(each.ready for each in statuses) and not (pod.terminating or pod.finished),
         restarts=worker.restart_count,
         outcome=outcome,
     )
 
 
-def last_failure(pod: Pod) -> Why:
+def last_failure(pod: Pod) -> Reason:
     """Why the kubelet last had to restart the worker, if it did."""
     ended = _worker(pod).last_state.terminated
-    return _why_failed(ended) if ended else Why()
+    return _reason_of_failure(ended) if ended else Reason()
 
 
 def _worker(pod: Pod) -> ContainerStatus:
@@ -108,51 +108,53 @@ def _outcome(pod: Pod, ended: Terminated | None, *, trust_exit_status: bool) -> 
         return None
     if pod.status.reason == "Evicted" and re.search(f"{SCRATCH_VOLUME}|ephemeral", pod.status.message):
         return Outcome(result=Result.NEEDS_SCRATCH)
-    why = _why_failed(ended) if ended and not pod.status.reason else Why(pod.status.reason, pod.status.message)
+    why = (
+        _reason_of_failure(ended) if ended and not pod.status.reason else Reason(pod.status.reason, pod.status.message)
+    )
     return Outcome(result=Result.RETRY, reason=why.reason, message=why.message or "The worker pod failed.")
 
 
-def _why_ended(outcome: Outcome) -> Why:
+def _reason_of_outcome(outcome: Outcome) -> Reason:
     if outcome.result is Result.NEEDS_SCRATCH:
         return NEEDS_SCRATCH
     fine = outcome.result in (Result.COMPLETE, Result.DEADLINE)
-    return Why(outcome.reason or ("Completed" if fine else "Error"), outcome.message[:_LONGEST_MESSAGE])
+    return Reason(outcome.reason or ("Completed" if fine else "Error"), outcome.message[:_LONGEST_MESSAGE])
 
 
-def _why(pod: Pod, worker: ContainerStatus, warning: Event | None, now: datetime | None) -> Why:
+def _reason(pod: Pod, worker: ContainerStatus, warning: Event | None, now: datetime | None) -> Reason:
     statuses = (*pod.status.init_container_statuses, *pod.status.container_statuses)
     for status in statuses:
         if (waiting := status.state.waiting) and waiting.reason in _PULL_FAILURES:
             # The kubelet words this differently at each step of its retries, and each wording would be a write.
             image = status.image or next((each.image for each in pod.spec.containers if each.name == status.name), "")
-            return Why("ImagePullFailed", f"failed to pull image: {image}")
+            return Reason("ImagePullFailed", f"failed to pull image: {image}")
     for status in (worker, *statuses):
         waiting, ended = status.state.waiting, status.state.terminated
         if waiting and waiting.reason == "CrashLoopBackOff":
             ended = status.last_state.terminated
         if ended and ended.exit_code:
-            return _why_failed(ended)
+            return _reason_of_failure(ended)
     if worker.state.running:
         return RUNNING
     if ended := worker.state.terminated:
-        return Why(ended.reason)
+        return Reason(ended.reason)
     scheduled = find_condition(pod.status.conditions, "PodScheduled")
     since = (scheduled and scheduled.last_transition_time) or pod.metadata.creation_timestamp
     early = bool(now and since and now - datetime.fromisoformat(since) < _PATIENCE)
     if gates := [gate.name for gate in pod.spec.scheduling_gates if gate.name != names.SCHEDULING_GATE]:
         message = f"Worker pod is held by the scheduling gate {gates[0]}. Ask the controller that set it."
-        return Why() if early else Why("Unschedulable", message)
+        return Reason() if early else Reason("Unschedulable", message)
     if scheduled and scheduled.status == "False" and scheduled.reason != "SchedulingGated":
         if early and (scheduled.reason == "SchedulerError" or _UNSEEN_CLAIM.search(scheduled.message)):
-            return Why()  # The scheduler lost a race, or its cache is behind.
+            return Reason()  # The scheduler lost a race, or its cache is behind.
         who = "Importer" if pod.name.startswith("importer") else "Worker"
         cause = scheduled.message.partition(" preemption:")[0].strip(" .")[:700]
         remedy = "Check the nodes against the volume and spec.workload of the CDI resource."
-        return Why("Unschedulable", f"{who} pod cannot be scheduled: {cause}. {remedy}")
+        return Reason("Unschedulable", f"{who} pod cannot be scheduled: {cause}. {remedy}")
     waiting = worker.state.waiting
     if warning and not (waiting and waiting.message) and _is_worth_telling(warning, pod, early=early):
-        return Why(warning.reason, _with_remedy(warning.message, pod.namespace))
-    return Why(waiting.reason, _with_remedy(waiting.message, pod.namespace)) if waiting else Why()
+        return Reason(warning.reason, _with_remedy(warning.message, pod.namespace))
+    return Reason(waiting.reason, _with_remedy(waiting.message, pod.namespace)) if waiting else Reason()
 
 
 def _is_worth_telling(warning: Event, pod: Pod, *, early: bool) -> bool:
@@ -163,20 +165,20 @@ def _is_worth_telling(warning: Event, pod: Pod, *, early: bool) -> bool:
     return not early or bool(missing and not missing[2].startswith(pod.name))  # What is named after the pod is ours.
 
 
-def _why_failed(ended: Terminated) -> Why:
+def _reason_of_failure(ended: Terminated) -> Reason:
     if ended.reason == "OOMKilled":
-        return Why(
+        return Reason(
             ended.reason,
             "The worker ran out of memory. Raise config.podResourceRequirements.limits.memory in the CDI resource.",
         )
     if outcome := _decode(ended.message, Outcome):
-        return Why(outcome.reason or "Error", outcome.message[:_LONGEST_MESSAGE])
+        return Reason(outcome.reason or "Error", outcome.message[:_LONGEST_MESSAGE])
     if "no space left" in ended.message.lower():
-        return Why("Error", "DataVolume too small to contain image")
+        return Reason("Error", "DataVolume too small to contain image")
     # Without an outcome this is the end of the log, which is of use only if it is not one of our JSON lines.
     last = ended.message.strip().rpartition("\n")[2][-_LONGEST_MESSAGE:]
     plain = "" if last.startswith("{") else last
-    return Why(
+    return Reason(
         ended.reason or "Error", plain or f"The worker ended with exit status {ended.exit_code}; it is run again."
     )
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
@@ -20,12 +20,19 @@ from cdi_async.storage.data_volume_request import edited_request
 from cdi_async.storage.requests import REQUEST_KEYS, Request, count, has_failed, is_filled, is_true, pod_phase, requests
 from cdi_async.transfer import blockers, pod_resources, scheduling_gate, scratch
 from cdi_async.transfer.blockers import BlockedError
-from cdi_async.transfer.claim_updates import ClaimUpdateRefusedError, acceptable, of_outcome, of_pod, update_claim, warn
+from cdi_async.transfer.claim_updates import (
+    ClaimUpdateRefusedError,
+    acceptable_labels,
+    outcome_annotations,
+    pod_annotations,
+    update_claim,
+    warn,
+)
 from cdi_async.transfer.claim_users import WORKER_PODS, in_use_message, is_about_to_end, users_of
-from cdi_async.transfer.event_lookup import News, age, look_again
+from cdi_async.transfer.event_lookup import EventLookup, age, look_again
 from cdi_async.transfer.pod import PodPlan, worker_pod
 from cdi_async.transfer.pod_settings import settings_digest
-from cdi_async.transfer.pod_status import RUNNING, Report, awaits_volume, is_trouble, report
+from cdi_async.transfer.pod_status import RUNNING, PodReport, awaits_volume, is_trouble, report
 
 _LONGEST_REPLACEMENT_PAUSE = 300
 _CHECK_UP = Requeue(300)
@@ -38,9 +45,9 @@ def controlling_claim(item: Resource) -> tuple[Key, ...]:
     return (Key(item.namespace, found.name),) if found and found.kind == Claim.kind.name else ()
 
 
-def _conflict(claim: Claim) -> Why:
+def _conflict(claim: Claim) -> Reason:
     one, other, *_ = sorted(request.lower() for request in requests(claim))
-    return Why("ErrConflictingRequests", f"PVC {claim.name} asks for both {one} and {other}. Remove one annotation.")
+    return Reason("ErrConflictingRequests", f"PVC {claim.name} asks for both {one} and {other}. Remove one annotation.")
 
 
 _by_claim = Index(Pod, controlling_claim)
@@ -58,7 +65,7 @@ class Filler(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._news = News()
+        self._news = EventLookup()
 
     @abstractmethod
     def default_pod_name(self, claim: str) -> str: ...
@@ -68,7 +75,7 @@ class Filler(ABC):
         """Create what the pod needs, or raise `BlockedError`."""
 
     @abstractmethod
-    def announce(self, context: Context, claim: Claim, seen: Report) -> None:
+    def announce(self, context: Context, claim: Claim, seen: PodReport) -> None:
         """Record Events for a state that the claim has just entered."""
 
     async def check(self, context: Context, claim: Claim) -> None:  # noqa: B027
@@ -85,7 +92,7 @@ class Filler(ABC):
         """Keep new work from an outdated worker that runs. False while it is busy, and so must stay."""
         return True
 
-    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: PodReport, config: Config) -> bool:
         """Whether to replace an unfinished pod: it is stuck or has yet to start, and a setting has changed."""
         idle = seen.trouble or scheduling_gate.is_gated(pod)
         return idle and pod.annotations.get(names.POD_SETTINGS) != settings_digest(claim, config, self.settings)
@@ -163,9 +170,9 @@ class Filler(ABC):
             return claim_state.unbound(None)
         event = await self._news.about(unbound, context.client, context.now())
         if unbound is claim:
-            return claim_state.unbound(Why("Pending", event.message if event else ""))
+            return claim_state.unbound(Reason("Pending", event.message if event else ""))
         reason, message = scratch.CREATING
-        return claim_state.unbound(Why(reason, f"{message}: {event.message}" if event else message))
+        return claim_state.unbound(Reason(reason, f"{message}: {event.message}" if event else message))
 
     async def _wait_for_binding(self, context: Context, claim: Claim) -> Requeue | None:
         if claim.controller and claim.controller.kind == DataVolume.kind.name:
@@ -177,16 +184,16 @@ class Filler(ABC):
         name, client = self.pod_name(claim), context.client
         notes: dict[str, str | None] = {self.pod_name_key: name, **await self._binding(context, claim)}
         if pod_phase(claim) == "Running" or is_true(claim.annotations.get(names.POD_READY)):
-            notes |= of_pod(claim, "Pending", Report(Why()))
+            notes |= pod_annotations(claim, "Pending", PodReport(Reason()))
         try:
             if unseen := await blockers.own_or_absent(client, Pod, name, claim):
                 if (unseen.labels.get(names.APP_LABEL), unseen.labels.get(names.ROLE_LABEL)) == (names.APP, self.role):
                     return Requeue(1)  # The cache is behind.
                 message = f"Pod {name} has lost the labels by which it is followed. Delete it, and another is made."
-                raise BlockedError(Why(blockers.STARTING, message))
+                raise BlockedError(Reason(blockers.STARTING, message))
             await self._check(context, claim)
             if self.pod_name_key not in claim.annotations:
-                notes |= of_pod(claim, "Pending", Report(Why()))
+                notes |= pod_annotations(claim, "Pending", PodReport(Reason()))
             written = await self._annotate(context, claim, notes)
             # Nothing is made for a stale claim, so it is either written under guard or read live.
             live = written if written is not claim else await client.get(Claim, claim.key)
@@ -217,18 +224,18 @@ class Filler(ABC):
             volume = await context.client.get(DataVolume, Key(claim.namespace, claim.controller.name))
             if volume and volume.controls(claim) and volume.status.phase == "Succeeded":
                 message = f"DataVolume {volume.name} has succeeded, so its PVC is not written again. Use a new one."
-                raise BlockedError(Why("ErrAlreadyPopulated", message))
+                raise BlockedError(Reason("ErrAlreadyPopulated", message))
             if volume and (edited := edited_request(volume, claim)):
                 raise BlockedError(edited)
         await self.check(context, claim)
         if users := [each for each in await users_of(context, claim) if not pod or each.name != pod.name]:
             lasting = next((each for each in users if not is_about_to_end(each, context.now())), None)
-            raise BlockedError(Why(f"{asked[0]}TargetInUse", in_use_message(lasting, claim) if lasting else ""))
+            raise BlockedError(Reason(f"{asked[0]}TargetInUse", in_use_message(lasting, claim) if lasting else ""))
 
     async def _block(
         self, context: Context, claim: Claim, blocked: BlockedError, notes: Mapping[str, str | None]
     ) -> Requeue:
-        news = claim_state.running_why(claim) != blocked.why
+        news = claim_state.running_reason(claim) != blocked.why
         phase = {names.POD_PHASE: "Failed"} if blocked.refused else {}
         await self._annotate(context, claim, {**notes, **phase, **claim_state.not_running(blocked.why)})
         if not is_trouble(blocked.why):
@@ -243,10 +250,10 @@ class Filler(ABC):
         if seen.outcome:
             return await self._conclude(context, claim, pod, seen)
         if awaits_volume(seen.why):  # That is routine, and if it lasts, the notes on binding have the cause.
-            seen = seen._replace(why=Why())
+            seen = seen._replace(why=Reason())
         # Only an outcome may make a claim count as filled.
         phase = "Running" if pod.finished else pod.status.phase
-        notes = {**of_pod(claim, phase, seen), **await self._binding(context, claim)}
+        notes = {**pod_annotations(claim, phase, seen), **await self._binding(context, claim)}
         outdated = not pod.terminating and await self.is_outdated(context, claim, pod, seen, config)
         if not pod.terminating:
             if outdated and (seen.why != RUNNING or await self.drain(context, claim, pod)):
@@ -261,7 +268,7 @@ class Filler(ABC):
                     await scheduling_gate.lift(context.client, pod, claim)
             except BlockedError as blocked:
                 return await self._block(context, claim, BlockedError(blocked.why), notes)
-        news = claim_state.running_why(claim) != seen.why
+        news = claim_state.running_reason(claim) != seen.why
         await self._annotate(context, claim, notes)
         if news:
             self.announce(context, claim, seen)
@@ -269,11 +276,11 @@ class Filler(ABC):
             return _IN_A_MOMENT
         return look_again(pod, now) if pending else _CHECK_UP
 
-    async def _conclude(self, context: Context, claim: Claim, pod: Pod, seen: Report) -> Requeue | None:
+    async def _conclude(self, context: Context, claim: Claim, pod: Pod, seen: PodReport) -> Requeue | None:
         """The claim is written first and the pod deleted afterwards, so a crash in between loses nothing."""
         assert seen.outcome
-        result, news = seen.outcome.result, claim_state.running_why(claim) != seen.why
-        notes = of_outcome(claim, seen)
+        result, news = seen.outcome.result, claim_state.running_reason(claim) != seen.why
+        notes = outcome_annotations(claim, seen)
         replaced = count(pod.annotations.get(names.POD_REPLACEMENTS))
         pause = min(5 * 2 ** min(replaced, 10), _LONGEST_REPLACEMENT_PAUSE) if replaced else 0
         final = result in (Result.COMPLETE, Result.FATAL)
@@ -285,7 +292,7 @@ class Filler(ABC):
             notes[names.POD_REPLACEMENTS] = str(replaced + 1)
         labels = {key: value for key, value in seen.outcome.labels.items() if key not in claim.labels}
         notes |= dict.fromkeys(self.phase_keys, notes[names.POD_PHASE])
-        claim = await update_claim(context.client, claim, notes, acceptable(labels))
+        claim = await update_claim(context.client, claim, notes, acceptable_labels(labels))
         if news or final:
             self.announce(context, claim, seen)
         if final:
@@ -312,7 +319,7 @@ class Filler(ABC):
         if self._is_asked(claim) or (self.pod_name_key in claim.annotations and not requests(claim)):
             notes: dict[str, str | None] = {names.UPLOAD_SERVER_RUN: None}
             if any(is_true(claim.annotations.get(key)) for key in (names.POD_READY, names.RUNNING_CONDITION)):
-                notes |= claim_state.not_running(Why())
+                notes |= claim_state.not_running(Reason())
             if is_filled(claim) and self._is_asked(claim) and len(requests(claim)) == 1:
                 notes[names.POD_PHASE] = "Succeeded"  # Fills in whichever spelling is missing.
             if claim.bound:

@@ -1,7 +1,7 @@
 """The scratch claim, made only for a worker that has asked for one."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Cache, Context, Json, Key
@@ -9,9 +9,9 @@ from cdi_async.storage import object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import count, is_true
 from cdi_async.transfer import blockers
-from cdi_async.transfer.pod import companion_metadata
+from cdi_async.transfer.pod import owned_metadata
 
-CREATING = Why("CreatingScratchSpace", "Creating scratch space")
+CREATING = Reason("CreatingScratchSpace", "Creating scratch space")
 _SLACK = 32 * sizes.MIB  # A small filesystem loses more than the usual share to its own records.
 
 
@@ -23,7 +23,7 @@ def manifest(claim: Claim, role: str, config: Config) -> Json:
         overhead = config.overhead(claim.spec.storage_class_name, block=claim.spec.block)
         room = max(sizes.MIB, sizes.usable(claim.spec.requested_bytes, overhead))
     size = sizes.round_up(sizes.required(room, config.overhead(storage_class)))
-    metadata = companion_metadata(object_names.scratch_claim(claim.name), claim, role)
+    metadata = owned_metadata(object_names.scratch_claim(claim.name), claim, role)
     metadata["labels"]["velero.io/exclude-from-backup"] = "true"
     spec = {
         "accessModes": ["ReadWriteOnce"],
@@ -51,5 +51,5 @@ async def ensure(context: Context, claim: Claim, role: str, config: Config) -> s
     elif scratch.terminating or scratch.spec.requested_bytes < int(body["spec"]["resources"]["requests"]["storage"]):
         if not scratch.terminating:
             await context.client.delete(scratch)
-        raise blockers.BlockedError(Why(CREATING.reason, f"Waiting for the earlier scratch claim {name} to go."))
+        raise blockers.BlockedError(Reason(CREATING.reason, f"Waiting for the earlier scratch claim {name} to go."))
     return str(name)

@@ -18,8 +18,8 @@ from cdi_async.runtime import Cache, Context, Controller, Json, Key, Resource, S
 from cdi_async.storage import claim_state, object_names
 from cdi_async.storage.config import Config
 from cdi_async.transfer import pod_resources
-from cdi_async.transfer.pod import Mount, PodPlan, Program, claim_mount, companion_metadata
-from cdi_async.transfer.pod_status import RUNNING, Report
+from cdi_async.transfer.pod import Container, Mount, PodPlan, claim_mount, owned_metadata
+from cdi_async.transfer.pod_status import RUNNING, PodReport
 from cdi_async.transfer.reconciler import Filler, unfinished
 from cdi_async.transfer.scheduling_gate import is_gated
 
@@ -35,7 +35,7 @@ _CLIENT_BUNDLE = f"{names.UPLOAD_CLIENT_SIGNER}-bundle"
 
 
 def metadata(name: str, claim: Claim) -> Json:
-    return {**companion_metadata(name, claim, _ROLE), "annotations": _MARK}
+    return {**owned_metadata(name, claim, _ROLE), "annotations": _MARK}
 
 
 def tls_mount(secret: str) -> Mount:
@@ -50,7 +50,7 @@ def _newest_authority(bundle: str) -> str:
 def pod_plan(claim: Claim, job: jobs.UploadJob, secret: Json, *more: Mount) -> PodPlan:
     # A worker that is busy converting is held to its CPU limit, and may be slow to answer.
     probe = {"httpGet": {"path": "/healthz", "port": jobs.UPLOAD_PORT, "scheme": "HTTPS"}, "timeoutSeconds": 5}
-    server = Program(
+    server = Container(
         name=_ROLE,
         command=("cdi-async", "worker", "upload"),
         job=job,
@@ -85,7 +85,7 @@ class Receiver(Filler):
         bundle = Source(ConfigMap, namespace=self.settings.namespace, fields=f"metadata.name={_CLIENT_BUNDLE}")
         return super().controller(name, Watch(bundle, waiting, on=lambda it: it.data), *more)
 
-    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: PodReport, config: Config) -> bool:
         """Also if senders are moving to an authority that the pod has never heard of."""
 
         def is_newer(bundle: ConfigMap | None) -> bool:

@@ -11,7 +11,7 @@ from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.protocol.outcomes import Progress
 from cdi_async.runtime import ApiError, Client
-from cdi_async.storage.claim_state import running_why
+from cdi_async.storage.claim_state import running_reason
 from cdi_async.storage.requests import Request, count, requests
 from cdi_async.transfer.pod_status import RUNNING
 
@@ -84,7 +84,7 @@ async def read_progress(client: Client, claim: Claim) -> Progress | None:
 
 async def read_attempt(client: Client, claim: Claim) -> Attempt | None:
     """Of a worker that is running. Raises `RequestError` if its log cannot be read."""
-    if running_why(claim) != RUNNING:
+    if running_reason(claim) != RUNNING:
         return None
     attempt = last_attempt(await read_log(client, claim, timestamps=True))
     if attempt or Request.UPLOAD not in requests(claim) or not count(claim.annotations.get(names.POD_RESTARTS)):

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from cdi_async.runtime import Kind, Model, Resource
 
-Seen = namedtuple("Seen", "method path query headers body certificate time")
+Observed = namedtuple("Seen", "method path query headers body certificate time")
 
 
 class WidgetSpec(Model, frozen=True, kw_only=True):
@@ -57,7 +57,7 @@ class Script:
         body, now = await request.read(), asyncio.get_running_loop().time()
         certificate = request.transport.get_extra_info("peercert")
         self.requests.append(
-            Seen(request.method, request.raw_path, request.query, request.headers, body, certificate, now)
+            Observed(request.method, request.raw_path, request.query, request.headers, body, certificate, now)
         )
         if self.answers and (answer := self.answers.popleft()) is not None:
             return answer

@@ -1,8 +1,8 @@
 """The object that a person asks about."""
 
+from cdi_async.admin.diagnosis import NOT_INSTALLED
 from cdi_async.admin.explain.chain import Link
 from cdi_async.admin.explain.walk import Walk
-from cdi_async.admin.troubles import NOT_INSTALLED
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume

@@ -8,11 +8,11 @@ from typing import Concatenate, ParamSpec
 
 from msgspec.structs import replace
 
-from cdi_async.admin import troubles
+from cdi_async.admin import diagnosis
+from cdi_async.admin.diagnosis import Part, Trouble
 from cdi_async.admin.explain.chain import UNAVAILABLE, UNREADABLE, Link, link_to
 from cdi_async.admin.explain.rejected_writes import rejected_write
 from cdi_async.admin.status import progress_words
-from cdi_async.admin.troubles import Part, Trouble
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
@@ -49,7 +49,7 @@ def _step(kind: type[Resource]) -> Callable[[Step[P]], Step[P]]:
             except ForbiddenError:
                 return link_to(kind, key, UNREADABLE)
             except UnreadableError as error:
-                return link_to(kind, key, trouble=troubles.of_unreadable(error))
+                return link_to(kind, key, trouble=diagnosis.of_unreadable(error))
             finally:
                 walk.path.pop()
 
@@ -89,12 +89,12 @@ class Walk:
             with suppress(ForbiddenError):
                 volume = await self._client.get(DataVolume, key)
         except UnreadableError as error:
-            return link_to(DataVolume, key, trouble=troubles.of_unreadable(error))
+            return link_to(DataVolume, key, trouble=diagnosis.of_unreadable(error))
         if volume:
             return await self._data_volume(volume, claim, trouble)
         if not claim:
             return link_to(Claim, key, _ABSENT, trouble=trouble or "Create it.")
-        found = await self._up_to_date(troubles.of_claim(claim), key.namespace)
+        found = await self._up_to_date(diagnosis.of_claim(claim), key.namespace)
         needs: list[Link] = []
         if not is_filled(claim):
             needs += await self._rejected_writes(claim, None)
@@ -109,8 +109,8 @@ class Walk:
     async def _data_volume(self, volume: DataVolume, claim: Claim | None, trouble: str) -> Link:
         status = volume.status
         done, own = status.phase == "Succeeded", claim if claim and volume.controls(claim) else None
-        found = await self._up_to_date(troubles.of_volume(volume, own), volume.namespace)
-        of_the_claim = _about(Part.CLAIM, found) or troubles.expansion_refusal(volume)
+        found = await self._up_to_date(diagnosis.of_volume(volume, own), volume.namespace)
+        of_the_claim = _about(Part.CLAIM, found) or diagnosis.expansion_refusal(volume)
         if done and len(self.path) > 1:
             found, of_the_claim = None, ""  # That it cannot grow does not keep others from using it.
         workers = await self._rejected_writes(own, volume) + await self._workers(own, found) if own and not done else []
@@ -173,7 +173,7 @@ class Walk:
         if upload:
             ready = is_true(notes.get(names.POD_READY))
             state = "ready for `virtctl image-upload` or `cdi-async upload`" if ready else "not ready yet"
-            trouble = _about(Part.ORIGIN, found) or troubles.of_upload(claim, attempt)
+            trouble = _about(Part.ORIGIN, found) or diagnosis.of_upload(claim, attempt)
             if found and found.part is not Part.ORIGIN:  # No upload can be sent until that is put right.
                 state, trouble = ", ".join(filter(None, (state, trouble))), ""
             needs.insert(0, Link("Source", "upload", state, trouble))
@@ -247,7 +247,7 @@ class Walk:
             needs.append(await self.cron(Key(key.namespace, cron), optional=bool(needs)))
         if ready and ready.holds:
             return link_to(DataSource, key, "Ready", needs=needs)
-        return link_to(DataSource, key, "not ready", trouble=ready.message if ready else troubles.UNSEEN, needs=needs)
+        return link_to(DataSource, key, "not ready", trouble=ready.message if ready else diagnosis.UNSEEN, needs=needs)
 
     @_step(DataImportCron)
     async def cron(self, key: Key, /, *, optional: bool = False) -> Link:
@@ -270,4 +270,4 @@ class Walk:
         polls = (("last poll", names.LAST_POLL), ("next poll", names.NEXT_POLL))
         times = (f"{what} {cron.annotations[note]}" for what, note in polls if note in cron.annotations)
         states = (fresh.reason if fresh else "", f"last import {last.name}" if last else "", *times)
-        return link_to(DataImportCron, key, *states, trouble=troubles.of_cron(cron), needs=needs)
+        return link_to(DataImportCron, key, *states, trouble=diagnosis.of_cron(cron), needs=needs)

@@ -6,7 +6,7 @@ from cdi_async.images.chunks import KIB, Chunk, Reader
 from cdi_async.images.errors import InvalidImageError
 from cdi_async.images.formats.decoding import damaged, decode
 from cdi_async.images.formats.sniff import compression_of
-from cdi_async.images.threads import Crew
+from cdi_async.images.threads import ThreadPool
 
 _MAX_NESTING = 2
 
@@ -23,7 +23,7 @@ def members(reader: Reader, name: str, member: Callable[[], Iterator[Chunk]]) ->
             raise damaged(name, f"what follows byte {reader.position} is cut short or is not {name}")
 
 
-def _member(name: str, reader: Reader, crew: Crew) -> Iterator[Chunk]:
+def _member(name: str, reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
     match name:
         case "gzip":
             from cdi_async.images.formats import gzip
@@ -40,33 +40,33 @@ def _member(name: str, reader: Reader, crew: Crew) -> Iterator[Chunk]:
         case "xz":
             from cdi_async.images.formats import xz
 
-            return xz.stream(reader, crew)
+            return xz.stream(reader, threads)
         case _:
             from cdi_async.images.formats import zstd
 
             return zstd.frame(reader)
 
 
-def _unpacked(name: str, reader: Reader, crew: Crew) -> Reader:
-    return Reader(crew.ahead(members(reader, name, lambda: _member(name, reader, crew))))
+def _unpacked(name: str, reader: Reader, threads: ThreadPool) -> Reader:
+    return Reader(threads.ahead(members(reader, name, lambda: _member(name, reader, threads))))
 
 
-def without_encodings(reader: Reader, encodings: Sequence[str], crew: Crew) -> tuple[Reader, list[str]]:
+def without_encodings(reader: Reader, encodings: Sequence[str], threads: ThreadPool) -> tuple[Reader, list[str]]:
     """Undo a Content-Encoding, and tell what that took. Object stores repeat whatever an uploader claimed."""
     names = []
     for name in reversed(encodings):
         if name in ("deflate", compression_of(reader)):
             names.append(name)
-            reader = _unpacked(name, reader, crew)
+            reader = _unpacked(name, reader, threads)
     return reader, names
 
 
-def decompressed(reader: Reader, crew: Crew) -> tuple[Reader, list[str]]:
+def decompressed(reader: Reader, threads: ThreadPool) -> tuple[Reader, list[str]]:
     """What is inside, and the compressions around it from the outside in. With none, it is the same reader."""
     names: list[str] = []
     while name := compression_of(reader):
         if len(names) == _MAX_NESTING:
             raise InvalidImageError(f"The image is compressed more than {_MAX_NESTING} times over. Unpack it first.")
         names.append(name)
-        reader = _unpacked(name, reader, crew)
+        reader = _unpacked(name, reader, threads)
     return reader, names

@@ -7,14 +7,14 @@ import msgspec
 from cdi_async.images.chunks import Reader
 from cdi_async.images.spool import Spool
 from cdi_async.images.targets.disk import Disk
-from cdi_async.images.threads import Crew
+from cdi_async.images.threads import ThreadPool
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
     reader: Reader
     disk: Disk
     spool: Spool
-    crew: Crew
+    threads: ThreadPool
     # To be called once, when only conversion remains. It reads and checks the rest of the source.
     received: Callable[[], None]
     # Reads the rest of the source and checks it, for a converter that must trust the bytes before it goes on.

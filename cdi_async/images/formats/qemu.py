@@ -20,7 +20,7 @@ from cdi_async.images.errors import ConverterError, InvalidImageError, OutOfSpac
 from cdi_async.images.formats import headers
 from cdi_async.images.formats.job import Job
 from cdi_async.images.spool import open_spool
-from cdi_async.images.threads import Crew
+from cdi_async.images.threads import ThreadPool
 
 _VHD_CREATOR = 28
 _SIZED_BY_GEOMETRY = (b"vpc ", b"qemu")
@@ -74,7 +74,12 @@ def _failure(name: str, status: int, complaint: str) -> Exception:
 
 
 def _run(
-    name: str, arguments: list[str], limits: list[str], fds: list[int], crew: Crew, seconds: float | None = None
+    name: str,
+    arguments: list[str],
+    limits: list[str],
+    fds: list[int],
+    threads: ThreadPool,
+    seconds: float | None = None,
 ) -> Iterator[bytes]:
     """The lines that qemu-img prints, as they come."""
     for program, package in (("qemu-img", "qemu-utils"), ("prlimit", "util-linux"), ("setpriv", "util-linux")):
@@ -96,7 +101,7 @@ def _run(
         rest = complaint = b""
         try:
             while still_open:
-                crew.check()
+                threads.check()
                 if seconds and time.monotonic() - started > seconds:
                     raise ConverterError(f"qemu-img took over {seconds} s to look at the {name} image. Is it damaged?")
                 for fd, _ in poller.poll(100):
@@ -116,11 +121,11 @@ def _run(
         raise _failure(name, process.returncode, complaint.decode(errors="replace"))
 
 
-def virtual_size(name: str, fd: int, crew: Crew) -> int:
+def virtual_size(name: str, fd: int, threads: ThreadPool) -> int:
     """Call this only after `headers.stated_size` has passed the image."""
     arguments = ["info", "--output=json", "--image-opts", _source(name, fd)]
     limits = [_INSPECT_MEMORY, f"--cpu={_INSPECT_SECONDS}"]
-    output = b"".join(_run(name, arguments, limits, [fd], crew, _INSPECT_SECONDS))
+    output = b"".join(_run(name, arguments, limits, [fd], threads, _INSPECT_SECONDS))
     info = msgspec.json.decode(output.decode(errors="replace"), type=_Info)
     if info.backing_filename:
         raise headers.backing_file_error(info.backing_filename)
@@ -133,13 +138,13 @@ def virtual_size(name: str, fd: int, crew: Crew) -> int:
     return info.virtual_size
 
 
-def _refuse_truncated(name: str, fd: int, crew: Crew) -> None:
+def _refuse_truncated(name: str, fd: int, threads: ThreadPool) -> None:
     """qemu-img reads zeros past a file's end, and would convert half an image without a word."""
     length = os.fstat(fd).st_size
     if name == "vhd" and b"conectix" not in os.pread(fd, 9, length - 512):  # Old footers are a byte shorter.
         raise TruncatedError("vhd image")
     arguments = ["map", "--output=json", "--image-opts", _source(name, fd)]
-    for line in _run(name, arguments, [_INSPECT_MEMORY, f"--cpu={_MAP_SECONDS}"], [fd], crew):
+    for line in _run(name, arguments, [_INSPECT_MEMORY, f"--cpu={_MAP_SECONDS}"], [fd], threads):
         extent = re.search(rb'"length": (\d+).*"offset": (\d+)', line)
         if extent and int(extent[1]) + int(extent[2]) > length:
             raise TruncatedError(f"{name} image")
@@ -164,20 +169,20 @@ def _target(fd: int) -> str:
     return f"driver={'host_device' if os.fstat(fd).st_rdev else 'file'},locking=off,filename={_path(fd)}"
 
 
-def _read_start(name: str, fd: int, size: int, crew: Crew) -> bytes:
+def _read_start(name: str, fd: int, size: int, threads: ThreadPool) -> bytes:
     with open(os.memfd_create("start"), "rb") as start:
         os.ftruncate(start.fileno(), size)
         arguments = ["convert", "-n", "--image-opts", _part(_source(name, fd), size=size)]
         arguments += ["--target-image-opts", _part(_target(start.fileno()))]
         limits = [_CONVERT_MEMORY, f"--cpu={_INSPECT_SECONDS}"]
-        list(_run(name, arguments, limits, [fd, start.fileno()], crew))
+        list(_run(name, arguments, limits, [fd, start.fileno()], threads))
         return start.read()
 
 
 def _write(name: str, fd: int, size: int, job: Job) -> None:
     disk, source = job.disk, _source(name, fd)
     if start := disk.lend(size):
-        disk.write(0, _read_start(name, fd, start, job.crew))
+        disk.write(0, _read_start(name, fd, start, job.threads))
         source = _part(source, offset=start)
     arguments = ["convert", "-p", "-n", "-W", "-t", _cache_mode(disk.fd)]
     if not disk.is_device:
@@ -186,7 +191,7 @@ def _write(name: str, fd: int, size: int, job: Job) -> None:
         arguments += ["-S", "0"]
     arguments += ["--image-opts", source, "--target-image-opts", _part(_target(disk.fd), offset=start)]
     limits = [_CONVERT_MEMORY, f"--fsize={size + MIB}", f"--cpu={60 + size // _SLOWEST_BYTES_PER_CPU_SECOND}"]
-    for line in _run(name, arguments, limits, [fd, disk.fd], job.crew):
+    for line in _run(name, arguments, limits, [fd, disk.fd], job.threads):
         if percent := re.search(rb"\(([\d.]+)/100%\)", line):
             job.converting(float(percent[1]) / 100)
 
@@ -207,9 +212,9 @@ def convert(name: str, job: Job) -> int:
             spool.settle()
             fd = spool.fd
         job.verify()
-        size = virtual_size(name, fd, job.crew)
+        size = virtual_size(name, fd, job.threads)
         job.disk.require(size)
-        _refuse_truncated(name, fd, job.crew)
+        _refuse_truncated(name, fd, job.threads)
         job.received()
         _write(name, fd, size, job)
     return size

@@ -16,7 +16,7 @@ import msgspec
 from cdi_async.images.chunks import KIB, MIB, ZEROS, Chunk, Reader, is_zero
 from cdi_async.images.errors import TruncatedError
 from cdi_async.images.formats.decoding import MAX_WINDOW, damaged, decode
-from cdi_async.images.threads import Crew
+from cdi_async.images.threads import ThreadPool
 
 _WHAT = "xz stream"
 _HAS_SIZES = 0xC0
@@ -136,11 +136,11 @@ def _consume(chunks: deque[Chunk]) -> Iterable[Chunk]:
         yield chunks.popleft()
 
 
-def _decode_whole(block: deque[Chunk], crew: Crew) -> deque[Chunk]:
+def _decode_whole(block: deque[Chunk], threads: ThreadPool) -> deque[Chunk]:
     """The input is let go as the output grows, so that a block takes its size in memory only once."""
     output: deque[Chunk] = deque()
     for chunk in _decode(Reader(_consume(block))):
-        crew.check()
+        threads.check()
         output.append(memoryview(ZEROS)[: len(chunk)] if is_zero(chunk) else chunk)
     return output
 
@@ -153,9 +153,9 @@ def _charge(sizes: _Sizes | None) -> int | None:
     return charge if 2 * charge <= _BUFFERED_BYTES else None
 
 
-def _side_by_side(reader: Reader, crew: Crew) -> Iterator[Chunk]:
+def _side_by_side(reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
     blocks = _Blocks(reader)
-    pool = crew.pool(crew.size)
+    pool = threads.pool(threads.size)
     coming: deque[tuple[int, Future[deque[Chunk]]]] = deque()
 
     def make_room(wanted: int) -> Iterator[Chunk]:
@@ -169,16 +169,16 @@ def _side_by_side(reader: Reader, crew: Crew) -> Iterator[Chunk]:
         charge = _charge(sizes)
         yield from make_room(charge or _BUFFERED_BYTES)
         if charge:
-            coming.append((charge, pool.submit(_decode_whole, deque(blocks.next(sizes)), crew)))
+            coming.append((charge, pool.submit(_decode_whole, deque(blocks.next(sizes)), threads)))
         else:
             yield from _decode(Reader(blocks.next(sizes)))
     yield from make_room(_BUFFERED_BYTES)
-    crew.release(pool)
+    threads.release(pool)
     blocks.check_index()
 
 
-def stream(reader: Reader, crew: Crew) -> Iterator[Chunk]:
+def stream(reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
     first_block = Reader([reader.peek(12 + KIB)[12:]])
-    if crew.size > 1 and _charge(_stated_sizes(first_block)):
-        return _side_by_side(reader, crew)
+    if threads.size > 1 and _charge(_stated_sizes(first_block)):
+        return _side_by_side(reader, threads)
     return _decode(reader)

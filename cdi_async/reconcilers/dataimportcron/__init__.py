@@ -11,7 +11,7 @@ from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.clone.request import named_by
 from cdi_async.installation.settings import Settings
-from cdi_async.reconcilers.dataimportcron.collection import cron_of
+from cdi_async.reconcilers.dataimportcron.garbage_collection import cron_of
 from cdi_async.reconcilers.dataimportcron.imports import desired, last_imported
 from cdi_async.reconcilers.dataimportcron.publishing import data_source_key
 from cdi_async.reconcilers.dataimportcron.queue import PollQueue, is_polling

@@ -16,7 +16,7 @@ from cdi_async.storage import import_source, object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.labels import inheritable
 from cdi_async.transfer import node_pull
-from cdi_async.transfer.pod import PodPlan, Program, worker_pod
+from cdi_async.transfer.pod import Container, PodPlan, worker_pod
 from cdi_async.transfer.source_access import access
 
 
@@ -24,7 +24,7 @@ def source_of(cron: DataImportCron) -> DataVolumeSource:
     return cron.spec.template.spec.source or DataVolumeSource()
 
 
-def import_notes(cron: DataImportCron) -> dict[str, str]:
+def import_annotations_of(cron: DataImportCron) -> dict[str, str]:
     """The annotations that an import's claim will have, so that a poll goes the same way as the import."""
     template = cron.spec.template
     pod = {
@@ -36,7 +36,7 @@ def import_notes(cron: DataImportCron) -> dict[str, str]:
 
 
 def by_node(cron: DataImportCron) -> bool:
-    return import_source.origin_kind(import_notes(cron)) == "node"
+    return import_source.origin_kind(import_annotations_of(cron)) == "node"
 
 
 def poll_seconds(cron: DataImportCron) -> int:
@@ -49,9 +49,9 @@ def poller_name(cron: DataImportCron) -> str:
 
 
 def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Config, settings: Settings) -> Json:
-    notes, pulled = import_notes(cron), by_node(cron)
+    notes, pulled = import_annotations_of(cron), by_node(cron)
     if pulled:
-        program = Program(
+        program = Container(
             name=names.POLLER_ROLE,
             image=node_pull.image_of(notes),
             command=(node_pull.BUSYBOX, "true"),
@@ -60,7 +60,7 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
         )
     else:
         origin, mounts, environment = access(notes, config, authorities)
-        program = Program(
+        program = Container(
             name=names.POLLER_ROLE,
             command=("cdi-async", "worker", "poll"),
             job=jobs.PollJob(origin=origin, checksum_url=cron.annotations.get(names.CHECKSUM_URL, "").strip()),

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
@@ -17,18 +17,18 @@ from cdi_async.reconcilers.dataimportcron.queue import ASK_AGAIN_SECONDS, PollQu
 from cdi_async.reconcilers.dataimportcron.status import NOT_AUTHORIZED
 from cdi_async.runtime import Client, Context, Key
 from cdi_async.storage import object_names
-from cdi_async.storage.claim_state import Notes
+from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.config import Config
 from cdi_async.transfer import blockers, pod_resources
-from cdi_async.transfer.event_lookup import News, age, look_again
-from cdi_async.transfer.pod_status import Report
+from cdi_async.transfer.event_lookup import EventLookup, age, look_again
+from cdi_async.transfer.pod_status import PodReport
 from cdi_async.transfer.source_access import access
 
 _WOKEN_BY_THE_POD = 30.0
 
 
 class Poll(NamedTuple):
-    notes: Notes  # For the cron.
+    notes: Annotations  # For the cron.
     wait: float  # Seconds until it needs another look.
     good: bool = False  # The source has answered just now.
     queued: bool = False
@@ -48,7 +48,7 @@ async def authorize(client: Client, cron: DataImportCron) -> None:
 class Poller:
     def __init__(self, settings: Settings, queue: PollQueue) -> None:
         self._settings, self._queue = settings, queue
-        self._news = News()
+        self._news = EventLookup()
 
     async def advance(self, context: Context, cron: DataImportCron, volume: DataVolume | None) -> Poll:
         """A pod is removed only in the pass after its answer was recorded, so a crash loses nothing."""
@@ -74,7 +74,7 @@ class Poller:
         if cron.key not in self._queue and (missing := await _missing_mount(context.client, cron, config)):
             return Poll({names.POLL_ERROR: missing}, look_again(cron, context.now()).after)
         # An error that is not a failed poll's was about what has been found to exist.
-        notes: Notes = {} if names.POLL_FAILURES in cron.annotations else {names.POLL_ERROR: None}
+        notes: Annotations = {} if names.POLL_FAILURES in cron.annotations else {names.POLL_ERROR: None}
         if not self._queue.admit(context.cache, cron.key, pod):
             return Poll(notes, ASK_AGAIN_SECONDS, queued=True)
         try:
@@ -101,7 +101,7 @@ class Poller:
         seen = await self._news.report_on(pod, context.client, now)
         late = age(pod, now) > manifests.poll_seconds(cron)
         found = polls.answer(pod, seen, by_node=manifests.by_node(cron), late=late)
-        if isinstance(found, Report):
+        if isinstance(found, PodReport):
             return Poll({names.POLL_ERROR: found.why.message} if found.trouble else {}, look_again(pod, now).after)
         return _concluded(cron, found, now)
 
@@ -115,7 +115,7 @@ def _concluded(cron: DataImportCron, found: Version | str, now: datetime) -> Pol
 def _claim_version(context: Context, key: Key) -> Version:
     if not (claim := context.cache.get(Claim, key)):
         message = f"PVC {key.name} does not exist in namespace {key.namespace}. Create it."
-        raise blockers.BlockedError(Why(message=message))
+        raise blockers.BlockedError(Reason(message=message))
     return Version(digest=f"uid:{claim.metadata.uid}")
 
 
@@ -123,7 +123,7 @@ async def _missing_mount(client: Client, cron: DataImportCron, config: Config) -
     """The kubelet would say so too, but it takes up to two minutes to notice when that is put right."""
     if client.dry_run:
         return None
-    for mount in access(manifests.import_notes(cron), config, None).mounts:
+    for mount in access(manifests.import_annotations_of(cron), config, None).mounts:
         secret = mount.source.get("secret")
         kind: pod_resources.Companion = Secret if secret else ConfigMap
         name = secret["secretName"] if secret else mount.source["configMap"]["name"]

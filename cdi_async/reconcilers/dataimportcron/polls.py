@@ -10,9 +10,9 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron.schedule import next_time
 from cdi_async.runtime import find_condition, timestamp
-from cdi_async.storage.claim_state import Notes
+from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.requests import count
-from cdi_async.transfer.pod_status import Report
+from cdi_async.transfer.pod_status import PodReport
 
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _FIRST_PAUSE = timedelta(seconds=10)
@@ -47,7 +47,7 @@ def turn(cron: DataImportCron) -> str:
     return ",".join(cron.annotations.get(key, "") for key in (names.NEXT_POLL, names.LAST_POLL, names.POLL_FAILURES))
 
 
-def succeeded(cron: DataImportCron, version: Version, now: datetime) -> Notes:
+def succeeded(cron: DataImportCron, version: Version, now: datetime) -> Annotations:
     return {
         names.DESIRED_DIGEST: version.digest,
         names.POLLED_DIGEST: version.digest if version.validator or version.checksum or _is_http(cron) else None,
@@ -64,7 +64,7 @@ def _is_http(cron: DataImportCron) -> bool:
     return bool(cron.spec.template.spec.source and cron.spec.template.spec.source.http)
 
 
-def failed(cron: DataImportCron, message: str, now: datetime) -> Notes:
+def failed(cron: DataImportCron, message: str, now: datetime) -> Annotations:
     failures = count(cron.annotations.get(names.POLL_FAILURES))
     pause = min(_FIRST_PAUSE * 2 ** min(failures, 10), _LONGEST_PAUSE)
     return {
@@ -74,7 +74,7 @@ def failed(cron: DataImportCron, message: str, now: datetime) -> Notes:
     }
 
 
-def answer(pod: Pod, seen: Report, *, by_node: bool, late: bool) -> Version | str | Report:
+def answer(pod: Pod, seen: PodReport, *, by_node: bool, late: bool) -> Version | str | PodReport:
     """The version that a poller found, why it never will, or how it is getting on."""
     statuses = pod.status.container_statuses
     if by_node and (image_id := next((each.image_id for each in statuses if each.image_id), "")):

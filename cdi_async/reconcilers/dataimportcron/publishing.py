@@ -1,10 +1,10 @@
 """The managed DataSource, and the labels that say which cron something belongs to."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
-from cdi_async.reconcilers.dataimportcron import collection, manifests
+from cdi_async.reconcilers.dataimportcron import garbage_collection, manifests
 from cdi_async.reconcilers.dataimportcron.imports import (
     Import,
     Placement,
@@ -24,17 +24,17 @@ def data_source_key(cron: DataImportCron) -> Key:
 
 
 def _other_cron(cron: DataImportCron, item: Resource) -> Key | None:
-    return next((key for key in collection.cron_of(item) if key != cron.key), None)
+    return next((key for key in garbage_collection.cron_of(item) if key != cron.key), None)
 
 
-def rivalry(cache: Cache, cron: DataImportCron) -> Why | None:
+def rivalry(cache: Cache, cron: DataImportCron) -> Reason | None:
     """Why this cron must do nothing, if another manages its DataSource."""
     data_source = cache.get(DataSource, data_source_key(cron))
     key = _other_cron(cron, data_source) if data_source else None
     if not (key and (other := cache.get(DataImportCron, key)) and data_source_key(other) == data_source_key(cron)):
         return None
     message = f"DataSource {cron.spec.managed_data_source} is already managed by DataImportCron {other.name}"
-    return Why("ErrDataSourceAlreadyManaged", message)
+    return Reason("ErrDataSourceAlreadyManaged", message)
 
 
 def is_pinned(cache: Cache, cron: DataImportCron) -> bool:
@@ -58,11 +58,11 @@ async def adopt(context: Context, cron: DataImportCron, held: Import) -> None:
 
 async def relabel(context: Context, cron: DataImportCron) -> None:
     """Its labels may have changed, and an earlier cron of its name may have had another retention policy."""
-    for held in collection.imports_of(context.cache, cron.key):
+    for held in garbage_collection.imports_of(context.cache, cron.key):
         for each in held.parts:
             if owns(cron.name, (each,)) and not each.terminating:
                 await context.client.patch(each, metadata_patch(each, labels=manifests.marks(cron)))
-    for each in collection.labelled_data_sources(context.cache, cron.key):
+    for each in garbage_collection.labelled_data_sources(context.cache, cron.key):
         if each.key != data_source_key(cron):  # CDI hands the labels on to users' own, which must outlive the cron.
             await context.client.patch(each, metadata_patch(each, labels={names.CRON_CLEANUP_LABEL: None}))
 
@@ -75,7 +75,7 @@ async def _ensure_data_source(context: Context, cron: DataImportCron) -> DataSou
 
 
 async def _make_newest(context: Context, cron: DataImportCron, held: Import) -> None:
-    others = (each for each in collection.imports_of(context.cache, cron.key) if each.key != held.key)
+    others = (each for each in garbage_collection.imports_of(context.cache, cron.key) if each.key != held.key)
     latest = max((last_used(each.parts) for each in others if each.parts), default=LONG_AGO)
     for each in held.parts:
         if owns(cron.name, (each,)) and moment(each.annotations.get(names.LAST_USE)) <= latest:

@@ -5,14 +5,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.runtime import Cache, Index, Key
 
 IN_THE_CLUSTER = 16
 IN_A_NAMESPACE = 4
 ASK_AGAIN_SECONDS = 30.0
-QUEUED = Why(
+QUEUED = Reason(
     "PollQueued",
     f"The poll waits its turn: {IN_THE_CLUSTER} pollers run at a time, and {IN_A_NAMESPACE} in one namespace.",
 )

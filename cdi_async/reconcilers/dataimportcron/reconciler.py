@@ -6,14 +6,14 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.installation.settings import Settings
-from cdi_async.reconcilers.dataimportcron import collection, imports, manifests, publishing, status
-from cdi_async.reconcilers.dataimportcron.collection import Collector
+from cdi_async.reconcilers.dataimportcron import garbage_collection, imports, manifests, publishing, status
+from cdi_async.reconcilers.dataimportcron.garbage_collection import Collector
 from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, Step
 from cdi_async.reconcilers.dataimportcron.poller import Poll, Poller, authorize
 from cdi_async.reconcilers.dataimportcron.polls import moment
@@ -22,7 +22,7 @@ from cdi_async.reconcilers.dataimportcron.schedule import ScheduleError, next_ti
 from cdi_async.reconcilers.dataimportcron.usage import surplus
 from cdi_async.runtime import Cache, Context, Key, Requeue, UnreadableError, merge_patch
 from cdi_async.storage import import_source
-from cdi_async.storage.claim_state import Notes
+from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.rendering import default_class
 from cdi_async.transfer import blockers
 from cdi_async.transfer.event_lookup import look_again
@@ -40,19 +40,19 @@ def _placement(cache: Cache, cron: DataImportCron) -> Placement:
     return placement if cache.serves(VolumeSnapshot) else replace_fields(placement, as_snapshot=False)
 
 
-def _unsupported(cron: DataImportCron) -> Why | None:
+def _unsupported(cron: DataImportCron) -> Reason | None:
     pollable = manifests.source_of(cron).member in ("registry", "http", "s3", "pvc")
     other = "Only registry, http, s3 and pvc sources can be polled."
-    message = import_source.unsupported(manifests.import_notes(cron)) if pollable else other
-    return Why("UnsupportedSource", message) if message else None
+    message = import_source.unsupported(manifests.import_annotations_of(cron)) if pollable else other
+    return Reason("UnsupportedSource", message) if message else None
 
 
-def _bad_schedule(cron: DataImportCron, now: datetime) -> Why | None:
+def _bad_schedule(cron: DataImportCron, now: datetime) -> Reason | None:
     try:
         if cron.spec.schedule:
             next_time(cron.spec.schedule, now)
     except ScheduleError as error:
-        return Why("InvalidSchedule", str(error))
+        return Reason("InvalidSchedule", str(error))
     return None
 
 
@@ -63,14 +63,14 @@ class _Draft:
         self._context, self._stored = context, cron
         self.cron = cron
 
-    def annotate(self, notes: Notes) -> None:
+    def annotate(self, notes: Annotations) -> None:
         merged = {key: value for key, value in {**self.cron.annotations, **notes}.items() if value is not None}
         self.cron = replace(self.cron, metadata=replace(self.cron.metadata, annotations=merged))
 
     def has_unsaved(self, step: Step) -> bool:
         return self.cron.annotations != self._stored.annotations or step.current not in self.cron.status.current_imports
 
-    async def save(self, new: DataImportCronStatus, *warnings: Why | None) -> None:
+    async def save(self, new: DataImportCronStatus, *warnings: Reason | None) -> None:
         """A warning becomes an Event when the conditions did not hold it before."""
         old = self._stored
         notes, changes = merge_patch(old.annotations, self.cron.annotations), merge_patch(old.status, new)
@@ -111,7 +111,7 @@ class Reconciler:
 
 
 async def _advance(
-    context: Context, draft: _Draft, collector: Collector, poll: Poll, flaw: Why | None
+    context: Context, draft: _Draft, collector: Collector, poll: Poll, flaw: Reason | None
 ) -> Requeue | None:
     """Everything but the poll. Returns when to look again, if no watch will say."""
     cron, placement = draft.cron, _placement(context.cache, draft.cron)
@@ -125,19 +125,19 @@ async def _advance(
     step = imports.plan(cron, find, placement, polled=poll.good)
     draft.annotate({names.CRON_STORAGE_CLASS: imports.class_to_record(cron, step, placement)})
 
-    async def report(blocked: Why | None = None) -> None:
+    async def report(blocked: Reason | None = None) -> None:
         pinned = publishing.is_pinned(context.cache, cron)
         new = status.updated(
             draft.cron, step, context.now(), flaw=flaw, blocked=blocked, pinned=pinned, queued=poll.queued
         )
         kept_as = "snapshot" if placement.as_snapshot else "pvc"
-        failure = Why("ImportFailed", status.trouble(step.held)) if step.held and step.held.failing else None
+        failure = Reason("ImportFailed", status.trouble(step.held)) if step.held and step.held.failing else None
         await draft.save(replace(new, source_format=kept_as), flaw, blocked, failure)
 
     try:
         await publishing.publish(context, cron, step, placement)
         for deletion in step.abandon:
-            await collection.delete(context, deletion, cron)
+            await garbage_collection.delete(context, deletion, cron)
         if step.create and step.current and step.held:
             await authorize(context.client, cron)
             if draft.has_unsaved(step):
@@ -164,5 +164,5 @@ async def _collect(collector: Collector, cron: DataImportCron, step: Step, place
         return None
     context = collector.context
     just_moved = (context.now() - moment(cron.status.last_import_timestamp)).total_seconds() < _CHOOSING_SECONDS
-    doomed = surplus(cron, step.held, collection.imports_of(context.cache, cron.key), placement)
+    doomed = surplus(cron, step.held, garbage_collection.imports_of(context.cache, cron.key), placement)
     return await collector.collect(doomed, cron, just_moved=publishing.data_source_key(cron) if just_moved else None)

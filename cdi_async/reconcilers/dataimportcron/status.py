@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from cdi_async.api import names
 from cdi_async.api.common import Reference
-from cdi_async.api.conditions import Why, set_condition
+from cdi_async.api.conditions import Reason, set_condition
 from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
 from cdi_async.reconcilers.dataimportcron.imports import Import, Step, desired, last_imported
 from cdi_async.reconcilers.dataimportcron.polls import LONG_AGO, moment
@@ -14,15 +14,15 @@ from cdi_async.reconcilers.dataimportcron.queue import QUEUED
 from cdi_async.runtime import find_condition, timestamp
 from cdi_async.transfer.pod_status import is_trouble
 
-NOT_AUTHORIZED = Why("NotAuthorized", "Not authorized to create DataVolume")
+NOT_AUTHORIZED = Reason("NotAuthorized", "Not authorized to create DataVolume")
 POLL_FAILED = "PollFailed"
-_NO_IMPORT = Why("NoImport", "No current import")
-_SCHEDULED = Why("ImportScheduled", "Import is scheduled")
-_PROGRESSING = Why("ImportProgressing", "Import is progressing")
-_SNAPSHOTTING = Why("ImportProgressing", "Snapshot of imported data is progressing")
-_UP_TO_DATE = Why("UpToDate", "Latest import is up to date")
-_OUTDATED = Why("Outdated", "Source digest updated since last import")
-_NO_DIGEST = Why("NoDigest", "No source digest")
+_NO_IMPORT = Reason("NoImport", "No current import")
+_SCHEDULED = Reason("ImportScheduled", "Import is scheduled")
+_PROGRESSING = Reason("ImportProgressing", "Import is progressing")
+_SNAPSHOTTING = Reason("ImportProgressing", "Snapshot of imported data is progressing")
+_UP_TO_DATE = Reason("UpToDate", "Latest import is up to date")
+_OUTDATED = Reason("Outdated", "Source digest updated since last import")
+_NO_DIGEST = Reason("NoDigest", "No source digest")
 
 
 def updated(
@@ -30,8 +30,8 @@ def updated(
     step: Step,
     now: datetime,
     *,
-    flaw: Why | None = None,
-    blocked: Why | None = None,
+    flaw: Reason | None = None,
+    blocked: Reason | None = None,
     pinned: bool = False,
     queued: bool = False,
 ) -> DataImportCronStatus:
@@ -58,7 +58,7 @@ def updated(
     return replace(status, conditions=conditions)
 
 
-def _progress(cron: DataImportCron, step: Step, blocked: Why | None) -> Why:
+def _progress(cron: DataImportCron, step: Step, blocked: Reason | None) -> Reason:
     if blocked:
         return blocked
     if (error := cron.annotations.get(names.POLL_ERROR, "")).startswith(NOT_AUTHORIZED.message):
@@ -68,16 +68,16 @@ def _progress(cron: DataImportCron, step: Step, blocked: Why | None) -> Why:
     if not (step.held and step.held.volume) or (phase := step.held.volume.status.phase) == "Succeeded":
         return _NO_IMPORT
     known = {"": _SCHEDULED, "ImportScheduled": _SCHEDULED, "ImportInProgress": _PROGRESSING}
-    return _because(known.get(phase, Why(phase, f"Import DataVolume phase {phase}")), trouble(step.held))
+    return _because(known.get(phase, Reason(phase, f"Import DataVolume phase {phase}")), trouble(step.held))
 
 
-def _freshness(cron: DataImportCron, step: Step, blocked: Why | None) -> Why:
+def _freshness(cron: DataImportCron, step: Step, blocked: Reason | None) -> Reason:
     error, wanted = cron.annotations.get(names.POLL_ERROR, ""), desired(cron)
     if not (wanted and step.held):
         spoiled = f"The annotation {names.DESIRED_DIGEST} must be sha256: or uid:, and then the digits in lower case."
         return _because(_NO_DIGEST, error or (spoiled if cron.annotations.get(names.DESIRED_DIGEST) else ""))
     if error:
-        return Why(POLL_FAILED, error)
+        return Reason(POLL_FAILED, error)
     if blocked:
         return _because(_OUTDATED, blocked.message)
     if step.current and step.current.digest != wanted.digest:
@@ -87,7 +87,7 @@ def _freshness(cron: DataImportCron, step: Step, blocked: Why | None) -> Why:
     return _because(_SNAPSHOTTING if step.held.filled else _PROGRESSING, trouble(step.held))
 
 
-def _because(why: Why, cause: str) -> Why:
+def _because(why: Reason, cause: str) -> Reason:
     return why._replace(message=f"{why.message}: {cause}") if cause else why
 
 
@@ -107,7 +107,7 @@ def trouble(held: Import) -> str:
     if not held.volume:
         return f"PVC {name} does not hold a finished import. Wait for it, or delete it." if held.claim else ""
     running, bound = (find_condition(held.volume.status.conditions, each) for each in ("Running", "Bound"))
-    if running and not running.holds and is_trouble(Why(running.reason, running.message)):
+    if running and not running.holds and is_trouble(Reason(running.reason, running.message)):
         return f"DataVolume {name}: {running.message}"
     if bound and not bound.holds and bound.message not in ("", f"PVC {name} Pending"):
         return f"DataVolume {name}: {bound.message}"

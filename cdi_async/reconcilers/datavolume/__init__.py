@@ -9,8 +9,8 @@ from cdi_async.api.storage import Claim, CSIDriver, PersistentVolume, StorageCla
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.datavolume import watches
-from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.reconciler import Reconciler
+from cdi_async.reconcilers.datavolume.resize import RESIZED
 from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Watch, via
 
 

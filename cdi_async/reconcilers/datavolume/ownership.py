@@ -3,7 +3,7 @@
 import msgspec
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone.request import is_driver_clone
@@ -46,13 +46,13 @@ def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
     """The patch that makes the claim this DataVolume's. Raises `HoldError` if it may not be taken."""
     if claim.terminating or _belongs_to_predecessor(volume, claim):
         message = f'Resource "{claim.name}" marked for deletion. It is made anew once no pod uses it and it has gone.'
-        raise HoldError(Why("ErrResourceMarkedForDeletion", message))
+        raise HoldError(Reason("ErrResourceMarkedForDeletion", message))
     if is_detached(volume, claim):
         message = (
             f"PVC {claim.name} was detached from this DataVolume. Delete the DataVolume, and "
             "the PVC stays; or delete the PVC, and it is made anew."
         )
-        raise HoldError(Why("ClaimDetached", message))
+        raise HoldError(Reason("ClaimDetached", message))
     asked = volume.annotations.get(names.ALLOW_CLAIM_ADOPTION)
     adopt = config.enabled(names.CLAIM_ADOPTION_GATE) if asked is None else is_true(asked)
     if claim.controller or not (adopt or is_restored(volume, claim)):
@@ -63,7 +63,7 @@ def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
             f"{names.ALLOW_CLAIM_ADOPTION}=true."
         )
         message = f'Resource "{claim.name}" already exists and is not managed by DataVolume. {remedy}'
-        raise HoldError(Why("ErrResourceExists", message))
+        raise HoldError(Reason("ErrResourceExists", message))
     others = [each for each in claim.metadata.owner_references if each.uid != volume.metadata.uid]
     notes = {
         names.DATA_VOLUME_SIZE: str(volume.spec.claim.requested_bytes),

@@ -3,25 +3,33 @@
 from collections.abc import Iterable, Iterator
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.clone import csi
-from cdi_async.clone.context import TEMPORARIES, Clone
+from cdi_async.clone.context import TEMPORARY_OBJECTS, Clone
 from cdi_async.clone.request import is_clone, is_driver_clone
 from cdi_async.clone.target import order
 from cdi_async.installation.settings import Settings
-from cdi_async.reconcilers.datavolume import announcements, edits, growth, ordering, ownership, status
+from cdi_async.reconcilers.datavolume import edits, events, ownership, resize, status
+from cdi_async.reconcilers.datavolume.claim import (
+    NOT_VALID,
+    claim_manifest,
+    claim_spec,
+    request,
+    reserved_claim_spec,
+    static_volumes,
+)
 from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Cache, Context, Key, Requeue, find_condition
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import was_made_for
 from cdi_async.storage.rendering import Storage
 from cdi_async.transfer import blockers
-from cdi_async.transfer.event_lookup import News, look_again
+from cdi_async.transfer.event_lookup import EventLookup, look_again
 
-_NO_CLAIM = Why("NotFound", "No PVC found")
+_NO_CLAIM = Reason("NotFound", "No PVC found")
 
 
 class _LazyVolumes:
@@ -42,11 +50,11 @@ def _storage(cache: Cache) -> Storage:
 class Reconciler:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._news = News()
+        self._news = EventLookup()
 
     async def reconcile(self, context: Context, key: Key) -> Requeue | None:
         claim = context.cache.get(Claim, key)
-        volume = await TEMPORARIES.tidy(
+        volume = await TEMPORARY_OBJECTS.tidy(
             context, key, in_progress=_is_cloning(context.cache.get(DataVolume, key), claim)
         )
         if not volume or volume.terminating:
@@ -72,7 +80,7 @@ class Reconciler:
         except HoldError as hold:
             volume = clone.volume
             new = status.held(volume, hold, context.now())
-            await _report(context, volume, new, announcements.on_hold(volume.status, new, hold))
+            await _report(context, volume, new, events.on_hold(volume.status, new, hold))
             return look_again(volume, context.now()) if hold.poll else None
 
     async def _start_over(self, context: Context, volume: DataVolume) -> Requeue | None:
@@ -89,17 +97,17 @@ class Reconciler:
         if names.PRE_POPULATED in volume.annotations:
             message = f"No PVC found. It is to be restored with its data, as the annotation {names.PRE_POPULATED} says."
             raise HoldError(_NO_CLAIM._replace(message=message), routine=True)
-        reserved, fallback = ordering.static_volumes(volume, storage), None
+        reserved, fallback = static_volumes(volume, storage), None
         if not is_clone(volume):
-            asked, spec = ordering.request(volume) | reserved, ordering.claim_spec(volume, storage)
+            asked, spec = request(volume) | reserved, claim_spec(volume, storage)
         elif reserved:
-            asked, spec = reserved, ordering.reserved_claim_spec(volume, storage)
+            asked, spec = reserved, reserved_claim_spec(volume, storage)
         else:
             spec, asked, fallback = await order(clone)
         # Had it succeeded since, an empty claim would count as filled.
         await context.client.verify_current(clone.volume, unchanged=True)
         try:
-            body = ordering.claim_manifest(clone.volume, spec, asked, storage)
+            body = claim_manifest(clone.volume, spec, asked, storage)
             claim = await blockers.create(context.client, Claim, body, "ErrCreatingPVC")
         except blockers.BlockedError as blocked:
             raise HoldError(blocked.why, poll=True) from blocked
@@ -118,7 +126,7 @@ class Reconciler:
             return None
         if ownership.awaits_populator(claim) and not ownership.holds_data(volume, claim):
             message = f"PVC {claim.name} waits for one of CDI's populators, which are gone. Create the DataVolume anew."
-            raise HoldError(Why(ordering.NOT_VALID, message))
+            raise HoldError(Reason(NOT_VALID, message))
         clone = Clone(context, volume, storage, self._settings, self._news)
         if await edits.discard_if_wrongly_pinned(clone, claim):
             return None
@@ -132,14 +140,14 @@ class Reconciler:
             clone.volume = volume
             claim, obstacle = await csi.advance(clone, claim)
             volume = clone.volume
-        if growth.wants_more(volume, claim):
-            claim, not_grown = await growth.grow(client, volume, claim, storage)
+        if resize.wants_more(volume, claim):
+            claim, not_grown = await resize.grow(client, volume, claim, storage)
         unbound = claim.status.phase != "Lost" and not claim.bound and volume.status.phase != "Succeeded"
         growing = claim.bound and is_driver_clone(claim) and csi.has_work(volume, claim)
         event = await self._news.about(claim, client, now) if unbound or growing else None
         if growing and event and event.type == "Warning":
-            obstacle = obstacle or Why(event.reason, event.message)
-        seen = status.Seen(
+            obstacle = obstacle or Reason(event.reason, event.message)
+        seen = status.Observed(
             claim=claim,
             config=storage.config,
             storage_class=storage.storage_class(claim.spec.storage_class_name),
@@ -150,16 +158,16 @@ class Reconciler:
         new = status.following(volume, seen, now)
         if new.phase == "Succeeded" != volume.status.phase:
             await client.verify_current(claim)  # An empty one may have taken its place.
-        await _report(context, volume, new, announcements.on_progress(volume.status, new, claim))
+        await _report(context, volume, new, events.on_progress(volume.status, new, claim))
         return look_again(claim, now) if unbound or growing or not_grown or obstacle else None
 
 
 async def _follow_detached(context: Context, volume: DataVolume, claim: Claim, storage: Storage) -> None:
     """Machines go on using the DataVolume, so it goes on reporting. The claim is never written to again."""
     volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
-    seen = status.Seen(claim=claim, config=storage.config, not_grown=growth.why_detached_stays_small(volume, claim))
+    seen = status.Observed(claim=claim, config=storage.config, not_grown=resize.why_detached_stays_small(volume, claim))
     new = status.following(volume, seen, context.now())
-    await _report(context, volume, new, announcements.on_progress(volume.status, new, claim))
+    await _report(context, volume, new, events.on_progress(volume.status, new, claim))
 
 
 def _is_cloning(volume: DataVolume | None, claim: Claim | None) -> bool:
@@ -172,7 +180,7 @@ def _is_cloning(volume: DataVolume | None, claim: Claim | None) -> bool:
 
 
 async def _report(
-    context: Context, volume: DataVolume, new: DataVolumeStatus, news: Iterable[announcements.Announcement]
+    context: Context, volume: DataVolume, new: DataVolumeStatus, news: Iterable[events.PendingEvent]
 ) -> None:
     if volume.status == new:
         return
@@ -181,14 +189,14 @@ async def _report(
         (context.events.warning if warning else context.events.normal)(volume, *why)
 
 
-def _assumption(volume: DataVolume, spec: ClaimSpec, storage: Storage) -> Why | None:
+def _assumption(volume: DataVolume, spec: ClaimSpec, storage: Storage) -> Reason | None:
     profile, given = storage.profile(spec.storage_class_name), volume.spec.claim
     if volume.spec.pvc or given.access_modes or not profile or profile.spec.claim_property_sets:
         return None
     recognized = find_condition(profile.status.conditions, "Recognized")
     if not recognized or recognized.holds or profile.status.provisioner == "kubernetes.io/no-provisioner":
         return None
-    return Why(
+    return Reason(
         "StorageModesAssumed",
         f"The provisioner {profile.status.provisioner} is not known, so {', '.join(spec.access_modes)} and "
         f"{spec.volume_mode} were assumed. Set spec.claimPropertySets in StorageProfile {profile.name} to choose.",

@@ -6,30 +6,30 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why, set_condition
+from cdi_async.api.conditions import Reason, set_condition
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.clone.request import is_driver_clone
-from cdi_async.reconcilers.datavolume.growth import RESIZED
+from cdi_async.reconcilers.datavolume.claim import UNSUPPORTED
 from cdi_async.reconcilers.datavolume.hold import HoldError
-from cdi_async.reconcilers.datavolume.ordering import UNSUPPORTED
 from cdi_async.reconcilers.datavolume.ownership import holds_data
-from cdi_async.storage.claim_state import condition_of, running_why, waits_for_binding
+from cdi_async.reconcilers.datavolume.resize import RESIZED
+from cdi_async.storage.claim_state import condition_of, running_reason, waits_for_binding
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import Request, count, has_failed, is_filled, is_true, pod_phase, requests
 from cdi_async.transfer.pod_status import RUNNING
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seen:
+class Observed:
     """A DataVolume's own claim, and what bears on it."""
 
     claim: Claim
     config: Config
     storage_class: StorageClass | None = None
     news: str = ""  # The latest Event about an unbound claim.
-    not_grown: Why | None = None
-    obstacle: Why | None = None  # To a step of a clone that no worker of the claim's takes.
+    not_grown: Reason | None = None
+    obstacle: Reason | None = None  # To a step of a clone that no worker of the claim's takes.
 
 
 def work_of(claim: Claim) -> Request | None:
@@ -40,20 +40,22 @@ def held(volume: DataVolume, hold: HoldError, now: datetime) -> DataVolumeStatus
     """The status of a DataVolume that has no claim of its own."""
     status = replace(volume.status, phase=hold.phase, progress="N/A", claim_name="")
     why = _with_remedy(hold.why)
-    return _with_conditions(status, why, why if why.reason == UNSUPPORTED else Why(), None, now)
+    return _with_conditions(status, why, why if why.reason == UNSUPPORTED else Reason(), None, now)
 
 
-def following(volume: DataVolume, seen: Seen, now: datetime) -> DataVolumeStatus:
+def following(volume: DataVolume, seen: Observed, now: datetime) -> DataVolumeStatus:
     claim, old = seen.claim, volume.status
     phase, running = _phase(volume, seen), _with_remedy(seen.obstacle or _running(claim))
     if phase == "Succeeded" and running.reason != "Completed":
-        running = Why()
+        running = Reason()
     if phase == "PVCBound" and not work_of(claim) and names.STATIC_VOLUMES not in claim.annotations:
         remedy = "Delete the PVC, and it is made anew."
-        running = Why("ErrRequestRemoved", f"The annotations that get PVC {claim.name} filled were removed. {remedy}")
+        running = Reason(
+            "ErrRequestRemoved", f"The annotations that get PVC {claim.name} filled were removed. {remedy}"
+        )
     if claim.terminating and phase != "Succeeded":
         remedy = "It is made anew once no pod uses it and its finalizers have gone."
-        running = Why("ErrResourceMarkedForDeletion", f'Resource "{claim.name}" marked for deletion. {remedy}')
+        running = Reason("ErrResourceMarkedForDeletion", f'Resource "{claim.name}" marked for deletion. {remedy}')
     progress = old.progress or "N/A"
     if phase == "Succeeded" and is_filled(claim) and work_of(claim) is not Request.UPLOAD:
         progress = "100.0%"
@@ -62,7 +64,7 @@ def following(volume: DataVolume, seen: Seen, now: datetime) -> DataVolumeStatus
     return _with_conditions(status, _bound(seen, phase), running, seen.not_grown, now)
 
 
-def _phase(volume: DataVolume, seen: Seen) -> str:
+def _phase(volume: DataVolume, seen: Observed) -> str:
     claim, work = seen.claim, work_of(seen.claim)
     if claim.status.phase == "Lost":
         return "Failed"
@@ -90,14 +92,14 @@ def _phase(volume: DataVolume, seen: Seen) -> str:
     return "PVCBound"
 
 
-def _running(claim: Claim) -> Why:
-    why = running_why(claim)
+def _running(claim: Claim) -> Reason:
+    why = running_reason(claim)
     if why == RUNNING and names.CLONE_REQUEST in claim.annotations:  # A copy runs only when both of its pods do.
         return condition_of(claim, names.SOURCE_RUNNING_CONDITION)
     return why
 
 
-def _with_remedy(why: Why) -> Why:
+def _with_remedy(why: Reason) -> Reason:
     if why.reason.endswith("InUse") and why.message:
         return why._replace(message=f"{why.message}. The work starts by itself when that pod ends.")
     if why.reason == "ImagePullFailed":
@@ -106,19 +108,19 @@ def _with_remedy(why: Why) -> Why:
     return why
 
 
-def _bound(seen: Seen, phase: str) -> Why:
+def _bound(seen: Observed, phase: str) -> Reason:
     claim = seen.claim
     if claim.status.phase == "Lost":
-        return Why("ClaimLost", "Claim Lost")
+        return Reason("ClaimLost", "Claim Lost")
     if claim.bound:
         scratch = condition_of(claim, names.BOUND_CONDITION)
         in_the_way = phase != "Succeeded" and scratch.reason not in ("", "Pending")
-        return scratch if in_the_way else Why("Bound", f"PVC {claim.name} Bound")
+        return scratch if in_the_way else Reason("Bound", f"PVC {claim.name} Bound")
     cause = _why_unbound(seen, phase)
-    return Why("Pending", f"target PVC {claim.name} Pending and {cause}" if cause else f"PVC {claim.name} Pending")
+    return Reason("Pending", f"target PVC {claim.name} Pending and {cause}" if cause else f"PVC {claim.name} Pending")
 
 
-def _why_unbound(seen: Seen, phase: str) -> str:
+def _why_unbound(seen: Observed, phase: str) -> str:
     class_name = seen.claim.spec.storage_class_name
     if phase == "WaitForFirstConsumer" and "first consumer" in (seen.news or "first consumer"):
         # The annotation binds a claim by starting our worker, so without one it does nothing.
@@ -136,7 +138,7 @@ def _why_unbound(seen: Seen, phase: str) -> str:
 
 
 def _with_conditions(
-    status: DataVolumeStatus, bound: Why, running: Why, not_grown: Why | None, now: datetime
+    status: DataVolumeStatus, bound: Reason, running: Reason, not_grown: Reason | None, now: datetime
 ) -> DataVolumeStatus:
     is_running, done = running == RUNNING, status.phase == "Succeeded"
     conditions = set_condition(status.conditions, "Bound", bound.reason == "Bound", *bound, now=now)

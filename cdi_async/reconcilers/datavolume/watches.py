@@ -8,7 +8,7 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.clone.context import TEMPORARIES
+from cdi_async.clone.context import TEMPORARY_OBJECTS
 from cdi_async.clone.request import data_source_of, source_of
 from cdi_async.runtime import Cache, Index, Key, Source, Watch, via
 from cdi_async.transfer.claim_users import OURS, WORKER_PODS, claims_of
@@ -39,8 +39,8 @@ WATCHES: tuple[Watch[Any], ...] = (
     Watch(DataSource, via(_by_awaited), on=lambda it: it.status),
     Watch(_SNAPSHOTS, via(_by_awaited)),
     Watch(WORKER_PODS, _cloning_from_mounted, on=lambda it: (it.status.phase, it.status.container_statuses)),
-    Watch(WORKER_PODS, TEMPORARIES.wakes),
-    Watch(Claim, TEMPORARIES.wakes),
-    Watch(_SNAPSHOTS, TEMPORARIES.wakes),
-    Watch(Source(VolumeSnapshotContent, labels=OURS, optional=True), TEMPORARIES.wakes),
+    Watch(WORKER_PODS, TEMPORARY_OBJECTS.wakes),
+    Watch(Claim, TEMPORARY_OBJECTS.wakes),
+    Watch(_SNAPSHOTS, TEMPORARY_OBJECTS.wakes),
+    Watch(Source(VolumeSnapshotContent, labels=OURS, optional=True), TEMPORARY_OBJECTS.wakes),
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
@@ -27,7 +27,7 @@ from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_users import WORKER_PODS, claims_of
 from cdi_async.transfer.event_lookup import age, look_again
 from cdi_async.transfer.pod import PodPlan, volume_of
-from cdi_async.transfer.pod_status import QUEUED, RUNNING, Report, is_trouble, report
+from cdi_async.transfer.pod_status import QUEUED, RUNNING, PodReport, is_trouble, report
 from cdi_async.transfer.upload_server import Receiver
 
 if TYPE_CHECKING:
@@ -36,15 +36,15 @@ if TYPE_CHECKING:
 GIVING_WAY_SECONDS = 20.0
 
 _LONGEST_PAUSE = 300
-_GIVING_WAY = Why(QUEUED, "There is no room for the source's pod, so an older clone goes first. This one follows.")
+_GIVING_WAY = Reason(QUEUED, "There is no room for the source's pod, so an older clone goes first. This one follows.")
 
 
 def concerns(claim: Claim) -> bool:
     return names.CLONE_REQUEST in claim.annotations or names.CLAIM_FINALIZER in claim.metadata.finalizers
 
 
-def _source_notes(why: Why | None) -> claim_state.Notes:
-    return claim_state.condition_notes(names.SOURCE_RUNNING_CONDITION, why, holds=why == RUNNING)
+def _source_annotations(why: Reason | None) -> claim_state.Annotations:
+    return claim_state.condition_annotations(names.SOURCE_RUNNING_CONDITION, why, holds=why == RUNNING)
 
 
 class CloneFiller(Receiver):
@@ -82,8 +82,8 @@ class CloneFiller(Receiver):
         # No watch reports a stranger's pod on the source, or room in a quota.
         return look_again(server, context.now()) if server and (not result or result.after > 30) else result
 
-    async def _stand_by(self, context: Context, claim: Claim, why: Why) -> None:
-        notes = {names.POD_PHASE: "Pending", **claim_state.not_running(why), **_source_notes(None)}
+    async def _stand_by(self, context: Context, claim: Claim, why: Reason) -> None:
+        notes = {names.POD_PHASE: "Pending", **claim_state.not_running(why), **_source_annotations(None)}
         await self._annotate(context, claim, notes)
 
     async def check(self, context: Context, claim: Claim) -> None:
@@ -102,7 +102,7 @@ class CloneFiller(Receiver):
         name = server_name(claim)
         return Identity(name, (name,))
 
-    def announce(self, context: Context, claim: Claim, seen: Report) -> None:
+    def announce(self, context: Context, claim: Claim, seen: PodReport) -> None:
         if seen.outcome and seen.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "CloneSucceeded", "Clone Successful")
         elif seen.trouble:
@@ -113,7 +113,7 @@ class CloneFiller(Receiver):
             self._starved.discard(claim.key)
             if pod.status.phase == "Pending":
                 await self.restore_secret(context, claim, pod, config)
-            return _source_notes(None)
+            return _source_annotations(None)
         try:
             why, more = await self._send(context, claim, pod, config)
         except BlockedError as blocked:
@@ -124,13 +124,13 @@ class CloneFiller(Receiver):
             self._starved.discard(claim.key)
         if is_trouble(why) and why != claim_state.condition_of(claim, names.SOURCE_RUNNING_CONDITION):
             context.events.warning(claim, *why)
-        return _source_notes(why) | more
+        return _source_annotations(why) | more
 
     async def _source(self, context: Context, claim: Claim) -> Claim:
         """The claim to read, if this one may."""
         if not (key := copied_from(claim)):
             message = f"The annotation {names.CLONE_REQUEST} must name a claim, as <namespace>/<name>."
-            raise BlockedError(Why("CloneValidationFailed", message))
+            raise BlockedError(Reason("CloneValidationFailed", message))
         if key.namespace != claim.namespace:
             await self._authorize(context, claim, key)
         volume = context.cache.get(DataVolume, claim.key)
@@ -139,11 +139,11 @@ class CloneFiller(Receiver):
         if not (source := context.cache.get(Claim, key)):
             if volume and key == restored_claim(volume, key):
                 message = f"The source snapshot is yet to be restored to PVC {key}. The copy starts by itself then."
-                raise BlockedError(Why(NOT_READY, message))
+                raise BlockedError(Reason(NOT_READY, message))
             raise BlockedError(missing(CloneSource(key)))
         if is_archive(source) != is_archive(claim) or (is_archive(claim) and source.spec.block != claim.spec.block):
             message = "An archive can only be cloned to an archive of the same volume mode, and a disk to a disk."
-            raise BlockedError(Why("CloneValidationFailed", message))
+            raise BlockedError(Reason("CloneValidationFailed", message))
         return source
 
     async def _authorize(self, context: Context, claim: Claim, key: Key) -> None:
@@ -158,10 +158,10 @@ class CloneFiller(Receiver):
                 f"Only a DataVolume can clone from another namespace, and none of the name {claim.name} asks for "
                 f"{key}. Create one in place of this claim."
             )
-            raise BlockedError(Why(authorization.NOT_AUTHORIZED, message))
+            raise BlockedError(Reason(authorization.NOT_AUTHORIZED, message))
         await authorization.require(context.client, volume, source, self.settings.namespace)
 
-    async def _send(self, context: Context, claim: Claim, server: Pod, config: Config) -> tuple[Why, dict[str, str]]:
+    async def _send(self, context: Context, claim: Claim, server: Pod, config: Config) -> tuple[Reason, dict[str, str]]:
         """Keep a source pod going. Returns how it is, and other annotations for the claim."""
         named = copied_from(claim)
         pod = context.cache.get(Pod, key_of(claim, named)) if named else None
@@ -175,18 +175,18 @@ class CloneFiller(Receiver):
             body = manifest(claim, source, server, config, self.settings, priority_class)
             _, pod = await SENDERS.ensure(context, Pod, body, claim)
             await pod_resources.create_secret(context.client, pod, secret_manifest(pod, claim, files))
-            return Why(), {}
+            return Reason(), {}
         reads_another = any(key != named for key in claims_of(pod))
         if pod.terminating or reads_another or pod.annotations.get(names.CLONE_RECEIVER) != run_of(server):
             await SENDERS.remove(context, pod)
-            return Why(), {}
+            return Reason(), {}
         pending = pod.status.phase == "Pending"
         warning = await self._news.about(pod, context.client, context.now())
         secret_was_late = warning and f'secret "{pod.name}" not found' in warning.message
         seen = report(pod, warning=None if secret_was_late else warning, now=context.now())
         if seen.outcome and seen.outcome.result is Result.COMPLETE:
             return RUNNING, {}  # The target has the last word.
-        why = Why(seen.why.reason, f"Source pod {pod.key}: {seen.why.message}") if seen.trouble else seen.why
+        why = Reason(seen.why.reason, f"Source pod {pod.key}: {seen.why.message}") if seen.trouble else seen.why
         if pod.finished:
             # The kubelet does not run it again, so that rights and writers are checked before every attempt.
             failures = count(claim.annotations.get(names.POD_RESTARTS))

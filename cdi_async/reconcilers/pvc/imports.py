@@ -2,7 +2,7 @@
 
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import ImportProxy
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
@@ -14,8 +14,8 @@ from cdi_async.storage.config import Config
 from cdi_async.storage.requests import Request, is_archive
 from cdi_async.transfer import node_pull, pod_resources
 from cdi_async.transfer.blockers import BlockedError
-from cdi_async.transfer.pod import PodPlan, Program, claim_mount, spool_of, volume_of
-from cdi_async.transfer.pod_status import Report, report
+from cdi_async.transfer.pod import Container, PodPlan, claim_mount, spool_of, volume_of
+from cdi_async.transfer.pod_status import PodReport, report
 from cdi_async.transfer.reconciler import Filler
 from cdi_async.transfer.source_access import access
 
@@ -27,7 +27,7 @@ def pod_plan(claim: Claim, config: Config, scratch_claim: str | None, cluster_au
     origin, mounts, environment = access(notes, config, cluster_authorities)
     scratch, spool = spool_of(claim, scratch_claim)
     by_node = origin.kind == "node"
-    importer = Program(
+    importer = Container(
         name=_ROLE,
         command=("cdi-async", "worker", "import"),
         job=jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch),
@@ -55,13 +55,15 @@ class ImportFiller(Filler):
     async def check(self, context: Context, claim: Claim) -> None:
         notes = claim.annotations
         if message := import_source.unsupported(notes):
-            raise BlockedError(Why("UnsupportedSource", message))
+            raise BlockedError(Reason("UnsupportedSource", message))
         if import_source.origin_kind(notes) != "none" and not notes.get(names.IMPORT_ENDPOINT):
             raise BlockedError(
-                Why("ErrClaimNotValid", f"No URL is given. Put it in the annotation {names.IMPORT_ENDPOINT}.")
+                Reason("ErrClaimNotValid", f"No URL is given. Put it in the annotation {names.IMPORT_ENDPOINT}.")
             )
         if is_archive(claim) and claim.spec.block:
-            raise BlockedError(Why("ErrClaimNotValid", "An archive cannot go on a Block volume. Use a Filesystem one."))
+            raise BlockedError(
+                Reason("ErrClaimNotValid", "An archive cannot go on a Block volume. Use a Filesystem one.")
+            )
 
     async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
         authorities = None
@@ -85,7 +87,7 @@ class ImportFiller(Filler):
             copy = Key(claim.namespace, object_names.proxy_authorities(claim.name))
             await pod_resources.remove_config_map(context.client, copy, claim_uid)
 
-    def announce(self, context: Context, claim: Claim, seen: Report) -> None:
+    def announce(self, context: Context, claim: Claim, seen: PodReport) -> None:
         if seen.outcome and seen.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "ImportSucceeded", "Import Successful")
         elif seen.trouble:

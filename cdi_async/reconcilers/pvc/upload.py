@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod, Service
 from cdi_async.api.storage import Claim
 from cdi_async.installation.settings import Settings
@@ -35,7 +35,7 @@ from cdi_async.transfer import blockers, upload_server
 from cdi_async.transfer.claim_updates import warn
 from cdi_async.transfer.claim_users import OURS
 from cdi_async.transfer.pod import PodPlan, spool_of, volume_of
-from cdi_async.transfer.pod_status import Report, last_failure, report
+from cdi_async.transfer.pod_status import PodReport, last_failure, report
 from cdi_async.transfer.reconciler import controlling_claim
 from cdi_async.transfer.worker_log import read_attempt
 
@@ -108,7 +108,7 @@ class UploadFiller(upload_server.Receiver):
             return
         if message := _loss(claim, await context.client.get(Pod, key)):
             notes = {names.UPLOAD_SERVER_RUN: None, names.UPLOAD_LAST_FAILURE: message}
-            warn(context, await self._annotate(context, claim, notes), Why("UploadInterrupted", message))
+            warn(context, await self._annotate(context, claim, notes), Reason("UploadInterrupted", message))
 
     async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
         if names.UPLOAD_SERVER_RUN not in claim.annotations and not is_true(claim.annotations.get(names.POD_READY)):
@@ -134,7 +134,7 @@ class UploadFiller(upload_server.Receiver):
         plan = upload_server.pod_plan(claim, job, secret, spool)
         return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
 
-    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: Report, config: Config) -> bool:
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: PodReport, config: Config) -> bool:
         # A server that has refused an image as too large looks well, and would refuse it again.
         grown = pod.annotations.get(names.POD_SIZES) not in (None, _sizes(claim))
         return grown or await super().is_outdated(context, claim, pod, seen, config)
@@ -148,7 +148,7 @@ class UploadFiller(upload_server.Receiver):
         service = cache.get(Service, Key(claim.namespace, object_names.upload_service(claim.name)))
         return [service] if service and claim in controlling_claim(service) else []
 
-    def announce(self, context: Context, claim: Claim, seen: Report) -> None:
+    def announce(self, context: Context, claim: Claim, seen: PodReport) -> None:
         if seen.outcome and seen.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "UploadSucceeded", "Upload Successful")
         elif seen.trouble:

@@ -16,7 +16,7 @@ from cdi_async.images import (
     TooLargeError,
     import_image,
 )
-from cdi_async.images.formats.qcow2 import agenda, backlog
+from cdi_async.images.formats.qcow2 import backlog, pending_extents
 from cdi_async.images.remote import HttpSource
 from tests.support.disks import KIB, MIB, as_qemu_reads, converted, disk, imported, stream, tool
 from tests.support.image_server import QUICK, File
@@ -94,7 +94,7 @@ async def test_a_rewritten_image_reads_as_qemu_reads_it(tmp_path, out, monkeypat
     monkeypatch.setattr(backlog, "MEMORY_BYTES", 20 * KIB)
     assert await imported(FileSource(path), out) == expected
     assert await imported(image, out) == expected
-    monkeypatch.setattr(agenda, "_MAX_EXTENTS", 20)
+    monkeypatch.setattr(pending_extents, "_MAX_EXTENTS", 20)
     assert await imported(image, out, threads=1) == expected
 
 

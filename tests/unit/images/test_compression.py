@@ -13,7 +13,7 @@ from cdi_async.images import InvalidImageError
 from cdi_async.images.chunks import Reader
 from cdi_async.images.formats import xz
 from cdi_async.images.formats.compression import decompressed
-from cdi_async.images.threads import Crew
+from cdi_async.images.threads import ThreadPool
 from tests.support.disks import KIB, MIB, disk, tool
 
 
@@ -35,11 +35,11 @@ each_packer = pytest.mark.parametrize("pack", PACKERS.values(), ids=PACKERS)
 
 
 def chunks_of(packed, step=70_001, threads=2):
-    crew = Crew(threads)
+    threads = ThreadPool(threads)
     try:
-        yield from decompressed(Reader(packed[at : at + step] for at in range(0, len(packed), step)), crew)[0]
+        yield from decompressed(Reader(packed[at : at + step] for at in range(0, len(packed), step)), threads)[0]
     finally:
-        crew.dismiss()
+        threads.dismiss()
 
 
 def unpack(packed, **options):
@@ -102,7 +102,7 @@ def test_an_xz_stream_that_lost_a_block_is_refused():
 def test_xz_blocks_need_not_state_their_sizes(check):
     data = disk(600 * KIB)
     reader = Reader([tool("xz", "-0", "-T1", "--block-size=250KiB", f"--check={check}", stdin=data)])
-    assert b"".join(xz._side_by_side(reader, Crew(2))) == data
+    assert b"".join(xz._side_by_side(reader, ThreadPool(2))) == data
 
 
 def test_skippable_zstd_frames_are_skipped():

@@ -31,7 +31,7 @@ class Server:
 async def test_a_list_that_hangs_holds_up_only_the_worker_that_sent_it(monkeypatch):
     monkeypatch.setattr(event_lookup, "_LIST_SECONDS", 3600)
     monkeypatch.setattr(event_lookup, "_SHARED_WAIT_SECONDS", 0)
-    lookup, server = event_lookup.News(), Server()
+    lookup, server = event_lookup.EventLookup(), Server()
     hanging = asyncio.create_task(lookup.about(claim("slow"), server, NOW))
     await asyncio.sleep(0)
     assert (await lookup.about(claim("other"), server, NOW)).message == "provisioning"
@@ -42,6 +42,6 @@ async def test_a_list_that_hangs_holds_up_only_the_worker_that_sent_it(monkeypat
 
 async def test_a_list_that_hangs_is_given_up_and_not_sent_again_at_once(monkeypatch):
     monkeypatch.setattr(event_lookup, "_LIST_SECONDS", 0.01)
-    lookup, server = event_lookup.News(), Server()
+    lookup, server = event_lookup.EventLookup(), Server()
     assert [await lookup.about(claim("slow"), server, NOW) for _ in range(2)] == [None, None]
     assert server.asked == ["slow"]

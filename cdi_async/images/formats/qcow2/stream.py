@@ -16,9 +16,9 @@ from cdi_async.images.chunks import CHUNK, KIB, MIB, SECTOR, Chunk
 from cdi_async.images.errors import InvalidImageError, RestartError, TruncatedError
 from cdi_async.images.formats.job import Job
 from cdi_async.images.formats.qcow2 import clusters, layout
-from cdi_async.images.formats.qcow2.agenda import Agenda
 from cdi_async.images.formats.qcow2.backlog import Backlog
 from cdi_async.images.formats.qcow2.layout import WHAT, Extent, Header, damaged
+from cdi_async.images.formats.qcow2.pending_extents import PendingExtents
 from cdi_async.images.spool import open_spool
 
 MAX_TABLES = 1 << 18  # 128 TiB of data with the usual clusters; 8 GiB with the smallest.
@@ -38,7 +38,7 @@ class _Walk:
     def __init__(self, job: Job, header: Header, backlog: Backlog) -> None:
         self._job, self._reader, self._header, self._backlog = job, job.reader, header, backlog
         self._read_at = job.read_at
-        self._agenda = Agenda()
+        self._pending = PendingExtents()
         # The tables ahead, each as one number to save memory: its offset, then its index. L1 comes in parts.
         self._tables = [
             header.l1_offset + start << _INDEX_BITS | _L1_FLAG | start // 8
@@ -47,15 +47,15 @@ class _Walk:
         self._table_count = 0
         self._fetched: dict[int, bytes] = {}  # The digests of tables that were read out of order.
         self._postponed: deque[int] = deque()  # Tables that passed while the agenda was full.
-        self._pool = job.crew.pool(job.crew.size)
+        self._pool = job.threads.pool(job.threads.size)
         self._decoding: deque[tuple[Future[clusters.Decoded], bool]] = deque()
 
     def run(self) -> None:
-        while self._tables or self._postponed or self._agenda.next_offset is not None:
-            self._job.crew.check()
+        while self._tables or self._postponed or self._pending.next_offset is not None:
+            self._job.threads.check()
             table = self._tables[0] >> _INDEX_BITS if self._tables else None
-            offset = min((each for each in (table, self._agenda.next_offset) if each is not None), default=None)
-            if self._postponed and not self._agenda.is_full:
+            offset = min((each for each in (table, self._pending.next_offset) if each is not None), default=None)
+            if self._postponed and not self._pending.is_full:
                 self._learn_from_backlog(self._postponed.popleft())
             elif offset is None or offset < self._reader.position:
                 raise _shared_error()
@@ -63,7 +63,7 @@ class _Walk:
                 self._pass_over(offset)
             elif offset == table:
                 self._take_table()
-            elif self._agenda.peek()[3]:
+            elif self._pending.peek()[3]:
                 self._take_compressed(table)
             else:
                 self._take_plain()
@@ -99,7 +99,7 @@ class _Walk:
     def _fetch_tables(self, read_at: Callable[[int, int], bytes | None]) -> None:
         while missing := sorted(key for key in self._tables if key not in self._fetched):
             for key in missing:
-                if self._agenda.is_full or (data := read_at(key >> _INDEX_BITS, self._table_size(key))) is None:
+                if self._pending.is_full or (data := read_at(key >> _INDEX_BITS, self._table_size(key))) is None:
                     return
                 if len(data) < self._table_size(key):
                     raise TruncatedError(WHAT)
@@ -112,7 +112,7 @@ class _Walk:
         if digest := self._fetched.pop(key, None):
             if digest != hashlib.sha256(data).digest():
                 raise RestartError("The image changed while it was being read. Try again once it is at rest.")
-        elif self._agenda.is_full and not key & _L1_FLAG:
+        elif self._pending.is_full and not key & _L1_FLAG:
             self._settle()
             self._backlog.add(key >> _INDEX_BITS, data)
             self._postponed.append(key)
@@ -121,7 +121,7 @@ class _Walk:
 
     def _learn(self, key: int, data: Chunk) -> None:
         if not key & _L1_FLAG:
-            self._agenda.add(self._still_ahead(layout.extents(self._header, data, key % _L1_FLAG)))
+            self._pending.add(self._still_ahead(layout.extents(self._header, data, key % _L1_FLAG)))
             return
         for offset, index in layout.l2_tables(self._header, data, key % _L1_FLAG):
             self._table_count += 1
@@ -130,7 +130,7 @@ class _Walk:
             self._require_in_file(offset + self._header.cluster)
             if offset >= self._reader.position:
                 heapq.heappush(self._tables, offset << _INDEX_BITS | index)
-            elif self._agenda.is_full:
+            elif self._pending.is_full:
                 self._postponed.append(offset << _INDEX_BITS | index)
             else:
                 self._learn_from_backlog(offset << _INDEX_BITS | index)
@@ -169,8 +169,8 @@ class _Walk:
                     yield position, guest + behind, length - behind, False
 
     def _take_plain(self) -> None:
-        host, guest, length, _ = self._agenda.pop()
-        if self._agenda.next_offset is None or self._agenda.next_offset >= host + length:
+        host, guest, length, _ = self._pending.pop()
+        if self._pending.next_offset is None or self._pending.next_offset >= host + length:
             for piece in self._reader.pieces(length, WHAT):
                 self._job.disk.write(guest, piece)
                 guest += len(piece)
@@ -181,25 +181,25 @@ class _Walk:
         if len(data) < step:
             raise TruncatedError(WHAT)
         self._job.disk.write(guest, data)
-        self._reader.skip(min(step, self._agenda.next_offset - host))
+        self._reader.skip(min(step, self._pending.next_offset - host))
         if step < length:
-            self._agenda.add([(host + step, guest + step, length - step, False)])
+            self._pending.add([(host + step, guest + step, length - step, False)])
 
     def _take_compressed(self, table: int | None) -> None:
-        agenda, reader = self._agenda, self._reader
+        pending, reader = self._pending, self._reader
         most = min(_BATCH_CLUSTERS, max(1, _BATCH_BYTES // self._header.cluster))
-        batch = [agenda.pop()]
+        batch = [pending.pop()]
         start, end = batch[0][0], batch[0][0] + batch[0][2]
-        while len(batch) < most and (offset := agenda.next_offset) is not None and offset <= end:
-            if not agenda.peek()[3] or (table is not None and offset >= table):
+        while len(batch) < most and (offset := pending.next_offset) is not None and offset <= end:
+            if not pending.peek()[3] or (table is not None and offset >= table):
                 break
-            batch.append(agenda.pop())
+            batch.append(pending.pop())
             end = max(end, offset + batch[-1][2])
         data = reader.peek(end - start)
-        end = min(each for each in (start + len(data), agenda.next_offset, table) if each is not None)
+        end = min(each for each in (start + len(data), pending.next_offset, table) if each is not None)
         reader.skip(end - start)
         self._decoding.append((self._pool.submit(clusters.decode, self._header, batch, data, end), self._awaits_tables))
-        self._settle(leave=min(2 * self._job.crew.size, _DECODING_BYTES // max(_BATCH_BYTES, self._header.cluster)))
+        self._settle(leave=min(2 * self._job.threads.size, _DECODING_BYTES // max(_BATCH_BYTES, self._header.cluster)))
 
     def _settle(self, leave: int = 0) -> None:
         """Write decoded batches. The backlog is complete, and may be added to, only when none is left."""

@@ -6,7 +6,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.reconcilers import storageprofile
-from cdi_async.reconcilers.dataimportcron import collection
+from cdi_async.reconcilers.dataimportcron import garbage_collection
 from tests.faults.permits import permit, signing_key
 from tests.support.crons import OURS, digest, let_clone, named
 from tests.support.kube import annotations, condition, idle, unique
@@ -20,7 +20,7 @@ def pvc(kube, version):
 
 
 async def test_old_imports_go_unless_somebody_depends_on_them(crons, monkeypatch):
-    monkeypatch.setattr(collection, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(garbage_collection, "RETRY_SECONDS", 0.1)
     kube, far = crons.kube, await crons.kube.elsewhere()
     await crons.create(schedule="", importsToKeep=1)
     await let_clone(kube, far)
@@ -126,7 +126,7 @@ async def test_a_data_source_without_the_label_is_pinned_and_a_second_cron_stand
 
 
 async def test_retention(crons, monkeypatch):
-    monkeypatch.setattr(collection, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(garbage_collection, "RETRY_SECONDS", 0.1)
     kube = crons.kube
 
     async def recreate(version, **spec):

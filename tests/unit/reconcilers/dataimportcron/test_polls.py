@@ -8,7 +8,7 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.protocol.outcomes import Version
 from cdi_async.reconcilers.dataimportcron import polls
-from cdi_async.transfer.pod_status import Report, report
+from cdi_async.transfer.pod_status import PodReport, report
 from tests.support.crons import cron_value, digest
 from tests.support.structs import make
 
@@ -66,7 +66,7 @@ ANSWERS = {
     "a crash": (ended({"result": "retry", "message": "no job"}, 1), {}, "no job"),
     "the kubelet's deadline": (pod("Failed", reason="DeadlineExceeded"), {}, "did not answer in time"),
     "our deadline": (pod("Pending"), {"late": True}, "did not answer in time"),
-    "our own image's id": (pod("Running", {"running": {}}, f"cdi@{digest(1)}"), {}, Report),
+    "our own image's id": (pod("Running", {"running": {}}, f"cdi@{digest(1)}"), {}, PodReport),
     "a pull by the node": (pod("Running", image_id=f"docker-pullable://a/b@{digest(1)}"), {"by_node": True}, FOUND),
     "an image from no registry": (pod("Running", image_id=digest(1)), {"by_node": True}, "no registry digest"),
     "a failed pull": (pod("Pending", PULL_FAILED), {"by_node": True}, "401 Unauthorized"),

@@ -11,7 +11,7 @@ _RUN_EXTENTS = 32_768  # How many are sorted at once, as Python objects.
 _RUN_OVERHEAD = 12  # A run's own objects, counted as extents.
 
 
-class Agenda:
+class PendingExtents:
     """A merge of sorted runs. Each is a flat array that is used up from its end."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import msgspec
 
 from cdi_async.api import names, quantity
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import ClaimSpec, PersistentVolume
 from cdi_async.reconcilers.datavolume.hold import HoldError
@@ -53,9 +53,9 @@ def rendering() -> Iterator[None]:
     try:
         yield
     except ProfilePendingError as error:  # virtctl gives up for good on an ErrClaimNotValid, however old.
-        raise HoldError(Why("StorageProfilePending", f"{error} {_FROZEN}"), phase="", routine=True) from error
+        raise HoldError(Reason("StorageProfilePending", f"{error} {_FROZEN}"), phase="", routine=True) from error
     except RenderingError as error:
-        raise HoldError(Why(NOT_VALID, f"{error} {_FROZEN}"), phase="") from error
+        raise HoldError(Reason(NOT_VALID, f"{error} {_FROZEN}"), phase="") from error
 
 
 def request(volume: DataVolume) -> dict[str, str]:
@@ -67,7 +67,7 @@ def request(volume: DataVolume) -> dict[str, str]:
         return {names.UPLOAD_TARGET: ""}
     notes = import_source.import_annotations(source) if source else {}
     if message := import_source.unsupported(notes):
-        raise HoldError(Why(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed")
+        raise HoldError(Reason(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed")
     return notes
 
 

@@ -1,7 +1,7 @@
 """Grows a claim when its DataVolume's size is raised."""
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
@@ -20,13 +20,13 @@ def wants_more(volume: DataVolume, claim: Claim) -> bool:
     return volume.metadata.generation > 1 and volume.spec.claim.requested_bytes > fitted and claim.bound
 
 
-def why_detached_stays_small(volume: DataVolume, claim: Claim) -> Why | None:
+def why_detached_stays_small(volume: DataVolume, claim: Claim) -> Reason | None:
     if not wants_more(volume, claim) or claim.spec.requested_bytes >= volume.spec.claim.requested_bytes:
         return None
-    return Why(_REFUSED, f"PVC {claim.name} was detached from this DataVolume. Raise the PVC's own size.")
+    return Reason(_REFUSED, f"PVC {claim.name} was detached from this DataVolume. Raise the PVC's own size.")
 
 
-async def grow(client: Client, volume: DataVolume, claim: Claim, storage: Storage) -> tuple[Claim, Why | None]:
+async def grow(client: Client, volume: DataVolume, claim: Claim, storage: Storage) -> tuple[Claim, Reason | None]:
     """The claim as it is afterwards, and why it did not grow."""
     asked = volume.spec.claim.requested_bytes
     size = asked if volume.spec.pvc else claim_size(asked, claim.spec, storage)
@@ -39,7 +39,7 @@ async def grow(client: Client, volume: DataVolume, claim: Claim, storage: Storag
         cause = f"StorageClass {storage_class.name} does not allow it" if storage_class else "it has no StorageClass"
         allow = "Set allowVolumeExpansion on the class if its driver can expand, or clone" if storage_class else "Clone"
         remedy = f"{allow} into a larger DataVolume."
-        return claim, Why(_REFUSED, f"{what} is not possible: {cause}. {remedy}")
+        return claim, Reason(_REFUSED, f"{what} is not possible: {cause}. {remedy}")
     try:
         return await client.patch(claim, {**patch, "spec": {"resources": {"requests": {"storage": str(size)}}}}), None
     except ApiError as error:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Why
+from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolumeStatus
 from cdi_async.api.storage import Claim
 from cdi_async.clone.request import parse
-from cdi_async.reconcilers.datavolume.growth import RESIZED
 from cdi_async.reconcilers.datavolume.hold import HoldError
+from cdi_async.reconcilers.datavolume.resize import RESIZED
 from cdi_async.reconcilers.datavolume.status import work_of
 from cdi_async.runtime import find_condition
 from cdi_async.storage.requests import Request, is_filled, pod_phase
@@ -33,45 +33,45 @@ _ON_SUCCESS = {
 }
 
 
-class Announcement(NamedTuple):
-    why: Why
+class PendingEvent(NamedTuple):
+    why: Reason
     warning: bool = False
 
 
-def _changed(old: DataVolumeStatus, new: DataVolumeStatus, condition: str) -> Why | None:
+def _changed(old: DataVolumeStatus, new: DataVolumeStatus, condition: str) -> Reason | None:
     before, after = (find_condition(status.conditions, condition) for status in (old, new))
     if not after or (before and (before.reason, before.message) == (after.reason, after.message)):
         return None
-    return Why(after.reason, after.message)
+    return Reason(after.reason, after.message)
 
 
-def on_hold(old: DataVolumeStatus, new: DataVolumeStatus, hold: HoldError) -> Iterator[Announcement]:
+def on_hold(old: DataVolumeStatus, new: DataVolumeStatus, hold: HoldError) -> Iterator[PendingEvent]:
     if _changed(old, new, "Bound"):
-        yield Announcement(hold.why, warning=not hold.routine)
+        yield PendingEvent(hold.why, warning=not hold.routine)
 
 
-def on_progress(old: DataVolumeStatus, new: DataVolumeStatus, claim: Claim) -> Iterator[Announcement]:
+def on_progress(old: DataVolumeStatus, new: DataVolumeStatus, claim: Claim) -> Iterator[PendingEvent]:
     work = work_of(claim)
     source = parse(claim.annotations.get(names.CLONE_SOURCE, ""))
     named = source.key if source else claim.annotations.get(names.CLONE_REQUEST)
     words = {"claim": claim.name, "key": claim.key, "source": named, "kind": source and source.kind}
     if bound := _changed(old, new, "Bound"):
-        yield Announcement(bound)
+        yield PendingEvent(bound)
     if new.phase != "Succeeded" and (running := _changed(old, new, "Running")) and is_trouble(running):
-        yield Announcement(running, warning=True)
+        yield PendingEvent(running, warning=True)
         if work is Request.UPLOAD and pod_phase(claim) == "Failed":
-            yield Announcement(Why("UploadFailed", f"Upload into {claim.name} failed"), warning=True)
+            yield PendingEvent(Reason("UploadFailed", f"Upload into {claim.name} failed"), warning=True)
     if not_grown := _changed(old, new, RESIZED):
-        yield Announcement(not_grown, warning=True)
+        yield PendingEvent(not_grown, warning=True)
     if new.phase == old.phase:
         return
     if new.phase in _ON_ENTRY:
-        yield Announcement(Why(new.phase, _ON_ENTRY[new.phase].format(**words)))
+        yield PendingEvent(Reason(new.phase, _ON_ENTRY[new.phase].format(**words)))
     elif new.phase == "Succeeded" and work and is_filled(claim):
-        yield Announcement(Why(f"{work}Succeeded", _ON_SUCCESS[work].format(**words)))
+        yield PendingEvent(Reason(f"{work}Succeeded", _ON_SUCCESS[work].format(**words)))
     elif new.phase == "Succeeded" and names.EXTERNAL_POPULATION in claim.annotations:
-        yield Announcement(Why("ExternalPopulationSucceeded", f"PVC {claim.name} was populated from its dataSource"))
+        yield PendingEvent(Reason("ExternalPopulationSucceeded", f"PVC {claim.name} was populated from its dataSource"))
     elif new.phase == "Failed" and claim.status.phase == "Lost":
-        yield Announcement(Why("ErrClaimLost", f"PVC {claim.name} lost"), warning=True)
+        yield PendingEvent(Reason("ErrClaimLost", f"PVC {claim.name} lost"), warning=True)
     elif new.phase == "Failed" and work is Request.IMPORT:
-        yield Announcement(Why("ImportFailed", f"Failed to import into PVC {claim.name}"), warning=True)
+        yield PendingEvent(Reason("ImportFailed", f"Failed to import into PVC {claim.name}"), warning=True)

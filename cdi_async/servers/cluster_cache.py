@@ -14,7 +14,7 @@ from cdi_async.servers.tls_profiles import tls_settings
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ClusterCache:
     client: Client
     cache: Cache
 
@@ -26,8 +26,8 @@ class Surroundings:
 
 
 @asynccontextmanager
-async def surroundings(kubeconfig: Kubeconfig, *watched: Source[Any]) -> AsyncIterator[Surroundings]:
+async def cluster_cache(kubeconfig: Kubeconfig, *watched: Source[Any]) -> AsyncIterator[ClusterCache]:
     """Entered once the CDIConfig, which may be absent, and everything `watched` have been read."""
     config = Source(CDIConfig, fields=f"metadata.name={names.CONFIG}", optional=True)
     async with connect(kubeconfig) as client, open_cache(client, config, *watched) as cache:
-        yield Surroundings(client, cache)
+        yield ClusterCache(client, cache)

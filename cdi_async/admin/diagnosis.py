@@ -4,13 +4,13 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from cdi_async.api import names
-from cdi_async.api.conditions import Condition, Why
+from cdi_async.api.conditions import Condition, Reason
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
 from cdi_async.runtime import UnreadableError, find_condition
-from cdi_async.storage.claim_state import condition_of, running_why
+from cdi_async.storage.claim_state import condition_of, running_reason
 from cdi_async.storage.requests import is_filled
 from cdi_async.transfer.pod_status import RUNNING, is_trouble
 from cdi_async.transfer.worker_log import Attempt
@@ -42,12 +42,12 @@ class Trouble(NamedTuple):
     message: str
 
 
-def _why(conditions: tuple[Condition, ...], type_: str) -> Why:
+def _reason(conditions: tuple[Condition, ...], type_: str) -> Reason:
     found = find_condition(conditions, type_)
-    return Why(found.reason, found.message) if found and not found.holds else Why()
+    return Reason(found.reason, found.message) if found and not found.holds else Reason()
 
 
-def _part(why: Why, otherwise: Part) -> Part:
+def _part(why: Reason, otherwise: Part) -> Part:
     reason, message = why
     if message.startswith("Source pod "):
         return Part.SOURCE_POD
@@ -64,17 +64,17 @@ def _part(why: Why, otherwise: Part) -> Part:
     return otherwise
 
 
-def _first(bound: Why, running: Why) -> Trouble | None:
+def _first(bound: Reason, running: Reason) -> Trouble | None:
     # A claim that waits for its consumer is bound once the pod can be placed, and then the pod is the cause.
     pod_first = is_trouble(running) and "unbound immediate" not in running.message and "consumer" in bound.message
-    for why, part in ((Why() if pod_first else bound, Part.CLAIM), (running, Part.WORKER)):
+    for why, part in ((Reason() if pod_first else bound, Part.CLAIM), (running, Part.WORKER)):
         if is_trouble(why) and not why.reason.endswith(_UNDERWAY):
             return Trouble(_part(why, part), why.message)
     return None
 
 
 def expansion_refusal(volume: DataVolume) -> str:
-    message = _why(volume.status.conditions, "Resized").message
+    message = _reason(volume.status.conditions, "Resized").message
     if message and volume.status.phase != "Succeeded":
         return f"{message} This one is not filled yet, so it can also be created anew with the larger size."
     return message
@@ -91,10 +91,10 @@ def _pending_expansion(claim: Claim | None) -> str:
 
 def _reported(volume: DataVolume) -> Trouble | None:
     status = volume.status
-    bound, running = _why(status.conditions, "Bound"), _why(status.conditions, "Running")
+    bound, running = _reason(status.conditions, "Bound"), _reason(status.conditions, "Running")
     # While a driver clones, the claim is unbound and nothing is wrong.
     cloning = status.phase.endswith("InProgress") and bound.message == f"PVC {volume.name} Pending"
-    found = _first(Why() if cloning else bound, running)
+    found = _first(Reason() if cloning else bound, running)
     if not found or "anew" in found.message:
         return found
     about_the_import = found.part is Part.ORIGIN and status.phase.startswith(("Import", "Failed"))
@@ -118,9 +118,9 @@ def of_claim(claim: Claim) -> Trouble | None:
     """For one without a DataVolume."""
     if is_filled(claim):
         return None
-    bound, running = condition_of(claim, names.BOUND_CONDITION), running_why(claim)
+    bound, running = condition_of(claim, names.BOUND_CONDITION), running_reason(claim)
     if not claim.bound and not bound.message:
-        bound = Why("Pending", f"It is not bound. `kubectl describe pvc {claim.name}` shows what it waits for.")
+        bound = Reason("Pending", f"It is not bound. `kubectl describe pvc {claim.name}` shows what it waits for.")
     found = _first(bound, condition_of(claim, names.SOURCE_RUNNING_CONDITION) if running == RUNNING else running)
     if found and _TOO_SMALL in found.message and (growth := _pending_expansion(claim)):
         return Trouble(Part.CLAIM, growth)
@@ -144,6 +144,6 @@ def of_cron(cron: DataImportCron) -> str:
         return error
     if not cron.status.conditions:
         return UNSEEN
-    reason, message = _why(cron.status.conditions, "UpToDate")
+    reason, message = _reason(cron.status.conditions, "UpToDate")
     routine = reason in ("NoDigest", "Outdated", "ImportProgressing") and ": " not in message  # A cause is appended.
     return "" if routine else message
