@@ -72,9 +72,9 @@ async def _apply(client: Client, namespace: str, name: str, spec: Json) -> str:
         )
     live = await client.get_json(CDI.kind, Key("", name))
     body = live or {"apiVersion": CDI.kind.api_version, "kind": CDI.kind.name, "metadata": {"name": name}}
-    notes = body["metadata"].setdefault("annotations", {})
-    body["spec"] = _laid_over(body.get("spec", {}), _recorded_spec(notes.get(LAST_APPLIED, "")), spec)
-    notes[LAST_APPLIED] = json.dumps({"spec": spec}, sort_keys=True, separators=(",", ":"))
+    annotations = body["metadata"].setdefault("annotations", {})
+    body["spec"] = _laid_over(body.get("spec", {}), _recorded_spec(annotations.get(LAST_APPLIED, "")), spec)
+    annotations[LAST_APPLIED] = json.dumps({"spec": spec}, sort_keys=True, separators=(",", ":"))
     method, path = ("PUT", CDI.kind.path("", name)) if live else ("POST", CDI.kind.path())
     await client.request(method, path, body, query={"fieldManager": "cdi-async-deploy", "fieldValidation": "Strict"})
     return ""

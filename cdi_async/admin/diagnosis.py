@@ -47,8 +47,8 @@ def _reason(conditions: tuple[Condition, ...], type_: str) -> Reason:
     return Reason(found.reason, found.message) if found and not found.holds else Reason()
 
 
-def _part(why: Reason, otherwise: Part) -> Part:
-    reason, message = why
+def _part(reason: Reason, otherwise: Part) -> Part:
+    reason, message = reason
     if message.startswith("Source pod "):
         return Part.SOURCE_POD
     if reason.startswith(("CloneSource", "CloneWithoutSource", "DataSource")):
@@ -67,9 +67,9 @@ def _part(why: Reason, otherwise: Part) -> Part:
 def _first(bound: Reason, running: Reason) -> Trouble | None:
     # A claim that waits for its consumer is bound once the pod can be placed, and then the pod is the cause.
     pod_first = is_trouble(running) and "unbound immediate" not in running.message and "consumer" in bound.message
-    for why, part in ((Reason() if pod_first else bound, Part.CLAIM), (running, Part.WORKER)):
-        if is_trouble(why) and not why.reason.endswith(_UNDERWAY):
-            return Trouble(_part(why, part), why.message)
+    for reason, part in ((Reason() if pod_first else bound, Part.CLAIM), (running, Part.WORKER)):
+        if is_trouble(reason) and not reason.name.endswith(_UNDERWAY):
+            return Trouble(_part(reason, part), reason.message)
     return None
 
 
@@ -98,7 +98,7 @@ def _reported(volume: DataVolume) -> Trouble | None:
     if not found or "anew" in found.message:
         return found
     about_the_import = found.part is Part.ORIGIN and status.phase.startswith(("Import", "Failed"))
-    if about_the_import or any(why.reason in _ABOUT_THE_SPEC for why in (bound, running)):
+    if about_the_import or any(reason.name in _ABOUT_THE_SPEC for reason in (bound, running)):
         return found._replace(message=f"{found.message.rstrip('.')}. {_FROZEN}")
     return found
 

@@ -121,9 +121,9 @@ def failure(error: Exception) -> str:
 async def _port_forward(namespace: str, flags: Sequence[str]) -> AsyncIterator[URL]:
     target = ("port-forward", "--namespace", namespace, f"service/{names.UPLOAD_PROXY_SERVICE}")
 
-    def no_route(why: str) -> UserError:
+    def no_route(reason: str) -> UserError:
         return UserError(
-            f"The upload proxy has no published address, and {why}. Expose Service {names.UPLOAD_PROXY_SERVICE} with "
+            f"The upload proxy has no published address, and {reason}. Expose Service {names.UPLOAD_PROXY_SERVICE} with "
             f"an Ingress, or run `kubectl {' '.join(target)} 8443:443` and add --uploadproxy-url https://127.0.0.1:8443."
         )
 

@@ -52,7 +52,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     progress: str = ""
     rate: str = ""
     left: str = ""
-    why: str = ""
+    reason: str = ""
 
 
 def _rate(line: Progress) -> str:
@@ -80,10 +80,16 @@ def progress_words(attempt: Attempt | None) -> str:
     return f"{decimal(line.done_bytes)} at {_rate(line)}" + (f", {left} left" if left else "")
 
 
-def _row(item: Resource, alias: str, work: str, phase: str, why: str, progress: str = "") -> Row:
+def _row(item: Resource, alias: str, work: str, phase: str, reason: str, progress: str = "") -> Row:
     name = f"{alias}/{item.name}"
     return Row(
-        uid=item.metadata.uid, namespace=item.namespace, name=name, work=work, phase=phase, progress=progress, why=why
+        uid=item.metadata.uid,
+        namespace=item.namespace,
+        name=name,
+        work=work,
+        phase=phase,
+        progress=progress,
+        reason=reason,
     )
 
 
@@ -111,7 +117,7 @@ def _measured(row: Row, attempt: Attempt | None) -> Row:
     # 100% is for a disk that is whole and synced.
     progress = decimal(line.done_bytes) if line.progress is None else f"{min(line.progress, 99.99):.2f}%"
     if not attempt.is_fresh(datetime.now(UTC)):
-        return replace(row, progress=progress, why=row.why or f"The worker has logged {_silence(attempt)}.")
+        return replace(row, progress=progress, reason=row.reason or f"The worker has logged {_silence(attempt)}.")
     return replace(row, progress=progress, rate=_rate(line), left=time_left(line))
 
 
@@ -123,8 +129,10 @@ async def _list(client: Client, kind: type[R], alias: str, namespace: str, unrea
         try:
             readable.append(decode(kind, item))
         except UnreadableError as error:
-            key, why = identify(item).key, diagnosis.of_unreadable(error)
-            unreadable.append(Row(namespace=key.namespace, name=f"{alias}/{key.name}", phase="Unreadable", why=why))
+            key, reason = identify(item).key, diagnosis.of_unreadable(error)
+            unreadable.append(
+                Row(namespace=key.namespace, name=f"{alias}/{key.name}", phase="Unreadable", reason=reason)
+            )
     return readable
 
 
@@ -151,13 +159,13 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
                 with suppress(RequestError):  # Not everybody may read logs. The DataVolume's own figure remains.
                     attempt = await read_attempt(client, claim)
             row = _measured(row, attempt)
-            if Request.UPLOAD in requests(claim) and not row.why:
-                row = replace(row, why=diagnosis.of_upload(claim, attempt))
+            if Request.UPLOAD in requests(claim) and not row.reason:
+                row = replace(row, reason=diagnosis.of_upload(claim, attempt))
         rows.append(row)
 
     async with task_group() as tasks:
         for row, claim in found:
-            if row.phase not in ("Succeeded", "UpToDate") or row.why or row.uid in also:
+            if row.phase not in ("Succeeded", "UpToDate") or row.reason or row.uid in also:
                 tasks.start_soon(measure, row, claim)
     return sorted(rows, key=lambda row: (row.namespace, row.name))
 
@@ -172,9 +180,9 @@ def table(rows: Sequence[Row], namespace: str, console: Console) -> RenderableTy
     header, *lines = ("  ".join(map(str.ljust, each, widths)) for each in cells)
     drawn: list[RenderableType] = [plain(header.rstrip() if console.is_terminal else f"{header}  WHY", "bold")]
     for row, line in zip(rows, lines, strict=True):
-        drawn.append(plain((line if console.is_terminal else f"{line}  {row.why}").rstrip()))
-        if row.why and console.is_terminal:
-            drawn.append(Padding.indent(plain(row.why, "yellow"), 4))
+        drawn.append(plain((line if console.is_terminal else f"{line}  {row.reason}").rstrip()))
+        if row.reason and console.is_terminal:
+            drawn.append(Padding.indent(plain(row.reason, "yellow"), 4))
     return Group(*drawn)
 
 

@@ -30,9 +30,9 @@ async def undeploy(client: Client, namespace: str, *, timeout: float) -> None:
     async def remains() -> str:
         if (left := await client.get(CDI, resource.key)) and left.metadata.uid == resource.metadata.uid:
             progress = find_condition(left.status.conditions, "Progressing")
-            why = progress.message if progress and progress.reason == "Deleting" else ""
+            reason = progress.message if progress and progress.reason == "Deleting" else ""
             finalizers = ", ".join(left.metadata.finalizers)
-            return f"The CDI resource {left.name} is still there, with the finalizers {finalizers}. {why}".strip()
+            return f"The CDI resource {left.name} is still there, with the finalizers {finalizers}. {reason}".strip()
         for kind in (installation.API_SERVICE, *installation.WEBHOOKS):
             for endpoint in await client.list(metadata_only(kind), labels=installation.ENDPOINT_SELECTOR):
                 return f"{kind.name} {endpoint.name} is still there."

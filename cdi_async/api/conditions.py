@@ -45,5 +45,5 @@ def set_condition(
 class Reason(NamedTuple):
     """A condition's reason and message."""
 
-    reason: str = ""
+    name: str = ""
     message: str = ""

@@ -85,10 +85,10 @@ async def data_source_names(client: Client, volume: DataVolume, source: CloneSou
     return bool(key and await named_by_data_source(client, await client.get(DataSource, key)) == source)
 
 
-async def _require_rightly_chosen(client: Client, volume: DataVolume, source: CloneSource, permit: CloneToken) -> None:
+async def _require_rightly_chosen(client: Client, volume: DataVolume, source: CloneSource, token: CloneToken) -> None:
     """For a token that names only a namespace."""
     key = data_source_of(volume)
-    if not (key and (permit.vouches_for(volume, source) or await data_source_names(client, volume, source))):
+    if not (key and (token.vouches_for(volume, source) or await data_source_names(client, volume, source))):
         raise _refused(f"Its DataSource does not name {source}.")
     if key.namespace == source.key.namespace:
         return
@@ -106,15 +106,15 @@ async def require(client: Client, volume: DataVolume, source: CloneSource, insta
     """
     if source.key.namespace == volume.namespace:
         return None
-    permit = await read_token(client, volume, install_namespace)
-    if not permit.covers(source):
+    token = await read_token(client, volume, install_namespace)
+    if not token.covers(source):
         raise _refused(f"Its token does not cover {source}.")
-    if not permit.source.key.name:
-        await _require_rightly_chosen(client, volume, source, permit)
-    user = permit.requester
+    if not token.source.key.name:
+        await _require_rightly_chosen(client, volume, source, token)
+    user = token.requester
     if user and not await may_clone(client, user, source.key, volume.namespace, snapshot=source.snapshot):
         raise BlockedError(Reason(NOT_AUTHORIZED, denial(user, source.key.namespace)))
-    return permit
+    return token
 
 
 REQUESTER = "requester"  # The parameter of a clone token that holds its `UserInfo`, as JSON.

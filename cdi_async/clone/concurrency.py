@@ -23,10 +23,10 @@ def _source(claim: Claim) -> tuple[Key, ...]:
     return (source,) if source and is_unfinished(claim) and not claim.terminating else ()
 
 
-def lacks_room(why: Reason) -> bool:
+def lacks_room(reason: Reason) -> bool:
     """Whether this is what keeps a source's pod from running."""
-    reason, message = why
-    return reason == QUOTA or (reason == "Unschedulable" and any(words in message for words in _NODES_ARE_FULL))
+    name, message = reason
+    return name == QUOTA or (name == "Unschedulable" and any(words in message for words in _NODES_ARE_FULL))
 
 
 by_source = Index(Claim, _source)
@@ -44,7 +44,7 @@ def queued(cache: Cache, claim: Claim, source: Key, config: Config) -> Reason | 
     """Why a copy that has not begun must wait. One that is stuck takes nobody's place."""
 
     def place(each: Claim) -> tuple[bool, str, Key]:
-        return names.UPLOAD_POD_NAME not in each.annotations or running_reason(each).reason == QUEUED, *_seniority(each)
+        return names.UPLOAD_POD_NAME not in each.annotations or running_reason(each).name == QUEUED, *_seniority(each)
 
     ahead = [
         each

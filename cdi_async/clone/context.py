@@ -33,8 +33,8 @@ def temporary_name(volume: DataVolume) -> str:
     return f"tmp-snapshot-{volume.metadata.uid}"
 
 
-def waiting(why: Reason, *, poll: bool = False) -> HoldError:
-    return HoldError(why, phase=SCHEDULED, poll=poll)
+def waiting(reason: Reason, *, poll: bool = False) -> HoldError:
+    return HoldError(reason, phase=SCHEDULED, poll=poll)
 
 
 def unfit(message: str, *, poll: bool = False) -> HoldError:
@@ -63,7 +63,7 @@ class Clone:
         try:
             self.volume, made = await TEMPORARY_OBJECTS.ensure(self.context, kind, body, self.volume)
         except BlockedError as blocked:
-            raise UnderwayError(blocked.why, phase=phase, poll=True) from blocked
+            raise UnderwayError(blocked.reason, phase=phase, poll=True) from blocked
         return made
 
     async def report(self, pod: Pod) -> PodReport:

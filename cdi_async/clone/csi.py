@@ -42,7 +42,7 @@ async def advance(clone: Clone, claim: Claim) -> tuple[Claim, Reason | None]:
             return claim, None
         return await _finish(clone, claim) if claim.bound else (claim, await _bind(clone, claim))
     except (HoldError, BlockedError) as stop:
-        return claim, stop.why
+        return claim, stop.reason
 
 
 async def _restore(clone: Clone, source: CloneSource, claim: Claim) -> None:
@@ -98,14 +98,14 @@ async def _finish(clone: Clone, claim: Claim) -> tuple[Claim, Reason | None]:
 async def _mount(clone: Clone, claim: Claim) -> Reason | None:
     """Binding and the last step of growing both wait for a pod, so run one that does nothing."""
     role = names.CLONE_PREPARATION_ROLE
-    plan = PodPlan(role=role, programs=(Container(name=role, command=("true",), mounts=(claim_mount(claim),)),))
+    plan = PodPlan(role=role, containers=(Container(name=role, command=("true",), mounts=(claim_mount(claim),)),))
     key = Key(claim.namespace, f"prep-{clone.volume.metadata.uid}")
     pod = await clone.ensure(Pod, temporary_objects.pod(key, plan, clone.volume, clone.storage.config, clone.settings))
     if pod.finished:
         await TEMPORARY_OBJECTS.remove(clone.context, pod)
         return None
-    seen = await clone.report(pod)
-    return seen.why if seen.trouble else None
+    observed = await clone.report(pod)
+    return observed.reason if observed.trouble else None
 
 
 async def _is_lost(clone: Clone, kind: type[R], key: Key, usable: Callable[[R], bool]) -> bool:

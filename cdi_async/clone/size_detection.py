@@ -32,16 +32,16 @@ async def disk_bytes(clone: Clone, source: Claim) -> int:
         key, plan, volume, clone.storage.config, clone.settings, volume.spec.priority_class_name
     )
     pod = await clone.ensure(Pod, body)
-    seen = await clone.report(pod)
-    if seen.outcome and seen.outcome.result is Result.COMPLETE:
-        await clone.note({names.CLONE_DISK_SIZE: f"{uid} {seen.outcome.disk_bytes}"})
-        return seen.outcome.disk_bytes
+    observed = await clone.report(pod)
+    if observed.outcome and observed.outcome.result is Result.COMPLETE:
+        await clone.note({names.CLONE_DISK_SIZE: f"{uid} {observed.outcome.disk_bytes}"})
+        return observed.outcome.disk_bytes
     if pod.finished and age(pod, context.now()) > _RETRY_SECONDS:
         await TEMPORARY_OBJECTS.remove(context, pod)
     what = f"Pod {key} is measuring the source's disk"
-    why = (
-        Reason(seen.why.reason, f"{what}. {seen.why.message}")
-        if seen.trouble
+    reason = (
+        Reason(observed.reason.name, f"{what}. {observed.reason.message}")
+        if observed.trouble
         else Reason("SizeDetectionInProgress", what)
     )
-    raise UnderwayError(why, phase=SCHEDULED, routine=not seen.trouble, poll=True)
+    raise UnderwayError(reason, phase=SCHEDULED, routine=not observed.trouble, poll=True)

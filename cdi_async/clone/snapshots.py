@@ -34,8 +34,8 @@ async def _ready(clone: Clone, snapshot: VolumeSnapshot, phase: str, message: st
     if content := await content_of(clone, snapshot):
         return content
     if error := snapshot.status.error:  # The snapshot controller keeps trying.
-        why = Reason("ErrSnapshotFailed", f"VolumeSnapshot {snapshot.key} has an error: {error.message:.500}")
-        raise UnderwayError(why, phase=phase, poll=True)
+        reason = Reason("ErrSnapshotFailed", f"VolumeSnapshot {snapshot.key} has an error: {error.message:.500}")
+        raise UnderwayError(reason, phase=phase, poll=True)
     raise UnderwayError(Reason(phase, message), phase=phase, routine=True, poll=True)
 
 

@@ -87,14 +87,14 @@ async def verify_pin(clone: Clone) -> bool:
     if not (source and reference) or reference.namespace == volume.namespace:
         return True  # Whoever can write the pin can write the DataSource too.
     try:
-        permit = await authorization.read_token(client, volume, clone.settings.namespace)
+        token = await authorization.read_token(client, volume, clone.settings.namespace)
     except BlockedError:
         return True  # It opens nothing, and `require` says why.
-    if permit.vouches_for(volume, source):
+    if token.vouches_for(volume, source):
         return True
     if not await authorization.data_source_names(client, volume, source):
         return False
-    await clone.note({names.CLONE_SOURCE_SIGNATURE: permit.signature(volume, source)})
+    await clone.note({names.CLONE_SOURCE_SIGNATURE: token.signature(volume, source)})
     return True
 
 
@@ -104,16 +104,16 @@ async def find(clone: Clone) -> Claim | VolumeSnapshot:
         clone.volume = await TEMPORARY_OBJECTS.tidy(clone.context, clone.volume.key, in_progress=False) or clone.volume
         await clone.note({names.CLONE_SOURCE: None, names.CLONE_SOURCE_SIGNATURE: None})
     source, reference = source_of(clone.volume), data_source_of(clone.volume)
-    permit = await clone.require(source) if source else None
+    token = await clone.require(source) if source else None
     if reference and not (source and _cached(clone, source)):  # A pinned source that has gone is of no more use.
         source = await _resolve(clone, reference)
-        permit = await clone.require(source)
+        token = await clone.require(source)
     assert source
     if not (found := _cached(clone, source)):
         raise waiting(missing(source))
     holders: list[Resource | None] = [clone.context.cache.get(DataSource, reference) if reference else None, found]
     defaults = (_instance_type(each) for each in (clone.volume, *holders) if each)
-    signature = permit.signature(clone.volume, source) if permit else None
+    signature = token.signature(clone.volume, source) if token else None
     pin = {names.CLONE_SOURCE: str(source), names.CLONE_SOURCE_SIGNATURE: signature}
     await clone.note(pin, next(filter(None, defaults), None))
     return found

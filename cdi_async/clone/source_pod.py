@@ -64,11 +64,11 @@ def volume_of(source: Claim) -> jobs.Volume:
 
 def reader_plan(source: Claim, worker: str, job: jobs.Message, config: Config, more: Sequence[Mount] = ()) -> PodPlan:
     role, mounts = names.CLONE_SOURCE_ROLE, (claim_mount(source, read_only=True), *more)
-    program = Container(name=role, command=("cdi-async", "worker", worker), job=job, mounts=mounts)
+    container = Container(name=role, command=("cdi-async", "worker", worker), job=job, mounts=mounts)
     labels = {names.CLONE_SOURCE_LABEL: source.metadata.uid}
     # Most volumes attach to one node at a time, so readers on another would have to wait their turn.
     together = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
     affinity = copy.deepcopy(dict(config.cdi.workload.affinity or {}))
     preferred = affinity.setdefault("podAffinity", {}).setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
     preferred.append({"weight": 100, "podAffinityTerm": together})
-    return PodPlan(role=role, programs=(program,), labels=labels, extra={"affinity": affinity})
+    return PodPlan(role=role, containers=(container,), labels=labels, extra={"affinity": affinity})

@@ -51,11 +51,11 @@ class Original:
 
     @classmethod
     def of_snapshot(cls, snapshot: VolumeSnapshot, content: VolumeSnapshotContent) -> "Original":
-        notes = snapshot.annotations  # A DataImportCron notes what some drivers do not report.
-        mode = content.spec.source_volume_mode or notes.get(names.SOURCE_VOLUME_MODE)
+        annotations = snapshot.annotations  # A DataImportCron notes what some drivers do not report.
+        mode = content.spec.source_volume_mode or annotations.get(names.SOURCE_VOLUME_MODE)
         size = quantity.to_bytes(snapshot.status.restore_size)
         with suppress(quantity.QuantityError):
-            size = size or quantity.to_bytes(notes.get(names.ADVISED_RESTORE_SIZE, 0))
+            size = size or quantity.to_bytes(annotations.get(names.ADVISED_RESTORE_SIZE, 0))
         return cls(
             namespace=snapshot.namespace,
             snapshot=True,

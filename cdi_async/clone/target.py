@@ -44,7 +44,7 @@ async def order(clone: Clone) -> Order:
     except (HoldError, BlockedError) as stop:
         clone.volume = await TEMPORARY_OBJECTS.tidy(clone.context, clone.volume.key, in_progress=False) or clone.volume
         if isinstance(stop, BlockedError):
-            raise waiting(stop.why, poll=True) from stop
+            raise waiting(stop.reason, poll=True) from stop
         raise
 
 

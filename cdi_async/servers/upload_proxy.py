@@ -134,8 +134,8 @@ class _Proxy:
                 claim = await self._client.get(Claim, key)
             except UserError as error:
                 raise _unavailable(f"Cannot read PVC {key.name}. {error}") from error
-            if (why := refusal(key.name, claim)) or not claim:
-                raise _unavailable(why)
+            if (reason := refusal(key.name, claim)) or not claim:
+                raise _unavailable(reason)
             if claim.annotations.get(names.POD_READY) == "true":
                 return claim
             if time.monotonic() >= deadline:
@@ -186,12 +186,12 @@ def _explain(key: Key) -> str:
     return f"cdi-async explain pvc/{key.name} -n {key.namespace}"
 
 
-def _failure(status: int, why: str) -> web.Response:
-    return web.Response(status=status, text=f"error in upload-proxy: {why}")
+def _failure(status: int, reason: str) -> web.Response:
+    return web.Response(status=status, text=f"error in upload-proxy: {reason}")
 
 
-def _unavailable(why: str) -> web.HTTPException:
-    return web.HTTPServiceUnavailable(text=html.escape(why, quote=False))
+def _unavailable(reason: str) -> web.HTTPException:
+    return web.HTTPServiceUnavailable(text=html.escape(reason, quote=False))
 
 
 def _preflight(request: web.Request) -> web.Response:

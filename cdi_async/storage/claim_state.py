@@ -43,14 +43,14 @@ def running_reason(claim: Claim) -> Reason:
     return condition_of(claim, names.RUNNING_CONDITION)
 
 
-def condition_annotations(key: str, why: Reason | None, *, holds: bool = False) -> Annotations:
-    values = (str(holds).lower(), *why) if why else (None, None, None)
+def condition_annotations(key: str, reason: Reason | None, *, holds: bool = False) -> Annotations:
+    values = (str(holds).lower(), *reason) if reason else (None, None, None)
     return dict(zip((key, f"{key}.reason", f"{key}.message"), values, strict=True))
 
 
-def unbound(why: Reason | None) -> Annotations:
-    return condition_annotations(names.BOUND_CONDITION, why)
+def unbound(reason: Reason | None) -> Annotations:
+    return condition_annotations(names.BOUND_CONDITION, reason)
 
 
-def not_running(why: Reason) -> Annotations:
-    return {names.POD_READY: "false", **condition_annotations(names.RUNNING_CONDITION, why)}
+def not_running(reason: Reason) -> Annotations:
+    return {names.POD_READY: "false", **condition_annotations(names.RUNNING_CONDITION, reason)}

@@ -22,14 +22,14 @@ REQUEST_KEYS = {
 
 def requests(claim: Claim) -> set[Request]:
     """Nothing, for a claim whose data comes from elsewhere: a restore, a static volume or one of CDI's populators."""
-    notes = claim.annotations
-    if not notes or names.POPULATED_FOR in notes or names.STATIC_VOLUMES in notes:
+    annotations = claim.annotations
+    if not annotations or names.POPULATED_FOR in annotations or names.STATIC_VOLUMES in annotations:
         return set()
-    if notes.get(names.USE_POPULATOR) == "true" and claim.spec.data_source_ref:
+    if annotations.get(names.USE_POPULATOR) == "true" and claim.spec.data_source_ref:
         return set()
-    if names.POPULATOR_KIND in notes:  # A populator's temporary claim, whose volume nothing would hand on.
+    if names.POPULATOR_KIND in annotations:  # A populator's temporary claim, whose volume nothing would hand on.
         return set()
-    return {request for key, request in REQUEST_KEYS.items() if key in notes}
+    return {request for key, request in REQUEST_KEYS.items() if key in annotations}
 
 
 def pod_phase(claim: Claim) -> str:

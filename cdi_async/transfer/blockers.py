@@ -14,9 +14,9 @@ STARTING = "ErrStartingPod"
 class BlockedError(Exception):
     """It becomes a condition and an Event, and the work is tried again. `refused`: a create was turned down."""
 
-    def __init__(self, why: Reason, *, refused: bool = False) -> None:
-        super().__init__(why.message)
-        self.why, self.refused = why, refused
+    def __init__(self, reason: Reason, *, refused: bool = False) -> None:
+        super().__init__(reason.message)
+        self.reason, self.refused = reason, refused
 
 
 def taken(kind: type[Resource], key: Key) -> BlockedError:

@@ -23,7 +23,7 @@ class ClaimUpdateRefusedError(Exception):
             f"{remedy}, and the work goes on by itself."
         )
         super().__init__(message)
-        self.claim, self.why = claim, Reason("ErrUpdatingClaim", message)
+        self.claim, self.reason = claim, Reason("ErrUpdatingClaim", message)
 
 
 async def update_claim(
@@ -37,12 +37,12 @@ async def update_claim(
         raise ClaimUpdateRefusedError(claim, error) from error
 
 
-def warn(context: Context, claim: Claim, why: Reason) -> None:
+def warn(context: Context, claim: Claim, reason: Reason) -> None:
     """Record a Warning on the claim and its DataVolume, for what the DataVolume's conditions will not show."""
-    context.events.warning(claim, *why)
+    context.events.warning(claim, *reason)
     if (owner := claim.controller) and owner.kind == DataVolume.kind.name:
         volume = DataVolume(metadata=ObjectMeta(namespace=claim.namespace, name=owner.name, uid=owner.uid))
-        context.events.warning(volume, *why)
+        context.events.warning(volume, *reason)
 
 
 _PHASES = {
@@ -57,35 +57,35 @@ _LABEL_KEY = re.compile(rf"([a-z0-9]([a-z0-9-]{{0,61}}[a-z0-9])?\.){{0,3}}kubevi
 _LABEL_VALUE = re.compile(f"({_LABEL_PART})?", re.ASCII)
 
 
-def pod_annotations(claim: Claim, phase: str, seen: PodReport) -> Annotations:
+def pod_annotations(claim: Claim, phase: str, observed: PodReport) -> Annotations:
     return {
         names.POD_PHASE: phase,
-        names.POD_READY: str(seen.ready).lower(),
-        names.POD_RESTARTS: str(max(seen.restarts, count(claim.annotations.get(names.POD_RESTARTS)))),
-        names.POD_SCHEDULABLE: "false" if seen.why.reason == "Unschedulable" else None,
-        **condition_annotations(names.RUNNING_CONDITION, seen.why, holds=seen.why == RUNNING),
+        names.POD_READY: str(observed.ready).lower(),
+        names.POD_RESTARTS: str(max(observed.restarts, count(claim.annotations.get(names.POD_RESTARTS)))),
+        names.POD_SCHEDULABLE: "false" if observed.reason.name == "Unschedulable" else None,
+        **condition_annotations(names.RUNNING_CONDITION, observed.reason, holds=observed.reason == RUNNING),
     }
 
 
-def outcome_annotations(claim: Claim, seen: PodReport) -> Annotations:
-    outcome = seen.outcome
+def outcome_annotations(claim: Claim, observed: PodReport) -> Annotations:
+    outcome = observed.outcome
     assert outcome
-    notes = pod_annotations(claim, _PHASES[outcome.result], seen._replace(ready=False))
-    notes[names.UPLOAD_SERVER_RUN] = None
+    annotations = pod_annotations(claim, _PHASES[outcome.result], observed._replace(ready=False))
+    annotations[names.UPLOAD_SERVER_RUN] = None
     match outcome.result:
         case Result.COMPLETE:
-            notes |= {**unbound(None), names.UPLOAD_LAST_FAILURE: None}
+            annotations |= {**unbound(None), names.UPLOAD_LAST_FAILURE: None}
             if outcome.preallocation_applied:
-                notes[names.PREALLOCATION_APPLIED] = "true"
+                annotations[names.PREALLOCATION_APPLIED] = "true"
             if names.CLONE_REQUEST in claim.annotations:
-                notes |= {names.CLONE_OF: "true", **condition_annotations(names.SOURCE_RUNNING_CONDITION, None)}
+                annotations |= {names.CLONE_OF: "true", **condition_annotations(names.SOURCE_RUNNING_CONDITION, None)}
         case Result.FATAL:
-            notes[names.FATAL_ERROR] = "true"
+            annotations[names.FATAL_ERROR] = "true"
         case Result.NEEDS_SCRATCH:
-            notes[names.REQUIRES_SCRATCH] = "true"
+            annotations[names.REQUIRES_SCRATCH] = "true"
             if outcome.scratch_bytes:
-                notes[names.SCRATCH_SIZE] = str(outcome.scratch_bytes)
-    return notes
+                annotations[names.SCRATCH_SIZE] = str(outcome.scratch_bytes)
+    return annotations
 
 
 def acceptable_labels(labels: Mapping[str, str]) -> dict[str, str]:

@@ -25,15 +25,17 @@ until [ -e done ]; do $b sleep 1 & wait; done
 """
 
 
-def image_of(notes: Mapping[str, str]) -> str:
-    return notes.get(names.IMPORT_ENDPOINT, "").strip().removeprefix("docker://")
+def image_of(annotations: Mapping[str, str]) -> str:
+    return annotations.get(names.IMPORT_ENDPOINT, "").strip().removeprefix("docker://")
 
 
-def node_selector(notes: Mapping[str, str]) -> dict[str, str]:
-    architecture = notes.get(names.REGISTRY_ARCHITECTURE)
+def node_selector(annotations: Mapping[str, str]) -> dict[str, str]:
+    architecture = annotations.get(names.REGISTRY_ARCHITECTURE)
     return {"kubernetes.io/arch": architecture} if architecture else {}
 
 
-def disk_server(notes: Mapping[str, str]) -> Container:
+def disk_server(annotations: Mapping[str, str]) -> Container:
     """Offers the files under /disk, by their inodes, to the importer beside it, until that has made the file `done`."""
-    return Container(name="server", image=image_of(notes), command=(BUSYBOX, "sh", "-c", _SERVE), mounts=(SHARED,))
+    return Container(
+        name="server", image=image_of(annotations), command=(BUSYBOX, "sh", "-c", _SERVE), mounts=(SHARED,)
+    )

@@ -51,10 +51,10 @@ class Container:
 
 @dataclass(frozen=True, kw_only=True)
 class PodPlan:
-    """The first of `programs` is the worker, whose outcome counts."""
+    """The first of `containers` is the worker, whose outcome counts."""
 
     role: str
-    programs: Sequence[Container]
+    containers: Sequence[Container]
     first: Sequence[Container] = ()  # Init containers.
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
@@ -107,10 +107,10 @@ def owned_metadata(name: str, owner: Resource, role: str) -> Json:
 
 def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settings: Settings) -> Json:
     """The pod takes its labels, networks, priority class and service account from `owner`."""
-    notes, placement = owner.annotations, config.cdi.workload
+    annotations, placement = owner.annotations, config.cdi.workload
     metadata = owned_metadata(name, owner, plan.role)
-    networks = {key: notes.get(key, default) for key, default in _NETWORK_ANNOTATIONS.items()}
-    mounts = {mount.name: mount for program in (*plan.first, *plan.programs) for mount in program.mounts}
+    networks = {key: annotations.get(key, default) for key, default in _NETWORK_ANNOTATIONS.items()}
+    mounts = {mount.name: mount for container in (*plan.first, *plan.containers) for mount in container.mounts}
     spec = {
         "restartPolicy": "OnFailure",
         "enableServiceLinks": False,
@@ -121,15 +121,15 @@ def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settin
             "fsGroup": _QEMU_USER,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "initContainers": [_container(program, config, settings) for program in plan.first],
-        "containers": [_container(program, config, settings) for program in plan.programs],
+        "initContainers": [_container(container, config, settings) for container in plan.first],
+        "containers": [_container(container, config, settings) for container in plan.containers],
         "volumes": [{"name": mount.name, **mount.source} for mount in mounts.values()],
         "nodeSelector": {**placement.node_selector, **plan.node_selector},
         "affinity": placement.affinity or None,
         "tolerations": placement.tolerations,
         "imagePullSecrets": config.status.image_pull_secrets,
-        "priorityClassName": notes.get(names.POD_PRIORITY_CLASS, ""),
-        "serviceAccountName": notes.get(names.POD_SERVICE_ACCOUNT, ""),
+        "priorityClassName": annotations.get(names.POD_PRIORITY_CLASS, ""),
+        "serviceAccountName": annotations.get(names.POD_SERVICE_ACCOUNT, ""),
         **plan.extra,
     }
     return {
@@ -142,15 +142,15 @@ def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settin
     }
 
 
-def _container(program: Container, config: Config, settings: Settings) -> Json:
-    environment = dict(program.environment)
-    if program.job:
-        environment[jobs.JOB_VARIABLE] = msgspec.json.encode(program.job).decode()
+def _container(container: Container, config: Config, settings: Settings) -> Json:
+    environment = dict(container.environment)
+    if container.job:
+        environment[jobs.JOB_VARIABLE] = msgspec.json.encode(container.job).decode()
     return {
-        "name": program.name,
-        "image": program.image or settings.worker_image,
-        "imagePullPolicy": "" if program.image else settings.worker_pull_policy,
-        "command": [_literal(word) for word in program.command],
+        "name": container.name,
+        "image": container.image or settings.worker_image,
+        "imagePullPolicy": "" if container.image else settings.worker_pull_policy,
+        "command": [_literal(word) for word in container.command],
         "env": [{"name": name, "value": _literal(value)} for name, value in environment.items()],
         "resources": {"requests": config.pod_resources.requests, "limits": config.pod_resources.limits},
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -165,11 +165,11 @@ def _container(program: Container, config: Config, settings: Settings) -> Json:
         },
         "volumeMounts": [
             {"name": mount.name, "mountPath": mount.path, "readOnly": mount.read_only}
-            for mount in program.mounts
+            for mount in container.mounts
             if not mount.device
         ],
-        "volumeDevices": [{"name": mount.name, "devicePath": mount.path} for mount in program.mounts if mount.device],
-        **program.extra,
+        "volumeDevices": [{"name": mount.name, "devicePath": mount.path} for mount in container.mounts if mount.device],
+        **container.extra,
     }
 
 

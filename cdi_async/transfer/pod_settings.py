@@ -20,15 +20,20 @@ def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
     It is the digest of a pod that uses every setting, built by the functions that build real ones. So an annotation
     counts as soon as one of them reads it, and those that report a state never do.
     """
-    notes = claim.annotations
-    origin, mounts, environment = access(notes, config, None)
+    annotations = claim.annotations
+    origin, mounts, environment = access(annotations, config, None)
     scratch, spool = spool_of(claim, None)
     job = jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=scratch)
     worker = Container(name="", command=(), job=job, mounts=(spool, *mounts), environment=environment)
     plan = PodPlan(
-        role="", programs=(worker, node_pull.disk_server(notes)), node_selector=node_pull.node_selector(notes)
+        role="",
+        containers=(worker, node_pull.disk_server(annotations)),
+        node_selector=node_pull.node_selector(annotations),
     )
     pod = worker_pod("", plan, claim, config, settings)
-    beside_the_pod = (notes.get(names.SCRATCH_SIZE), config.status.import_proxy)  # The scratch claim, and the CAs.
+    beside_the_pod = (
+        annotations.get(names.SCRATCH_SIZE),
+        config.status.import_proxy,
+    )  # The scratch claim, and the CAs.
     inputs = (pod["spec"], pod["metadata"]["annotations"], beside_the_pod)
     return hashlib.sha256(msgspec.json.encode(inputs, order="deterministic")).hexdigest()[:16]

@@ -26,24 +26,24 @@ _Message = TypeVar("_Message")
 
 
 class PodReport(NamedTuple):
-    why: Reason  # RUNNING, or what keeps the worker from it.
+    reason: Reason  # RUNNING, or what keeps the worker from it.
     ready: bool = False
     restarts: int = 0
     outcome: Outcome | None = None  # Set once the worker has ended and will not be run again.
 
     @property
     def trouble(self) -> bool:
-        return is_trouble(self.why)
+        return is_trouble(self.reason)
 
 
-def is_trouble(why: Reason) -> bool:
+def is_trouble(reason: Reason) -> bool:
     """Whether a person should hear of it: a routine step has no message, or one of these reasons."""
-    return bool(why.message) and why.reason not in ("Completed", NEEDS_SCRATCH.reason, QUEUED)
+    return bool(reason.message) and reason.name not in ("Completed", NEEDS_SCRATCH.name, QUEUED)
 
 
-def awaits_volume(why: Reason) -> bool:
+def awaits_volume(reason: Reason) -> bool:
     """Whether the scheduler holds a pod back until a provisioner has served one of its claims."""
-    return why.reason == "Unschedulable" and "unbound immediate" in why.message
+    return reason.name == "Unschedulable" and "unbound immediate" in reason.message
 
 
 class _Said(msgspec.Struct, rename="camel"):
@@ -69,7 +69,7 @@ def report(
         return PodReport(Reason(), restarts=worker.restart_count)  # It was told to stop, which is no failure.
     outcome = _outcome(pod, ended, trust_exit_status=trust_exit_status)
     return PodReport(
-        why=_reason_of_outcome(outcome) if outcome else _reason(pod, worker, warning, now),
+        reason=_reason_of_outcome(outcome) if outcome else _reason(pod, worker, warning, now),
         ready=bool(statuses) and all(each.ready for each in statuses) and not (pod.terminating or pod.finished),
         restarts=worker.restart_count,
         outcome=outcome,
@@ -108,10 +108,10 @@ def _outcome(pod: Pod, ended: Terminated | None, *, trust_exit_status: bool) -> 
         return None
     if pod.status.reason == "Evicted" and re.search(f"{SCRATCH_VOLUME}|ephemeral", pod.status.message):
         return Outcome(result=Result.NEEDS_SCRATCH)
-    why = (
+    reason = (
         _reason_of_failure(ended) if ended and not pod.status.reason else Reason(pod.status.reason, pod.status.message)
     )
-    return Outcome(result=Result.RETRY, reason=why.reason, message=why.message or "The worker pod failed.")
+    return Outcome(result=Result.RETRY, reason=reason.name, message=reason.message or "The worker pod failed.")
 
 
 def _reason_of_outcome(outcome: Outcome) -> Reason:

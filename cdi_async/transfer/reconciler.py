@@ -65,7 +65,7 @@ class Filler(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._news = EventLookup()
+        self._event_lookup = EventLookup()
 
     @abstractmethod
     def default_pod_name(self, claim: str) -> str: ...
@@ -75,7 +75,7 @@ class Filler(ABC):
         """Create what the pod needs, or raise `BlockedError`."""
 
     @abstractmethod
-    def announce(self, context: Context, claim: Claim, seen: PodReport) -> None:
+    def announce(self, context: Context, claim: Claim, observed: PodReport) -> None:
         """Record Events for a state that the claim has just entered."""
 
     async def check(self, context: Context, claim: Claim) -> None:  # noqa: B027
@@ -92,9 +92,9 @@ class Filler(ABC):
         """Keep new work from an outdated worker that runs. False while it is busy, and so must stay."""
         return True
 
-    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: PodReport, config: Config) -> bool:
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, observed: PodReport, config: Config) -> bool:
         """Whether to replace an unfinished pod: it is stuck or has yet to start, and a setting has changed."""
-        idle = seen.trouble or scheduling_gate.is_gated(pod)
+        idle = observed.trouble or scheduling_gate.is_gated(pod)
         return idle and pod.annotations.get(names.POD_SETTINGS) != settings_digest(claim, config, self.settings)
 
     def leftovers(self, cache: Cache, claim: Key) -> list[Resource]:
@@ -133,7 +133,7 @@ class Filler(ABC):
         try:
             return await self.reconcile(context, key)
         except ClaimUpdateRefusedError as refused:
-            warn(context, refused.claim, refused.why)
+            warn(context, refused.claim, refused.reason)
             return _AFTER_A_REFUSAL
 
     async def reconcile(self, context: Context, key: Key) -> Requeue | None:
@@ -158,17 +158,17 @@ class Filler(ABC):
             return _CHECK_UP
         return await self._start(context, claim, config)
 
-    async def _annotate(self, context: Context, claim: Claim, notes: Mapping[str, str | None]) -> Claim:
-        if names.POD_PHASE in notes:
-            notes = {**notes, **dict.fromkeys(self.phase_keys, notes[names.POD_PHASE])}
-        return await update_claim(context.client, claim, notes)
+    async def _annotate(self, context: Context, claim: Claim, annotations: Mapping[str, str | None]) -> Claim:
+        if names.POD_PHASE in annotations:
+            annotations = {**annotations, **dict.fromkeys(self.phase_keys, annotations[names.POD_PHASE])}
+        return await update_claim(context.client, claim, annotations)
 
     async def _binding(self, context: Context, claim: Claim) -> Mapping[str, str | None]:
         """The annotations that say why the claim, or its scratch claim, is not bound."""
         unbound = next((it for it in (claim, scratch.owned(context.cache, claim)) if it and not it.bound), None)
         if not unbound:
             return claim_state.unbound(None)
-        event = await self._news.about(unbound, context.client, context.now())
+        event = await self._event_lookup.about(unbound, context.client, context.now())
         if unbound is claim:
             return claim_state.unbound(Reason("Pending", event.message if event else ""))
         reason, message = scratch.CREATING
@@ -182,9 +182,9 @@ class Filler(ABC):
 
     async def _start(self, context: Context, claim: Claim, config: Config) -> Requeue | None:
         name, client = self.pod_name(claim), context.client
-        notes: dict[str, str | None] = {self.pod_name_key: name, **await self._binding(context, claim)}
+        annotations: dict[str, str | None] = {self.pod_name_key: name, **await self._binding(context, claim)}
         if pod_phase(claim) == "Running" or is_true(claim.annotations.get(names.POD_READY)):
-            notes |= pod_annotations(claim, "Pending", PodReport(Reason()))
+            annotations |= pod_annotations(claim, "Pending", PodReport(Reason()))
         try:
             if unseen := await blockers.own_or_absent(client, Pod, name, claim):
                 if (unseen.labels.get(names.APP_LABEL), unseen.labels.get(names.ROLE_LABEL)) == (names.APP, self.role):
@@ -193,8 +193,8 @@ class Filler(ABC):
                 raise BlockedError(Reason(blockers.STARTING, message))
             await self._check(context, claim)
             if self.pod_name_key not in claim.annotations:
-                notes |= pod_annotations(claim, "Pending", PodReport(Reason()))
-            written = await self._annotate(context, claim, notes)
+                annotations |= pod_annotations(claim, "Pending", PodReport(Reason()))
+            written = await self._annotate(context, claim, annotations)
             # Nothing is made for a stale claim, so it is either written under guard or read live.
             live = written if written is not claim else await client.get(Claim, claim.key)
             if not live or live.metadata.resource_version != written.metadata.resource_version:
@@ -211,7 +211,7 @@ class Filler(ABC):
                 await pod_resources.create_secret(client, pod, secret)
             await scheduling_gate.lift(client, pod, claim)
         except BlockedError as blocked:
-            return await self._block(context, claim, blocked, notes)
+            return await self._block(context, claim, blocked, annotations)
         context.log.info("Started a worker", extra={"object": str(claim.key), "pod": name})
         return None
 
@@ -233,54 +233,56 @@ class Filler(ABC):
             raise BlockedError(Reason(f"{asked[0]}TargetInUse", in_use_message(lasting, claim) if lasting else ""))
 
     async def _block(
-        self, context: Context, claim: Claim, blocked: BlockedError, notes: Mapping[str, str | None]
+        self, context: Context, claim: Claim, blocked: BlockedError, annotations: Mapping[str, str | None]
     ) -> Requeue:
-        news = claim_state.running_reason(claim) != blocked.why
+        news = claim_state.running_reason(claim) != blocked.reason
         phase = {names.POD_PHASE: "Failed"} if blocked.refused else {}
-        await self._annotate(context, claim, {**notes, **phase, **claim_state.not_running(blocked.why)})
-        if not is_trouble(blocked.why):
+        await self._annotate(context, claim, {**annotations, **phase, **claim_state.not_running(blocked.reason)})
+        if not is_trouble(blocked.reason):
             return _IN_A_MOMENT
         if news:
-            context.events.warning(claim, *blocked.why)
+            context.events.warning(claim, *blocked.reason)
         return look_again(claim, context.now())
 
     async def _follow(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Requeue | None:
         now, pending = context.now(), pod.status.phase == "Pending"
-        seen = await self._news.report_on(pod, context.client, now, trust_exit_status=self.trust_exit_status)
-        if seen.outcome:
-            return await self._conclude(context, claim, pod, seen)
-        if awaits_volume(seen.why):  # That is routine, and if it lasts, the notes on binding have the cause.
-            seen = seen._replace(why=Reason())
+        observed = await self._event_lookup.report_on(
+            pod, context.client, now, trust_exit_status=self.trust_exit_status
+        )
+        if observed.outcome:
+            return await self._conclude(context, claim, pod, observed)
+        if awaits_volume(observed.reason):  # That is routine, and if it lasts, the notes on binding have the cause.
+            observed = observed._replace(reason=Reason())
         # Only an outcome may make a claim count as filled.
         phase = "Running" if pod.finished else pod.status.phase
-        notes = {**pod_annotations(claim, phase, seen), **await self._binding(context, claim)}
-        outdated = not pod.terminating and await self.is_outdated(context, claim, pod, seen, config)
+        annotations = {**pod_annotations(claim, phase, observed), **await self._binding(context, claim)}
+        outdated = not pod.terminating and await self.is_outdated(context, claim, pod, observed, config)
         if not pod.terminating:
-            if outdated and (seen.why != RUNNING or await self.drain(context, claim, pod)):
+            if outdated and (observed.reason != RUNNING or await self.drain(context, claim, pod)):
                 await context.client.delete(pod, if_unchanged=True)
                 return None
             try:
                 if pending and not scratch.owned(context.cache, claim):
                     await scratch.ensure(context, claim, self.role, config)
-                notes |= await self.maintain(context, claim, pod, config)
+                annotations |= await self.maintain(context, claim, pod, config)
                 if scheduling_gate.is_gated(pod):
                     await self._check(context, claim, pod)
                     await scheduling_gate.lift(context.client, pod, claim)
             except BlockedError as blocked:
-                return await self._block(context, claim, BlockedError(blocked.why), notes)
-        news = claim_state.running_reason(claim) != seen.why
-        await self._annotate(context, claim, notes)
+                return await self._block(context, claim, BlockedError(blocked.reason), annotations)
+        news = claim_state.running_reason(claim) != observed.reason
+        await self._annotate(context, claim, annotations)
         if news:
-            self.announce(context, claim, seen)
+            self.announce(context, claim, observed)
         if outdated:
             return _IN_A_MOMENT
         return look_again(pod, now) if pending else _CHECK_UP
 
-    async def _conclude(self, context: Context, claim: Claim, pod: Pod, seen: PodReport) -> Requeue | None:
+    async def _conclude(self, context: Context, claim: Claim, pod: Pod, observed: PodReport) -> Requeue | None:
         """The claim is written first and the pod deleted afterwards, so a crash in between loses nothing."""
-        assert seen.outcome
-        result, news = seen.outcome.result, claim_state.running_reason(claim) != seen.why
-        notes = outcome_annotations(claim, seen)
+        assert observed.outcome
+        result, news = observed.outcome.result, claim_state.running_reason(claim) != observed.reason
+        annotations = outcome_annotations(claim, observed)
         replaced = count(pod.annotations.get(names.POD_REPLACEMENTS))
         pause = min(5 * 2 ** min(replaced, 10), _LONGEST_REPLACEMENT_PAUSE) if replaced else 0
         final = result in (Result.COMPLETE, Result.FATAL)
@@ -289,12 +291,12 @@ class Filler(ABC):
             # First: if somebody deleted the pod after the claim was written, nothing would tell of these.
             await self.remove_companions(context, claim.key, claim.metadata.uid)
         if not (final or pod.terminating):
-            notes[names.POD_REPLACEMENTS] = str(replaced + 1)
-        labels = {key: value for key, value in seen.outcome.labels.items() if key not in claim.labels}
-        notes |= dict.fromkeys(self.phase_keys, notes[names.POD_PHASE])
-        claim = await update_claim(context.client, claim, notes, acceptable_labels(labels))
+            annotations[names.POD_REPLACEMENTS] = str(replaced + 1)
+        labels = {key: value for key, value in observed.outcome.labels.items() if key not in claim.labels}
+        annotations |= dict.fromkeys(self.phase_keys, annotations[names.POD_PHASE])
+        claim = await update_claim(context.client, claim, annotations, acceptable_labels(labels))
         if news or final:
-            self.announce(context, claim, seen)
+            self.announce(context, claim, observed)
         if final:
             return None  # Our own write wakes us for the clean-up.
         if (left := pause - age(pod, context.now())) > 0:
@@ -317,14 +319,14 @@ class Filler(ABC):
         by_us = ended and not requests(claim)  # With another request, it is that one's worker that has ended.
         called_off = self.pod_name_key in claim.annotations and not (asked_of_us or by_us or claim.terminating)
         if self._is_asked(claim) or (self.pod_name_key in claim.annotations and not requests(claim)):
-            notes: dict[str, str | None] = {names.UPLOAD_SERVER_RUN: None}
+            annotations: dict[str, str | None] = {names.UPLOAD_SERVER_RUN: None}
             if any(is_true(claim.annotations.get(key)) for key in (names.POD_READY, names.RUNNING_CONDITION)):
-                notes |= claim_state.not_running(Reason())
+                annotations |= claim_state.not_running(Reason())
             if is_filled(claim) and self._is_asked(claim) and len(requests(claim)) == 1:
-                notes[names.POD_PHASE] = "Succeeded"  # Fills in whichever spelling is missing.
+                annotations[names.POD_PHASE] = "Succeeded"  # Fills in whichever spelling is missing.
             if claim.bound:
-                notes |= claim_state.unbound(None)
-            claim = await self._annotate(context, claim, notes)
+                annotations |= claim_state.unbound(None)
+            claim = await self._annotate(context, claim, annotations)
         if (doomed and not (ended and harmless)) or called_off:
             await self.remove_companions(context, claim.key, claim.metadata.uid)
         for each in doomed:

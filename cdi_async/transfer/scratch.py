@@ -51,5 +51,5 @@ async def ensure(context: Context, claim: Claim, role: str, config: Config) -> s
     elif scratch.terminating or scratch.spec.requested_bytes < int(body["spec"]["resources"]["requests"]["storage"]):
         if not scratch.terminating:
             await context.client.delete(scratch)
-        raise blockers.BlockedError(Reason(CREATING.reason, f"Waiting for the earlier scratch claim {name} to go."))
+        raise blockers.BlockedError(Reason(CREATING.name, f"Waiting for the earlier scratch claim {name} to go."))
     return str(name)

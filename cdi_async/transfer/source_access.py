@@ -21,9 +21,9 @@ class Access(NamedTuple):
     environment: dict[str, str]
 
 
-def access(notes: Mapping[str, str], config: Config, cluster_authorities: str | None) -> Access:
+def access(annotations: Mapping[str, str], config: Config, cluster_authorities: str | None) -> Access:
     """`cluster_authorities` names the namespace's copy of the cluster's trusted CAs."""
-    kind, mounts = origin_kind(notes), list[Mount]()
+    kind, mounts = origin_kind(annotations), list[Mount]()
     if kind in WITHOUT_NETWORK:
         return Access(jobs.Origin(kind=kind), mounts, {})
 
@@ -31,21 +31,24 @@ def access(notes: Mapping[str, str], config: Config, cluster_authorities: str | 
         mounts.append(Mount(name, f"/etc/cdi/{name}", {source: {field: value, "defaultMode": _GROUP_READABLE}}, True))
         return mounts[-1].path
 
-    secret = notes.get(names.IMPORT_SECRET)
-    authorities = {"authorities": notes.get(names.IMPORT_CERT_CONFIG_MAP), "cluster-authorities": cluster_authorities}
+    secret = annotations.get(names.IMPORT_SECRET)
+    authorities = {
+        "authorities": annotations.get(names.IMPORT_CERT_CONFIG_MAP),
+        "cluster-authorities": cluster_authorities,
+    }
     origin = jobs.Origin(
         kind=kind,
-        url=notes.get(names.IMPORT_ENDPOINT, ""),
-        checksum=notes.get(names.IMPORT_CHECKSUM, ""),
-        pin=notes.get(names.IMPORT_VALIDATOR, ""),
-        headers=tuple(numbered(notes, names.IMPORT_HEADERS)),
-        architecture=notes.get(names.REGISTRY_ARCHITECTURE, ""),
-        insecure=is_true(notes.get(names.IMPORT_INSECURE)),
+        url=annotations.get(names.IMPORT_ENDPOINT, ""),
+        checksum=annotations.get(names.IMPORT_CHECKSUM, ""),
+        pin=annotations.get(names.IMPORT_VALIDATOR, ""),
+        headers=tuple(numbered(annotations, names.IMPORT_HEADERS)),
+        architecture=annotations.get(names.REGISTRY_ARCHITECTURE, ""),
+        insecure=is_true(annotations.get(names.IMPORT_INSECURE)),
         insecure_registries=config.spec.insecure_registries if kind == "registry" else (),
         secret_directory=mount("credentials", "secret", "secretName", secret) if secret else "",
         header_directories=tuple(
             mount(f"headers-{number}", "secret", "secretName", name)
-            for number, name in enumerate(numbered(notes, names.IMPORT_SECRET_HEADERS))
+            for number, name in enumerate(numbered(annotations, names.IMPORT_SECRET_HEADERS))
         ),
         authority_directories=tuple(mount(name, "configMap", "name", it) for name, it in authorities.items() if it),
     )

@@ -64,7 +64,7 @@ def pod_plan(claim: Claim, job: jobs.UploadJob, secret: Json, *more: Mount) -> P
     )
     labels = {"service": object_names.upload_service(claim.name), names.UPLOAD_TARGET_LABEL: claim.metadata.uid}
     annotations = {**_MARK, names.POD_CLIENT_CA: _newest_authority(secret["data"]["ca.crt"].decode())}
-    return PodPlan(role=_ROLE, programs=(server,), labels=labels, annotations=annotations, secrets=(secret,))
+    return PodPlan(role=_ROLE, containers=(server,), labels=labels, annotations=annotations, secrets=(secret,))
 
 
 class Receiver(Filler):
@@ -85,7 +85,7 @@ class Receiver(Filler):
         bundle = Source(ConfigMap, namespace=self.settings.namespace, fields=f"metadata.name={_CLIENT_BUNDLE}")
         return super().controller(name, Watch(bundle, waiting, on=lambda it: it.data), *more)
 
-    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: PodReport, config: Config) -> bool:
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, observed: PodReport, config: Config) -> bool:
         """Also if senders are moving to an authority that the pod has never heard of."""
 
         def is_newer(bundle: ConfigMap | None) -> bool:
@@ -96,7 +96,7 @@ class Receiver(Filler):
         ours = names.POD_CLIENT_CA in pod.annotations  # Whether an older pod is busy cannot be told.
         if ours and is_newer(context.cache.get(ConfigMap, key)) and is_newer(await context.client.get(ConfigMap, key)):
             return True
-        return await super().is_outdated(context, claim, pod, seen, config)
+        return await super().is_outdated(context, claim, pod, observed, config)
 
     async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
         return claim_state.condition_of(claim, names.SOURCE_RUNNING_CONDITION) != RUNNING

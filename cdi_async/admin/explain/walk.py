@@ -152,11 +152,11 @@ class Walk:
 
     async def _workers(self, claim: Claim, found: Trouble | None) -> list[Link]:
         """The pods that fill a claim, and what they need."""
-        asked, notes = requests(claim), claim.annotations
+        asked, annotations = requests(claim), claim.annotations
         needs: list[Link] = []
         if Request.IMPORT in asked:
-            needs.append(await self._origin(claim.namespace, notes, _about(Part.ORIGIN, found)))
-        if is_true(notes.get(names.REQUIRES_SCRATCH)) and not has_failed(claim):
+            needs.append(await self._origin(claim.namespace, annotations, _about(Part.ORIGIN, found)))
+        if is_true(annotations.get(names.REQUIRES_SCRATCH)) and not has_failed(claim):
             scratch = Key(claim.namespace, object_names.scratch_claim(claim.name))
             needs.append(await self._scratch(scratch, trouble=_about(Part.SCRATCH, found)))
         if not (worker := worker_of(claim)):
@@ -171,7 +171,7 @@ class Walk:
             if upload:  # Only the log knows of an upload that was refused.
                 needs.append(_not_read("Log", pod, error))
         if upload:
-            ready = is_true(notes.get(names.POD_READY))
+            ready = is_true(annotations.get(names.POD_READY))
             state = "ready for `virtctl image-upload` or `cdi-async upload`" if ready else "not ready yet"
             trouble = _about(Part.ORIGIN, found) or diagnosis.of_upload(claim, attempt)
             if found and found.part is not Part.ORIGIN:  # No upload can be sent until that is put right.
@@ -179,12 +179,12 @@ class Walk:
             needs.insert(0, Link("Source", "upload", state, trouble))
         return [await self._pod(pod, trouble=_about(Part.WORKER, found), needs=needs, attempt=attempt)]
 
-    async def _origin(self, namespace: str, notes: Mapping[str, str], trouble: str = "") -> Link:
-        kind = import_source.origin_kind(notes)
-        mounted = [await self._secret(Key(namespace, name)) for name in import_source.secrets(notes)]
-        mounted += [await self._config_map(Key(namespace, name)) for name in import_source.config_maps(notes)]
+    async def _origin(self, namespace: str, annotations: Mapping[str, str], trouble: str = "") -> Link:
+        kind = import_source.origin_kind(annotations)
+        mounted = [await self._secret(Key(namespace, name)) for name in import_source.secrets(annotations)]
+        mounted += [await self._config_map(Key(namespace, name)) for name in import_source.config_maps(annotations)]
         state = {"none": "", "node": "pulled by the node"}.get(kind, kind)
-        return Link("Source", notes.get(names.IMPORT_ENDPOINT, "blank"), state, trouble, tuple(mounted))
+        return Link("Source", annotations.get(names.IMPORT_ENDPOINT, "blank"), state, trouble, tuple(mounted))
 
     async def _mounted(self, kind: type[Resource], key: Key) -> Link:
         if await self._client.get(kind, key):
@@ -215,7 +215,7 @@ class Walk:
             return link_to(Pod, key, _ABSENT, trouble=trouble, needs=needs)
         seen = report(pod)
         states = (
-            "Running" if seen.why == RUNNING else seen.why.reason or pod.status.phase,
+            "Running" if seen.reason == RUNNING else seen.reason.name or pod.status.phase,
             f"on {pod.spec.node_name}" if pod.spec.node_name else "",
             f"restarts: {seen.restarts}" if seen.restarts else "",
         )
@@ -255,8 +255,8 @@ class Walk:
             return link_to(DataImportCron, key, _ABSENT, trouble="" if optional else "Create it again.")
         source, error = cron.spec.template.spec.source, cron.annotations.get(names.POLL_ERROR, "")
         needs: list[Link] = []
-        if source and (notes := import_source.import_annotations(source)):
-            origin = await self._origin(key.namespace, notes)
+        if source and (annotations := import_source.import_annotations(source)):
+            origin = await self._origin(key.namespace, annotations)
             poller = Key(key.namespace, object_names.poller_pod(cron.name, cron.metadata.uid))
             pod = await self._pod(poller, trouble=error, needs=[origin])
             # Between polls there is no pod, and an error is the source's last answer.

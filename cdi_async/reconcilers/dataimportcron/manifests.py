@@ -49,18 +49,18 @@ def poller_name(cron: DataImportCron) -> str:
 
 
 def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Config, settings: Settings) -> Json:
-    notes, pulled = import_annotations_of(cron), by_node(cron)
+    annotations, pulled = import_annotations_of(cron), by_node(cron)
     if pulled:
-        program = Container(
+        container = Container(
             name=names.POLLER_ROLE,
-            image=node_pull.image_of(notes),
+            image=node_pull.image_of(annotations),
             command=(node_pull.BUSYBOX, "true"),
             mounts=(node_pull.SHARED,),
             extra={"imagePullPolicy": "Always"},
         )
     else:
-        origin, mounts, environment = access(notes, config, authorities)
-        program = Container(
+        origin, mounts, environment = access(annotations, config, authorities)
+        container = Container(
             name=names.POLLER_ROLE,
             command=("cdi-async", "worker", "poll"),
             job=jobs.PollJob(origin=origin, checksum_url=cron.annotations.get(names.CHECKSUM_URL, "").strip()),
@@ -69,14 +69,14 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
         )
     plan = PodPlan(
         role=names.POLLER_ROLE,
-        programs=(program,),
+        containers=(container,),
         first=(node_pull.INSTALL_BUSYBOX,) if pulled else (),
         labels={names.CRON_LABEL: cron.name},
         annotations={names.POLL_TURN: turn},
-        node_selector=node_pull.node_selector(notes) if pulled else {},
+        node_selector=node_pull.node_selector(annotations) if pulled else {},
         extra={"restartPolicy": "Never", "activeDeadlineSeconds": poll_seconds(cron)},
     )
-    like_a_claim = replace(cron.metadata, labels=cron.spec.template.metadata.labels, annotations=notes)
+    like_a_claim = replace(cron.metadata, labels=cron.spec.template.metadata.labels, annotations=annotations)
     return worker_pod(poller_name(cron), plan, replace(cron, metadata=like_a_claim), config, settings)
 
 
@@ -109,11 +109,11 @@ def data_volume(cron: DataImportCron, current: CurrentImport, placement: Placeme
         spec = replace(spec, storage=replace(spec.storage, access_modes=("ReadWriteOnce",)))
     if spec.pvc and spec.pvc.storage_class_name is None:  # Kubernetes does not know the default for virtual machines.
         spec = replace(spec, pvc=replace(spec.pvc, storage_class_name=placement.storage_class))
-    notes = {**template.metadata.annotations, names.BIND_IMMEDIATELY: "true", **last_use(now), **pin}
-    notes[names.RESTRICTED_PINS] = "true"
+    annotations = {**template.metadata.annotations, names.BIND_IMMEDIATELY: "true", **last_use(now), **pin}
+    annotations[names.RESTRICTED_PINS] = "true"
     if names.RETAIN_POD in cron.annotations:
-        notes[names.RETAIN_POD] = cron.annotations[names.RETAIN_POD]
-    return {"metadata": _metadata(cron, current.data_volume_name, template.metadata.labels, notes), "spec": spec}
+        annotations[names.RETAIN_POD] = cron.annotations[names.RETAIN_POD]
+    return {"metadata": _metadata(cron, current.data_volume_name, template.metadata.labels, annotations), "spec": spec}
 
 
 def _pinned(cron: DataImportCron, digest: str) -> tuple[DataVolumeSource, dict[str, str]]:
@@ -132,7 +132,7 @@ def _pinned(cron: DataImportCron, digest: str) -> tuple[DataVolumeSource, dict[s
 
 def snapshot(cron: DataImportCron, claim: Claim, placement: Placement, now: datetime) -> Json:
     size = cron.spec.template.spec.claim.resources.requests.get("storage") or claim.spec.resources.requests["storage"]
-    notes = {
+    annotations = {
         names.SOURCE_VOLUME_MODE: claim.spec.volume_mode or "Filesystem",
         names.ADVISED_RESTORE_SIZE: str(size),
         names.CRON_STORAGE_CLASS: claim.spec.storage_class_name or "",
@@ -140,7 +140,7 @@ def snapshot(cron: DataImportCron, claim: Claim, placement: Placement, now: date
         **last_use(now),
     }
     return {
-        "metadata": _metadata(cron, claim.name, inheritable(claim.labels), notes),
+        "metadata": _metadata(cron, claim.name, inheritable(claim.labels), annotations),
         "spec": {
             "source": {"persistentVolumeClaimName": claim.name},
             "volumeSnapshotClassName": placement.snapshot_class or None,

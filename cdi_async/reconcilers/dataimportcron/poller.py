@@ -28,7 +28,7 @@ _WOKEN_BY_THE_POD = 30.0
 
 
 class Poll(NamedTuple):
-    notes: Annotations  # For the cron.
+    annotations: Annotations  # For the cron.
     wait: float  # Seconds until it needs another look.
     good: bool = False  # The source has answered just now.
     queued: bool = False
@@ -48,7 +48,7 @@ async def authorize(client: Client, cron: DataImportCron) -> None:
 class Poller:
     def __init__(self, settings: Settings, queue: PollQueue) -> None:
         self._settings, self._queue = settings, queue
-        self._news = EventLookup()
+        self._event_lookup = EventLookup()
 
     async def advance(self, context: Context, cron: DataImportCron, volume: DataVolume | None) -> Poll:
         """A pod is removed only in the pass after its answer was recorded, so a crash loses nothing."""
@@ -67,16 +67,16 @@ class Poller:
                 return _concluded(cron, _claim_version(context, reference.key(cron.namespace)), now)
             return await self._start(context, cron)
         except blockers.BlockedError as blocked:
-            return _concluded(cron, blocked.why.message, now)
+            return _concluded(cron, blocked.reason.message, now)
 
     async def _start(self, context: Context, cron: DataImportCron) -> Poll:
         config, pod = Config.cached(context.cache), Key(cron.namespace, manifests.poller_name(cron))
         if cron.key not in self._queue and (missing := await _missing_mount(context.client, cron, config)):
             return Poll({names.POLL_ERROR: missing}, look_again(cron, context.now()).after)
         # An error that is not a failed poll's was about what has been found to exist.
-        notes: Annotations = {} if names.POLL_FAILURES in cron.annotations else {names.POLL_ERROR: None}
+        annotations: Annotations = {} if names.POLL_FAILURES in cron.annotations else {names.POLL_ERROR: None}
         if not self._queue.admit(context.cache, cron.key, pod):
-            return Poll(notes, ASK_AGAIN_SECONDS, queued=True)
+            return Poll(annotations, ASK_AGAIN_SECONDS, queued=True)
         try:
             if await blockers.own_or_absent(context.client, Pod, pod.name, cron):
                 return Poll({}, 1)  # The cache is behind.
@@ -84,7 +84,7 @@ class Poller:
         except blockers.BlockedError:
             self._queue.release(pod)
             raise
-        return Poll(notes, _WOKEN_BY_THE_POD)
+        return Poll(annotations, _WOKEN_BY_THE_POD)
 
     async def _create(self, client: Client, cron: DataImportCron, name: str, config: Config) -> None:
         authorities = None
@@ -98,18 +98,18 @@ class Poller:
 
     async def _follow(self, context: Context, cron: DataImportCron, pod: Pod) -> Poll:
         now = context.now()
-        seen = await self._news.report_on(pod, context.client, now)
+        observed = await self._event_lookup.report_on(pod, context.client, now)
         late = age(pod, now) > manifests.poll_seconds(cron)
-        found = polls.answer(pod, seen, by_node=manifests.by_node(cron), late=late)
+        found = polls.answer(pod, observed, by_node=manifests.by_node(cron), late=late)
         if isinstance(found, PodReport):
-            return Poll({names.POLL_ERROR: found.why.message} if found.trouble else {}, look_again(pod, now).after)
+            return Poll({names.POLL_ERROR: found.reason.message} if found.trouble else {}, look_again(pod, now).after)
         return _concluded(cron, found, now)
 
 
 def _concluded(cron: DataImportCron, found: Version | str, now: datetime) -> Poll:
-    notes = polls.failed(cron, found, now) if isinstance(found, str) else polls.succeeded(cron, found, now)
-    wait = (polls.moment(notes[names.NEXT_POLL]) - now).total_seconds()
-    return Poll(notes, wait, good=isinstance(found, Version))
+    annotations = polls.failed(cron, found, now) if isinstance(found, str) else polls.succeeded(cron, found, now)
+    wait = (polls.moment(annotations[names.NEXT_POLL]) - now).total_seconds()
+    return Poll(annotations, wait, good=isinstance(found, Version))
 
 
 def _claim_version(context: Context, key: Key) -> Version:

@@ -31,9 +31,9 @@ def moment(text: str | None) -> datetime:
 
 def due(cron: DataImportCron, volume: DataVolume | None) -> datetime:
     """`volume` is the current import's. If it is pinned to a validator and fails, the source may have moved on."""
-    notes = cron.annotations
-    planned, last = moment(notes.get(names.NEXT_POLL)), moment(notes.get(names.LAST_POLL))
-    if not volume or names.IMPORT_VALIDATOR not in volume.annotations or names.POLL_FAILURES in notes:
+    annotations = cron.annotations
+    planned, last = moment(annotations.get(names.NEXT_POLL)), moment(annotations.get(names.LAST_POLL))
+    if not volume or names.IMPORT_VALIDATOR not in volume.annotations or names.POLL_FAILURES in annotations:
         return planned
     running = find_condition(volume.status.conditions, "Running")
     failed = running and running.reason == "Error" and volume.status.phase != "Failed"
@@ -74,22 +74,30 @@ def failed(cron: DataImportCron, message: str, now: datetime) -> Annotations:
     }
 
 
-def answer(pod: Pod, seen: PodReport, *, by_node: bool, late: bool) -> Version | str | PodReport:
+def answer(pod: Pod, observed: PodReport, *, by_node: bool, late: bool) -> Version | str | PodReport:
     """The version that a poller found, why it never will, or how it is getting on."""
     statuses = pod.status.container_statuses
     if by_node and (image_id := next((each.image_id for each in statuses if each.image_id), "")):
         if found := re.search(f"@({_SHA256})$", image_id):
             return Version(digest=found[1])
         return f"The node names no registry digest for the image, only {image_id[:200]}. Use pullMethod pod."
-    if seen.outcome and (version := seen.outcome.version) and re.fullmatch(_SHA256, version.digest):
+    if observed.outcome and (version := observed.outcome.version) and re.fullmatch(_SHA256, version.digest):
         return version
-    if seen.why.reason == "ImagePullFailed":
+    if observed.reason.name == "ImagePullFailed":
         waiting = (each.state.waiting for each in (*pod.status.init_container_statuses, *statuses))
         said = next((each.message for each in waiting if each and each.message), "")[:700]
-        return f"{seen.why.message}. Check its name, and that the node may pull it. {said}".strip()
+        return f"{observed.reason.message}. Check its name, and that the node may pull it. {said}".strip()
     if late or pod.status.reason == "DeadlineExceeded":
-        cause = seen.why.message if seen.trouble and not seen.outcome else "Check the source and the network."
+        cause = (
+            observed.reason.message
+            if observed.trouble and not observed.outcome
+            else "Check the source and the network."
+        )
         return f"The poller did not answer in time. {cause}"
-    if seen.outcome:
-        return seen.why.message if seen.trouble else "The poller named no digest. Use the controller's worker image."
-    return seen
+    if observed.outcome:
+        return (
+            observed.reason.message
+            if observed.trouble
+            else "The poller named no digest. Use the controller's worker image."
+        )
+    return observed

@@ -63,8 +63,8 @@ class _Draft:
         self._context, self._stored = context, cron
         self.cron = cron
 
-    def annotate(self, notes: Annotations) -> None:
-        merged = {key: value for key, value in {**self.cron.annotations, **notes}.items() if value is not None}
+    def annotate(self, annotations: Annotations) -> None:
+        merged = {key: value for key, value in {**self.cron.annotations, **annotations}.items() if value is not None}
         self.cron = replace(self.cron, metadata=replace(self.cron.metadata, annotations=merged))
 
     def has_unsaved(self, step: Step) -> bool:
@@ -73,14 +73,16 @@ class _Draft:
     async def save(self, new: DataImportCronStatus, *warnings: Reason | None) -> None:
         """A warning becomes an Event when the conditions did not hold it before."""
         old = self._stored
-        notes, changes = merge_patch(old.annotations, self.cron.annotations), merge_patch(old.status, new)
-        patch = ({"metadata": {"annotations": notes}} if notes else {}) | ({"status": changes} if changes else {})
+        annotations, changes = merge_patch(old.annotations, self.cron.annotations), merge_patch(old.status, new)
+        patch = ({"metadata": {"annotations": annotations}} if annotations else {}) | (
+            {"status": changes} if changes else {}
+        )
         self._stored = self.cron = await self._context.client.patch(old, patch)
-        if notes.get(names.POLL_ERROR) or notes.get(names.POLL_FAILURES):
+        if annotations.get(names.POLL_ERROR) or annotations.get(names.POLL_FAILURES):
             self._context.events.warning(old, status.POLL_FAILED, self.cron.annotations[names.POLL_ERROR])
-        for why in filter(None, warnings):
-            if not any(why.message in each.message for each in old.status.conditions):
-                self._context.events.warning(old, *why)
+        for reason in filter(None, warnings):
+            if not any(reason.message in each.message for each in old.status.conditions):
+                self._context.events.warning(old, *reason)
 
 
 class Reconciler:
@@ -105,7 +107,7 @@ class Reconciler:
             poll = await self._poller.advance(context, cron, volume)
         if not poll.queued:
             self._queue.leave(key)
-        draft.annotate(poll.notes)
+        draft.annotate(poll.annotations)
         soon = await _advance(context, draft, collector, poll, flaw)
         return Requeue(min(poll.wait, soon.after if soon else _LONGEST_WAIT))
 
@@ -149,7 +151,7 @@ async def _advance(
             body = manifests.snapshot(cron, step.held.claim, placement, context.now())
             await blockers.create(context.client, VolumeSnapshot, body, "ErrCreatingSnapshot")
     except blockers.BlockedError as blocked:
-        await report(blocked.why)
+        await report(blocked.reason)
         return look_again(cron, context.now())
     await report()
     try:

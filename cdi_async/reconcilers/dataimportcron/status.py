@@ -87,8 +87,8 @@ def _freshness(cron: DataImportCron, step: Step, blocked: Reason | None) -> Reas
     return _because(_SNAPSHOTTING if step.held.filled else _PROGRESSING, trouble(step.held))
 
 
-def _because(why: Reason, cause: str) -> Reason:
-    return why._replace(message=f"{why.message}: {cause}") if cause else why
+def _because(reason: Reason, cause: str) -> Reason:
+    return reason._replace(message=f"{reason.message}: {cause}") if cause else reason
 
 
 def trouble(held: Import) -> str:

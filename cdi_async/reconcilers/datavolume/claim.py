@@ -65,10 +65,10 @@ def request(volume: DataVolume) -> dict[str, str]:
         return {names.EXTERNAL_POPULATION: "true"}
     if source and source.upload is not None:
         return {names.UPLOAD_TARGET: ""}
-    notes = import_source.import_annotations(source) if source else {}
-    if message := import_source.unsupported(notes):
+    annotations = import_source.import_annotations(source) if source else {}
+    if message := import_source.unsupported(annotations):
         raise HoldError(Reason(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed")
-    return notes
+    return annotations
 
 
 def _reserved(volume: DataVolume, storage: Storage) -> list[PersistentVolume]:

@@ -31,12 +31,12 @@ async def discard_if_wrongly_pinned(clone: Clone, claim: Claim) -> bool:
 async def restore_request(clone: Clone, claim: Claim) -> Claim:
     """The claim, once it asks for what its DataVolume does."""
     context, volume = clone.context, clone.volume
-    if not (why := edited_request(volume, claim)):
+    if not (reason := edited_request(volume, claim)):
         return claim
     await context.client.verify_current(volume, unchanged=True)
     wanted = corrections(volume, claim)
-    notes = {key: value for key, value in (claim.annotations | wanted).items() if value is not None}
-    corrected = replace(claim, metadata=replace(claim.metadata, annotations=notes))
+    annotations = {key: value for key, value in (claim.annotations | wanted).items() if value is not None}
+    corrected = replace(claim, metadata=replace(claim.metadata, annotations=annotations))
     digest = settings_digest(corrected, clone.storage.config, clone.settings)
     # Earlier releases started workers from an edited claim. Such a one goes first, while the edit still tells of it.
     for key in context.cache.lookup(by_mounted_claim, claim.key):
@@ -44,5 +44,5 @@ async def restore_request(clone: Clone, claim: Claim) -> Claim:
         if pod and claim.controls(pod) and pod.annotations.get(names.POD_SETTINGS, digest) != digest:
             await context.client.delete(pod)
     claim = await context.client.patch(claim, metadata_patch(claim, annotations=wanted))
-    context.events.warning(volume, *why)
+    context.events.warning(volume, *reason)
     return claim

@@ -34,7 +34,7 @@ _ON_SUCCESS = {
 
 
 class PendingEvent(NamedTuple):
-    why: Reason
+    reason: Reason
     warning: bool = False
 
 
@@ -47,7 +47,7 @@ def _changed(old: DataVolumeStatus, new: DataVolumeStatus, condition: str) -> Re
 
 def on_hold(old: DataVolumeStatus, new: DataVolumeStatus, hold: HoldError) -> Iterator[PendingEvent]:
     if _changed(old, new, "Bound"):
-        yield PendingEvent(hold.why, warning=not hold.routine)
+        yield PendingEvent(hold.reason, warning=not hold.routine)
 
 
 def on_progress(old: DataVolumeStatus, new: DataVolumeStatus, claim: Claim) -> Iterator[PendingEvent]:

@@ -65,11 +65,11 @@ def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
         message = f'Resource "{claim.name}" already exists and is not managed by DataVolume. {remedy}'
         raise HoldError(Reason("ErrResourceExists", message))
     others = [each for each in claim.metadata.owner_references if each.uid != volume.metadata.uid]
-    notes = {
+    annotations = {
         names.DATA_VOLUME_SIZE: str(volume.spec.claim.requested_bytes),
         names.ADOPTED_BY_DATA_VOLUME: _adoption(volume, claim),
     }
-    return {"metadata": {"annotations": notes, "ownerReferences": [*others, volume.as_owner()]}}
+    return {"metadata": {"annotations": annotations, "ownerReferences": [*others, volume.as_owner()]}}
 
 
 def holds_data(volume: DataVolume, claim: Claim) -> bool:
@@ -99,29 +99,29 @@ def bound_to_reserved_volume(claim: Claim) -> bool | None:
 
 def claim_upkeep(volume: DataVolume, claim: Claim) -> Json:
     """What a claim takes from its DataVolume after it was made."""
-    notes: dict[str, str | None] = {}
+    annotations: dict[str, str | None] = {}
     if bound_to_reserved_volume(claim):
-        notes = {names.STATIC_VOLUMES: None, names.POPULATED_FOR: volume.name}
+        annotations = {names.STATIC_VOLUMES: None, names.POPULATED_FOR: volume.name}
     if is_unfinished(claim) and names.IMPORT_FORMAT in volume.annotations:
-        notes[names.IMPORT_FORMAT] = volume.annotations[names.IMPORT_FORMAT]
+        annotations[names.IMPORT_FORMAT] = volume.annotations[names.IMPORT_FORMAT]
     if volume.status.phase == "Succeeded":
         if restored_as := volume.annotations.get(names.POPULATED_FOR):
-            notes[names.POPULATED_FOR] = restored_as
+            annotations[names.POPULATED_FOR] = restored_as
     elif not claim.bound and names.BIND_IMMEDIATELY in volume.annotations:
-        notes[names.BIND_IMMEDIATELY] = volume.annotations[names.BIND_IMMEDIATELY]
-    if not was_made_for(volume, claim) or names.POPULATED_FOR in (claim.annotations | notes):
-        notes[names.ADOPTED_BY_DATA_VOLUME] = _adoption(volume, claim)
-    return metadata_patch(claim, annotations=notes)
+        annotations[names.BIND_IMMEDIATELY] = volume.annotations[names.BIND_IMMEDIATELY]
+    if not was_made_for(volume, claim) or names.POPULATED_FOR in (claim.annotations | annotations):
+        annotations[names.ADOPTED_BY_DATA_VOLUME] = _adoption(volume, claim)
+    return metadata_patch(claim, annotations=annotations)
 
 
 def volume_upkeep(volume: DataVolume, claim: Claim | None) -> Json:
     """The labels and annotations that a DataVolume is given. `claim` is its own."""
-    notes, labels = {}, {}
+    annotations, labels = {}, {}
     # With "true", virtctl looks for a second claim. With no annotation at all, KubeVirt's restore cannot patch one in.
     if volume.status.phase != "Succeeded" or names.USE_POPULATOR not in volume.annotations:
-        notes[names.USE_POPULATOR] = "false"
+        annotations[names.USE_POPULATOR] = "false"
     if claim and claim.bound and is_restored(volume, claim) and names.PRE_POPULATED not in volume.annotations:
-        notes[names.PRE_POPULATED] = claim.name
+        annotations[names.PRE_POPULATED] = claim.name
     if claim and not any(key in volume.labels for key in names.INSTANCETYPE_LABELS):
         labels = {key: claim.labels[key] for key in names.INSTANCETYPE_LABELS if key in claim.labels}
-    return metadata_patch(volume, labels=labels, annotations=notes)
+    return metadata_patch(volume, labels=labels, annotations=annotations)

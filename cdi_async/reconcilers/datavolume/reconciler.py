@@ -50,7 +50,7 @@ def _storage(cache: Cache) -> Storage:
 class Reconciler:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._news = EventLookup()
+        self._event_lookup = EventLookup()
 
     async def reconcile(self, context: Context, key: Key) -> Requeue | None:
         claim = context.cache.get(Claim, key)
@@ -67,7 +67,7 @@ class Reconciler:
             if volume.status.claim_name or volume.status.phase == "Succeeded":
                 return await self._start_over(context, volume)
             volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
-        clone = Clone(context, volume, storage, self._settings, self._news)
+        clone = Clone(context, volume, storage, self._settings, self._event_lookup)
         try:
             if not claim:
                 claim = await self._create(clone)
@@ -110,7 +110,7 @@ class Reconciler:
             body = claim_manifest(clone.volume, spec, asked, storage)
             claim = await blockers.create(context.client, Claim, body, "ErrCreatingPVC")
         except blockers.BlockedError as blocked:
-            raise HoldError(blocked.why, poll=True) from blocked
+            raise HoldError(blocked.reason, poll=True) from blocked
         if assumed := _assumption(volume, spec, storage):
             context.events.normal(volume, *assumed)
         if fallback:
@@ -127,7 +127,7 @@ class Reconciler:
         if ownership.awaits_populator(claim) and not ownership.holds_data(volume, claim):
             message = f"PVC {claim.name} waits for one of CDI's populators, which are gone. Create the DataVolume anew."
             raise HoldError(Reason(NOT_VALID, message))
-        clone = Clone(context, volume, storage, self._settings, self._news)
+        clone = Clone(context, volume, storage, self._settings, self._event_lookup)
         if await edits.discard_if_wrongly_pinned(clone, claim):
             return None
         claim, volume = await edits.restore_request(clone, claim), clone.volume
@@ -144,10 +144,10 @@ class Reconciler:
             claim, not_grown = await resize.grow(client, volume, claim, storage)
         unbound = claim.status.phase != "Lost" and not claim.bound and volume.status.phase != "Succeeded"
         growing = claim.bound and is_driver_clone(claim) and csi.has_work(volume, claim)
-        event = await self._news.about(claim, client, now) if unbound or growing else None
+        event = await self._event_lookup.about(claim, client, now) if unbound or growing else None
         if growing and event and event.type == "Warning":
             obstacle = obstacle or Reason(event.reason, event.message)
-        seen = status.Observed(
+        observed = status.Observed(
             claim=claim,
             config=storage.config,
             storage_class=storage.storage_class(claim.spec.storage_class_name),
@@ -155,7 +155,7 @@ class Reconciler:
             not_grown=not_grown,
             obstacle=obstacle,
         )
-        new = status.following(volume, seen, now)
+        new = status.following(volume, observed, now)
         if new.phase == "Succeeded" != volume.status.phase:
             await client.verify_current(claim)  # An empty one may have taken its place.
         await _report(context, volume, new, events.on_progress(volume.status, new, claim))
@@ -165,8 +165,10 @@ class Reconciler:
 async def _follow_detached(context: Context, volume: DataVolume, claim: Claim, storage: Storage) -> None:
     """Machines go on using the DataVolume, so it goes on reporting. The claim is never written to again."""
     volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
-    seen = status.Observed(claim=claim, config=storage.config, not_grown=resize.why_detached_stays_small(volume, claim))
-    new = status.following(volume, seen, context.now())
+    observed = status.Observed(
+        claim=claim, config=storage.config, not_grown=resize.why_detached_stays_small(volume, claim)
+    )
+    new = status.following(volume, observed, context.now())
     await _report(context, volume, new, events.on_progress(volume.status, new, claim))
 
 
@@ -185,8 +187,8 @@ async def _report(
     if volume.status == new:
         return
     await context.client.patch_status(volume, new)
-    for why, warning in news:
-        (context.events.warning if warning else context.events.normal)(volume, *why)
+    for reason, warning in news:
+        (context.events.warning if warning else context.events.normal)(volume, *reason)
 
 
 def _assumption(volume: DataVolume, spec: ClaimSpec, storage: Storage) -> Reason | None:

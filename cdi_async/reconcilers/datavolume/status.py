@@ -39,14 +39,14 @@ def work_of(claim: Claim) -> Request | None:
 def held(volume: DataVolume, hold: HoldError, now: datetime) -> DataVolumeStatus:
     """The status of a DataVolume that has no claim of its own."""
     status = replace(volume.status, phase=hold.phase, progress="N/A", claim_name="")
-    why = _with_remedy(hold.why)
-    return _with_conditions(status, why, why if why.reason == UNSUPPORTED else Reason(), None, now)
+    reason = _with_remedy(hold.reason)
+    return _with_conditions(status, reason, reason if reason.name == UNSUPPORTED else Reason(), None, now)
 
 
-def following(volume: DataVolume, seen: Observed, now: datetime) -> DataVolumeStatus:
-    claim, old = seen.claim, volume.status
-    phase, running = _phase(volume, seen), _with_remedy(seen.obstacle or _running(claim))
-    if phase == "Succeeded" and running.reason != "Completed":
+def following(volume: DataVolume, observed: Observed, now: datetime) -> DataVolumeStatus:
+    claim, old = observed.claim, volume.status
+    phase, running = _phase(volume, observed), _with_remedy(observed.obstacle or _running(claim))
+    if phase == "Succeeded" and running.name != "Completed":
         running = Reason()
     if phase == "PVCBound" and not work_of(claim) and names.STATIC_VOLUMES not in claim.annotations:
         remedy = "Delete the PVC, and it is made anew."
@@ -61,11 +61,11 @@ def following(volume: DataVolume, seen: Observed, now: datetime) -> DataVolumeSt
         progress = "100.0%"
     restarts = max(old.restart_count, min(count(claim.annotations.get(names.POD_RESTARTS)), 2**31 - 1))
     status = replace(old, phase=phase, progress=progress, claim_name=claim.name, restart_count=restarts)
-    return _with_conditions(status, _bound(seen, phase), running, seen.not_grown, now)
+    return _with_conditions(status, _bound(observed, phase), running, observed.not_grown, now)
 
 
-def _phase(volume: DataVolume, seen: Observed) -> str:
-    claim, work = seen.claim, work_of(seen.claim)
+def _phase(volume: DataVolume, observed: Observed) -> str:
+    claim, work = observed.claim, work_of(observed.claim)
     if claim.status.phase == "Lost":
         return "Failed"
     if holds_data(volume, claim):
@@ -74,8 +74,8 @@ def _phase(volume: DataVolume, seen: Observed) -> str:
         return "Failed"
     if not claim.bound:
         # With no worker of ours to come, only a consumer binds the claim, whatever the gate says.
-        left_alone = waits_for_binding(claim, seen.config) or not work
-        waits = seen.storage_class and seen.storage_class.waits_for_consumer and left_alone
+        left_alone = waits_for_binding(claim, observed.config) or not work
+        waits = observed.storage_class and observed.storage_class.waits_for_consumer and left_alone
         if waits:
             return "WaitForFirstConsumer"
         if not is_driver_clone(claim):
@@ -93,46 +93,48 @@ def _phase(volume: DataVolume, seen: Observed) -> str:
 
 
 def _running(claim: Claim) -> Reason:
-    why = running_reason(claim)
-    if why == RUNNING and names.CLONE_REQUEST in claim.annotations:  # A copy runs only when both of its pods do.
+    reason = running_reason(claim)
+    if reason == RUNNING and names.CLONE_REQUEST in claim.annotations:  # A copy runs only when both of its pods do.
         return condition_of(claim, names.SOURCE_RUNNING_CONDITION)
-    return why
+    return reason
 
 
-def _with_remedy(why: Reason) -> Reason:
-    if why.reason.endswith("InUse") and why.message:
-        return why._replace(message=f"{why.message}. The work starts by itself when that pod ends.")
-    if why.reason == "ImagePullFailed":
+def _with_remedy(reason: Reason) -> Reason:
+    if reason.name.endswith("InUse") and reason.message:
+        return reason._replace(message=f"{reason.message}. The work starts by itself when that pod ends.")
+    if reason.name == "ImagePullFailed":
         remedy = "Check the image's name, and that the node may pull it (config.imagePullSecrets in the CDI resource)."
-        return why._replace(message=f"{why.message}. {remedy}")
-    return why
+        return reason._replace(message=f"{reason.message}. {remedy}")
+    return reason
 
 
-def _bound(seen: Observed, phase: str) -> Reason:
-    claim = seen.claim
+def _bound(observed: Observed, phase: str) -> Reason:
+    claim = observed.claim
     if claim.status.phase == "Lost":
         return Reason("ClaimLost", "Claim Lost")
     if claim.bound:
         scratch = condition_of(claim, names.BOUND_CONDITION)
-        in_the_way = phase != "Succeeded" and scratch.reason not in ("", "Pending")
+        in_the_way = phase != "Succeeded" and scratch.name not in ("", "Pending")
         return scratch if in_the_way else Reason("Bound", f"PVC {claim.name} Bound")
-    cause = _why_unbound(seen, phase)
+    cause = _why_unbound(observed, phase)
     return Reason("Pending", f"target PVC {claim.name} Pending and {cause}" if cause else f"PVC {claim.name} Pending")
 
 
-def _why_unbound(seen: Observed, phase: str) -> str:
-    class_name = seen.claim.spec.storage_class_name
-    if phase == "WaitForFirstConsumer" and "first consumer" in (seen.news or "first consumer"):
+def _why_unbound(observed: Observed, phase: str) -> str:
+    class_name = observed.claim.spec.storage_class_name
+    if phase == "WaitForFirstConsumer" and "first consumer" in (observed.news or "first consumer"):
         # The annotation binds a claim by starting our worker, so without one it does nothing.
-        sooner = f", or bind it now with the annotation {names.BIND_IMMEDIATELY}=true" if work_of(seen.claim) else ""
+        sooner = (
+            f", or bind it now with the annotation {names.BIND_IMMEDIATELY}=true" if work_of(observed.claim) else ""
+        )
         return f"waiting for a first consumer. Start the virtual machine that uses it{sooner}."
     if class_name is None:
         return "there is no default StorageClass. Mark one as the default, or provide a matching PersistentVolume."
-    if class_name and not seen.storage_class:
+    if class_name and not observed.storage_class:
         return f"StorageClass {class_name} does not exist. Create it, or provide a PersistentVolume of that class."
-    if seen.news:
-        return seen.news
-    if not seen.storage_class or seen.storage_class.provisioner == "kubernetes.io/no-provisioner":
+    if observed.news:
+        return observed.news
+    if not observed.storage_class or observed.storage_class.provisioner == "kubernetes.io/no-provisioner":
         return "no provisioner serves it. It binds when there is a matching PersistentVolume."
     return ""
 
@@ -141,7 +143,7 @@ def _with_conditions(
     status: DataVolumeStatus, bound: Reason, running: Reason, not_grown: Reason | None, now: datetime
 ) -> DataVolumeStatus:
     is_running, done = running == RUNNING, status.phase == "Succeeded"
-    conditions = set_condition(status.conditions, "Bound", bound.reason == "Bound", *bound, now=now)
+    conditions = set_condition(status.conditions, "Bound", bound.name == "Bound", *bound, now=now)
     conditions = set_condition(conditions, "Ready", done, "TransferRunning" if is_running else "", now=now)
     conditions = set_condition(conditions, "Running", is_running, *running, now=now)
     if not_grown:

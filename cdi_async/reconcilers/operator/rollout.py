@@ -75,8 +75,8 @@ class Rollout:
         elif kind == DEPLOYMENT:
             pods = [pod for pod in self._context.cache.list(Pod) if pod.labels.get(names.ROLE_LABEL) == key.name]
             self._waiting.append(readiness.why_not_rolled_out(key.name, live, sorted(pods, key=lambda pod: pod.name)))
-        elif kind == API_SERVICE and (why := readiness.why_unavailable(live)):
-            self._waiting.append(why)
+        elif kind == API_SERVICE and (reason := readiness.why_unavailable(live)):
+            self._waiting.append(reason)
 
     async def _priority_class(self) -> str:
         name = self._resource.spec.priority_class or components.DEFAULT_PRIORITY_CLASS

@@ -27,8 +27,8 @@ class Webhook(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _token(of: str) -> str:
-    notes, key = f"{of}.metadata.annotations", repr(names.CLONE_TOKEN)
-    return f"(has({notes}) && {key} in {notes} ? {notes}[{key}] : '')"
+    annotations, key = f"{of}.metadata.annotations", repr(names.CLONE_TOKEN)
+    return f"(has({annotations}) && {key} in {annotations} ? {annotations}[{key}] : '')"
 
 
 def _is_abroad(member: str) -> str:

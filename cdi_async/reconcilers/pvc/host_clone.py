@@ -43,8 +43,8 @@ def concerns(claim: Claim) -> bool:
     return names.CLONE_REQUEST in claim.annotations or names.CLAIM_FINALIZER in claim.metadata.finalizers
 
 
-def _source_annotations(why: Reason | None) -> claim_state.Annotations:
-    return claim_state.condition_annotations(names.SOURCE_RUNNING_CONDITION, why, holds=why == RUNNING)
+def _source_annotations(reason: Reason | None) -> claim_state.Annotations:
+    return claim_state.condition_annotations(names.SOURCE_RUNNING_CONDITION, reason, holds=reason == RUNNING)
 
 
 class CloneFiller(Receiver):
@@ -75,16 +75,16 @@ class CloneFiller(Receiver):
         if (left := self._giving_way.get(key, 0) - time.monotonic()) > 0:
             await self._stand_by(context, claim, _GIVING_WAY)
             return Requeue(left)
-        if not server and source and (why := concurrency.queued(context.cache, claim, source, config)):
-            await self._stand_by(context, claim, why)
+        if not server and source and (reason := concurrency.queued(context.cache, claim, source, config)):
+            await self._stand_by(context, claim, reason)
             return look_again(claim, context.now())
         result = await super().reconcile(context, key)
         # No watch reports a stranger's pod on the source, or room in a quota.
         return look_again(server, context.now()) if server and (not result or result.after > 30) else result
 
-    async def _stand_by(self, context: Context, claim: Claim, why: Reason) -> None:
-        notes = {names.POD_PHASE: "Pending", **claim_state.not_running(why), **_source_annotations(None)}
-        await self._annotate(context, claim, notes)
+    async def _stand_by(self, context: Context, claim: Claim, reason: Reason) -> None:
+        annotations = {names.POD_PHASE: "Pending", **claim_state.not_running(reason), **_source_annotations(None)}
+        await self._annotate(context, claim, annotations)
 
     async def check(self, context: Context, claim: Claim) -> None:
         await require_readable(context, await self._source(context, claim))
@@ -102,29 +102,29 @@ class CloneFiller(Receiver):
         name = server_name(claim)
         return Identity(name, (name,))
 
-    def announce(self, context: Context, claim: Claim, seen: PodReport) -> None:
-        if seen.outcome and seen.outcome.result is Result.COMPLETE:
+    def announce(self, context: Context, claim: Claim, observed: PodReport) -> None:
+        if observed.outcome and observed.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "CloneSucceeded", "Clone Successful")
-        elif seen.trouble:
-            context.events.warning(claim, "ErrCloneFailed", seen.why.message)
+        elif observed.trouble:
+            context.events.warning(claim, "ErrCloneFailed", observed.reason.message)
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
-        if report(pod).why != RUNNING or not pod.status.pod_ip:
+        if report(pod).reason != RUNNING or not pod.status.pod_ip:
             self._starved.discard(claim.key)
             if pod.status.phase == "Pending":
                 await self.restore_secret(context, claim, pod, config)
             return _source_annotations(None)
         try:
-            why, more = await self._send(context, claim, pod, config)
+            reason, more = await self._send(context, claim, pod, config)
         except BlockedError as blocked:
-            why, more = blocked.why, {}
-        if concurrency.lacks_room(why):
+            reason, more = blocked.reason, {}
+        if concurrency.lacks_room(reason):
             self._starved.add(claim.key)
         else:
             self._starved.discard(claim.key)
-        if is_trouble(why) and why != claim_state.condition_of(claim, names.SOURCE_RUNNING_CONDITION):
-            context.events.warning(claim, *why)
-        return _source_annotations(why) | more
+        if is_trouble(reason) and reason != claim_state.condition_of(claim, names.SOURCE_RUNNING_CONDITION):
+            context.events.warning(claim, *reason)
+        return _source_annotations(reason) | more
 
     async def _source(self, context: Context, claim: Claim) -> Claim:
         """The claim to read, if this one may."""
@@ -181,24 +181,28 @@ class CloneFiller(Receiver):
             await SENDERS.remove(context, pod)
             return Reason(), {}
         pending = pod.status.phase == "Pending"
-        warning = await self._news.about(pod, context.client, context.now())
+        warning = await self._event_lookup.about(pod, context.client, context.now())
         secret_was_late = warning and f'secret "{pod.name}" not found' in warning.message
-        seen = report(pod, warning=None if secret_was_late else warning, now=context.now())
-        if seen.outcome and seen.outcome.result is Result.COMPLETE:
+        observed = report(pod, warning=None if secret_was_late else warning, now=context.now())
+        if observed.outcome and observed.outcome.result is Result.COMPLETE:
             return RUNNING, {}  # The target has the last word.
-        why = Reason(seen.why.reason, f"Source pod {pod.key}: {seen.why.message}") if seen.trouble else seen.why
+        reason = (
+            Reason(observed.reason.name, f"Source pod {pod.key}: {observed.reason.message}")
+            if observed.trouble
+            else observed.reason
+        )
         if pod.finished:
             # The kubelet does not run it again, so that rights and writers are checked before every attempt.
             failures = count(claim.annotations.get(names.POD_RESTARTS))
             if age(pod, context.now()) < min(5 * 2 ** min(failures, 10), _LONGEST_PAUSE):
-                return why, {}
+                return reason, {}
             await SENDERS.remove(context, pod)
-            return why, {names.POD_RESTARTS: str(failures + 1)}
+            return reason, {names.POD_RESTARTS: str(failures + 1)}
         await self._stop_if_disturbed(context, pod)
         if pending and (secret_was_late or not await pod_resources.exists(context.client, Secret, pod.key)):
             files = await self._credentials(context, claim, config)
             await pod_resources.create_secret(context.client, pod, secret_manifest(pod, claim, files))
-        return why, {}
+        return reason, {}
 
     async def _stop_if_disturbed(self, context: Context, pod: Pod) -> None:
         try:

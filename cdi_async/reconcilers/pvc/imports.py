@@ -23,8 +23,8 @@ _ROLE = names.IMPORTER_ROLE
 
 
 def pod_plan(claim: Claim, config: Config, scratch_claim: str | None, cluster_authorities: str | None) -> PodPlan:
-    notes = claim.annotations
-    origin, mounts, environment = access(notes, config, cluster_authorities)
+    annotations = claim.annotations
+    origin, mounts, environment = access(annotations, config, cluster_authorities)
     scratch, spool = spool_of(claim, scratch_claim)
     by_node = origin.kind == "node"
     importer = Container(
@@ -35,12 +35,12 @@ def pod_plan(claim: Claim, config: Config, scratch_claim: str | None, cluster_au
         environment=environment,
     )
     if not by_node:
-        return PodPlan(role=_ROLE, programs=(importer,))
+        return PodPlan(role=_ROLE, containers=(importer,))
     return PodPlan(
         role=_ROLE,
         first=(node_pull.INSTALL_BUSYBOX,),
-        programs=(importer, node_pull.disk_server(notes)),
-        node_selector=node_pull.node_selector(notes),
+        containers=(importer, node_pull.disk_server(annotations)),
+        node_selector=node_pull.node_selector(annotations),
     )
 
 
@@ -53,10 +53,10 @@ class ImportFiller(Filler):
         return object_names.import_pod(claim)
 
     async def check(self, context: Context, claim: Claim) -> None:
-        notes = claim.annotations
-        if message := import_source.unsupported(notes):
+        annotations = claim.annotations
+        if message := import_source.unsupported(annotations):
             raise BlockedError(Reason("UnsupportedSource", message))
-        if import_source.origin_kind(notes) != "none" and not notes.get(names.IMPORT_ENDPOINT):
+        if import_source.origin_kind(annotations) != "none" and not annotations.get(names.IMPORT_ENDPOINT):
             raise BlockedError(
                 Reason("ErrClaimNotValid", f"No URL is given. Put it in the annotation {names.IMPORT_ENDPOINT}.")
             )
@@ -74,8 +74,8 @@ class ImportFiller(Filler):
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> dict[str, str]:
         # The pod has a copy of the cluster's authorities, and the original may have been put right since.
-        name, why = object_names.proxy_authorities(claim.name), report(pod).why
-        if why.reason == "Error" and "certificate" in why.message:
+        name, reason = object_names.proxy_authorities(claim.name), report(pod).reason
+        if reason.name == "Error" and "certificate" in reason.message:
             home = self.settings.namespace
             await context.client.verify_current(claim, unchanged=True)  # If it is filled by now, the copy would stay.
             await pod_resources.copy_cluster_authorities(context.client, claim, name, _ROLE, config, home)
@@ -87,11 +87,11 @@ class ImportFiller(Filler):
             copy = Key(claim.namespace, object_names.proxy_authorities(claim.name))
             await pod_resources.remove_config_map(context.client, copy, claim_uid)
 
-    def announce(self, context: Context, claim: Claim, seen: PodReport) -> None:
-        if seen.outcome and seen.outcome.result is Result.COMPLETE:
+    def announce(self, context: Context, claim: Claim, observed: PodReport) -> None:
+        if observed.outcome and observed.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "ImportSucceeded", "Import Successful")
-        elif seen.trouble:
-            context.events.warning(claim, "ErrImportFailed", seen.why.message)
+        elif observed.trouble:
+            context.events.warning(claim, "ErrImportFailed", observed.reason.message)
 
 
 def controller(settings: Settings) -> Controller:

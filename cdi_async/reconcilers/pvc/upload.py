@@ -77,14 +77,14 @@ def _loss(claim: Claim, pod: Pod | None) -> str:
     deleted = f"The upload pod was deleted. {_SEND_AGAIN}"
     if not (pod and run.startswith(pod.metadata.uid)):
         return deleted
-    seen = report(pod, trust_exit_status=True)
-    if seen.outcome and seen.outcome.result is not Result.RETRY:
+    observed = report(pod, trust_exit_status=True)
+    if observed.outcome and observed.outcome.result is not Result.RETRY:
         return ""
-    if run == _run_of(pod) and not seen.trouble:
+    if run == _run_of(pod) and not observed.trouble:
         return ""
     if pod.terminating:
         return deleted
-    cause = seen.why if seen.trouble else last_failure(pod)
+    cause = observed.reason if observed.trouble else last_failure(pod)
     return f"The upload pod stopped: {cause.message.rstrip('. ') or 'it was restarted'}. {_SEND_AGAIN}"
 
 
@@ -107,8 +107,8 @@ class UploadFiller(upload_server.Receiver):
         if not _loss(claim, context.cache.get(Pod, key)):
             return
         if message := _loss(claim, await context.client.get(Pod, key)):
-            notes = {names.UPLOAD_SERVER_RUN: None, names.UPLOAD_LAST_FAILURE: message}
-            warn(context, await self._annotate(context, claim, notes), Reason("UploadInterrupted", message))
+            annotations = {names.UPLOAD_SERVER_RUN: None, names.UPLOAD_LAST_FAILURE: message}
+            warn(context, await self._annotate(context, claim, annotations), Reason("UploadInterrupted", message))
 
     async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
         if names.UPLOAD_SERVER_RUN not in claim.annotations and not is_true(claim.annotations.get(names.POD_READY)):
@@ -134,10 +134,10 @@ class UploadFiller(upload_server.Receiver):
         plan = upload_server.pod_plan(claim, job, secret, spool)
         return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
 
-    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, seen: PodReport, config: Config) -> bool:
+    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, observed: PodReport, config: Config) -> bool:
         # A server that has refused an image as too large looks well, and would refuse it again.
         grown = pod.annotations.get(names.POD_SIZES) not in (None, _sizes(claim))
-        return grown or await super().is_outdated(context, claim, pod, seen, config)
+        return grown or await super().is_outdated(context, claim, pod, observed, config)
 
     async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
         await self._ensure_service(context, claim)
@@ -148,11 +148,11 @@ class UploadFiller(upload_server.Receiver):
         service = cache.get(Service, Key(claim.namespace, object_names.upload_service(claim.name)))
         return [service] if service and claim in controlling_claim(service) else []
 
-    def announce(self, context: Context, claim: Claim, seen: PodReport) -> None:
-        if seen.outcome and seen.outcome.result is Result.COMPLETE:
+    def announce(self, context: Context, claim: Claim, observed: PodReport) -> None:
+        if observed.outcome and observed.outcome.result is Result.COMPLETE:
             context.events.normal(claim, "UploadSucceeded", "Upload Successful")
-        elif seen.trouble:
-            context.events.warning(claim, "ErrUploadFailed", seen.why.message)
+        elif observed.trouble:
+            context.events.warning(claim, "ErrUploadFailed", observed.reason.message)
 
     async def _ensure_service(self, context: Context, claim: Claim) -> None:
         if any(map(claim.controls, self.leftovers(context.cache, claim.key))):

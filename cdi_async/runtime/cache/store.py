@@ -76,10 +76,10 @@ class Store(Generic[R]):
             self._objects[key] = new
             self._changed(key, old, new)
 
-    def put_unreadable(self, key: Key, why: str) -> None:
-        if self.unreadable.get(key) != why:
-            log.warning(why)
-        self.unreadable[key] = why
+    def put_unreadable(self, key: Key, reason: str) -> None:
+        if self.unreadable.get(key) != reason:
+            log.warning(reason)
+        self.unreadable[key] = reason
 
     def remove(self, key: Key) -> None:
         self._removals += 1

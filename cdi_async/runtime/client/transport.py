@@ -178,19 +178,19 @@ class Transport:
         remedy = "Check that the cluster is up and that the kubeconfig's context is the right one."
         match error:
             case aiohttp.ClientConnectorCertificateError(certificate_error=ssl.SSLCertVerificationError() as cause):
-                why = f"its certificate is not trusted ({cause.verify_message})"
+                reason = f"its certificate is not trusted ({cause.verify_message})"
                 remedy = "Check certificate-authority and tls-server-name in the kubeconfig."
             case aiohttp.ClientHttpProxyError():  # Its own text would quote the proxy's password.
-                why, remedy = f"the proxy answered {error.status}", "Check proxy-url or HTTPS_PROXY."
+                reason, remedy = f"the proxy answered {error.status}", "Check proxy-url or HTTPS_PROXY."
             case TimeoutError():
-                why = "no answer in time"
+                reason = "no answer in time"
             case aiohttp.ClientConnectorError():
-                why = str(error.os_error) or type(error.os_error).__name__
+                reason = str(error.os_error) or type(error.os_error).__name__
             case aiohttp.ClientResponseError():
-                why = "the answer is not HTTP"
+                reason = "the answer is not HTTP"
             case _:
-                why = str(error) or type(error).__name__
-        return UnreachableError(f"Cannot reach the API server at {self.cluster.server}: {why}. {remedy}")
+                reason = str(error) or type(error).__name__
+        return UnreachableError(f"Cannot reach the API server at {self.cluster.server}: {reason}. {remedy}")
 
 
 @asynccontextmanager

@@ -35,25 +35,25 @@ class _Wish(NamedTuple):
 async def authorize_clone(request: AdmissionRequest[DataVolume], context: Context) -> Verdict:
     body = copy.deepcopy(request.raw or {})
     metadata = body.setdefault("metadata", {})
-    notes = metadata["annotations"] = metadata.get("annotations") or {}
-    notes.pop(names.CLONE_TOKEN, None)
+    annotations = metadata["annotations"] = metadata.get("annotations") or {}
+    annotations.pop(names.CLONE_TOKEN, None)
     if request.operation != "CREATE":
         old = ((request.raw_old or {}).get("metadata", {}).get("annotations") or {}).get(names.CLONE_TOKEN)
-        notes |= {names.CLONE_TOKEN: old} if old else {}
+        annotations |= {names.CLONE_TOKEN: old} if old else {}
         return request.replace(body)
 
-    notes.pop(names.CLONE_SOURCE, None)  # It came with a copied manifest.
+    annotations.pop(names.CLONE_SOURCE, None)  # It came with a copied manifest.
     volume = request.object
     wish = await _wish(context.client, volume, request.namespace)
     # KubeVirt creates restored DataVolumes without any check, and the annotation can be taken off afterwards.
-    if not wish or wish.source.key.namespace == request.namespace or names.PRE_POPULATED in notes:
+    if not wish or wish.source.key.namespace == request.namespace or names.PRE_POPULATED in annotations:
         return request.replace(body)
     granted = await _granted(context.client, request, wish)
     if granted and _unchecked_by_kubevirt(volume):
         request = dataclasses.replace(request, user=service_account(request.namespace))
         granted = await _granted(context.client, request, _Wish(granted))
     if not granted:
-        if names.CHECK_STATIC_VOLUME in notes:
+        if names.CHECK_STATIC_VOLUME in annotations:
             return request.replace(body)  # Its data may be there already, and it can read nothing.
         return request.deny(denial(request.user, wish.source.key.namespace))
     if not volume.name and (prefix := metadata.get("generateName")):
@@ -66,9 +66,9 @@ async def authorize_clone(request: AdmissionRequest[DataVolume], context: Contex
     )
     params = {**grant.params, REQUESTER: msgspec.json.encode(request.user).decode()}
     signed = tokens.sign(msgspec.structs.replace(grant, params=params), context.signing_key(), datetime.now(UTC))
-    notes[names.CLONE_TOKEN] = signed
+    annotations[names.CLONE_TOKEN] = signed
     if volume.spec.source_ref and granted.key.name:
-        notes[names.CLONE_SOURCE] = str(granted)
+        annotations[names.CLONE_SOURCE] = str(granted)
     return request.replace(body)
 
 

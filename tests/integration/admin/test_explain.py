@@ -114,11 +114,11 @@ async def test_a_clone_leads_through_its_data_source_and_cron_to_the_cause(volum
             await blocked_at(kube, subject, "ConfigMap", "ca", "does not exist")
 
         async def rows():
-            return {row.name: row for row in await status.transfers(kube.client, kube.namespace) if row.why}
+            return {row.name: row for row in await status.transfers(kube.client, kube.namespace) if row.reason}
 
         async def both_say_why():
             found = await rows()
-            return len(found) == 2 and "ConfigMap ca" in found["dic/cron"].why and found["dv/vm"].work == "clone"
+            return len(found) == 2 and "ConfigMap ca" in found["dic/cron"].reason and found["dv/vm"].work == "clone"
 
         await eventually(both_say_why)
         await kube.create(ConfigMap, "ca")
@@ -207,8 +207,8 @@ async def test_a_failed_upload_shows_until_another_begins(volumes, logs):
     async def said():
         (row,) = await status.transfers(kube.client, kube.namespace)
         cause = blocker(await chain(kube, "pvc/disk"))
-        assert row.why == (cause.trouble if cause else "")
-        return row.why, row.rate
+        assert row.reason == (cause.trouble if cause else "")
+        return row.reason, row.rate
 
     kube = volumes.kube
     running = {names.UPLOAD_POD_NAME: "cdi-upload-disk", f"{names.RUNNING_CONDITION}.reason": "Pod is running"}
@@ -294,8 +294,8 @@ async def test_an_unreadable_data_volume_hides_no_other(volumes, monkeypatch):
     await kube.set_status(DataVolume, "odd", claimName="odd")
     monkeypatch.setattr(kube.client, "request", as_stored_under_a_looser_schema)
     good, odd = await eventually(rows)
-    assert (good.name, odd.name, "status.claimName" in odd.why) == ("dv/good", "dv/odd", True)
-    await blocked_at(kube, "dv/odd", "DataVolume", "odd", odd.why)
+    assert (good.name, odd.name, "status.claimName" in odd.reason) == ("dv/good", "dv/odd", True)
+    await blocked_at(kube, "dv/odd", "DataVolume", "odd", odd.reason)
 
 
 async def test_the_commands_print_users_text_as_text(volumes):

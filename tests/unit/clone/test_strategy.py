@@ -81,7 +81,7 @@ CHOICES = {
 def test_the_fastest_strategy_that_works_is_chosen(original, target, offered, expected):
     choice = choose(original, Target(**{"key": Key("a", "disk"), "spec": spec(), **target}), offered)
     strategy, _, reason = expected.partition(" ")
-    assert (choice.strategy, choice.why_not_faster.reason if choice.why_not_faster else "") == (strategy, reason)
+    assert (choice.strategy, choice.why_not_faster.name if choice.why_not_faster else "") == (strategy, reason)
     assert choice.fell_back == (reason not in ("", "CopyConfigured"))
 
 

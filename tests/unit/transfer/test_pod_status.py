@@ -54,8 +54,8 @@ WHY = {
 @pytest.mark.parametrize(("given", "reason", "text"), WHY.values(), ids=WHY)
 def test_a_pod_says_why_it_is_not_running(given, reason, text):
     seen = report(given)
-    assert (seen.why.reason, seen.outcome) == (reason, None)
-    assert text in seen.why.message
+    assert (seen.reason.name, seen.outcome) == (reason, None)
+    assert text in seen.reason.message
     assert seen.trouble == bool(text)
 
 
