@@ -22,9 +22,9 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.cli import process
-from cdi_async.installation.settings import DEFAULT_NAMESPACE
 from cdi_async.runtime import Controller, connect
 from cdi_async.sandbox.control_plane import open_sandbox
+from cdi_async.transfer.settings import DEFAULT_NAMESPACE
 from tests.support.kube import NAMESPACE, Kube
 from tests.support.stand_in import StandIn
 

@@ -4,7 +4,7 @@ What this module and `cdi_async.runtime` export is public; every other module ma
 """
 
 from cdi_async.errors import UserError
-from cdi_async.suite import CONTROLLERS, create_manager
+from cdi_async.reconcilers import CONTROLLERS, create_manager
 from cdi_async.version import __version__
 
 __all__ = ["CONTROLLERS", "UserError", "__version__", "create_manager"]

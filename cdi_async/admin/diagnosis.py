@@ -48,18 +48,18 @@ def _reason(conditions: tuple[Condition, ...], type_: str) -> Reason:
 
 
 def _part(reason: Reason, otherwise: Part) -> Part:
-    reason, message = reason
+    name, message = reason
     if message.startswith("Source pod "):
         return Part.SOURCE_POD
-    if reason.startswith(("CloneSource", "CloneWithoutSource", "DataSource")):
+    if name.startswith(("CloneSource", "CloneWithoutSource", "DataSource")):
         return Part.CLONE_SOURCE
-    if reason.startswith(("Clone", "Unsupported")):
+    if name.startswith(("Clone", "Unsupported")):
         return Part.REQUEST
-    if reason == "CreatingScratchSpace":
+    if name == "CreatingScratchSpace":
         return Part.SCRATCH
-    if reason.endswith("TargetInUse") or (reason == "Error" and any(each in message for each in _ABOUT_THE_VOLUME)):
+    if name.endswith("TargetInUse") or (name == "Error" and any(each in message for each in _ABOUT_THE_VOLUME)):
         return Part.CLAIM
-    if reason in ("Error", "ChecksumError") and not message.startswith("The worker"):
+    if name in ("Error", "ChecksumError") and not message.startswith("The worker"):
         return Part.ORIGIN
     return otherwise
 

@@ -19,13 +19,13 @@ from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
 from cdi_async.errors import UserError
 from cdi_async.images.sources.network import Network, parse_url, proxy_for
-from cdi_async.installation.settings import DEFAULT_NAMESPACE
 from cdi_async.pki import tls
 from cdi_async.pki.certificates import bundle_pem, read_bundle
 from cdi_async.pki.store import BUNDLE_KEY, bundle_name
 from cdi_async.runtime import Client, ForbiddenError, Key
 from cdi_async.storage.config import Config
 from cdi_async.tasks import background
+from cdi_async.transfer.settings import DEFAULT_NAMESPACE
 
 _CONTACT_SECONDS = 20
 
@@ -121,9 +121,9 @@ def failure(error: Exception) -> str:
 async def _port_forward(namespace: str, flags: Sequence[str]) -> AsyncIterator[URL]:
     target = ("port-forward", "--namespace", namespace, f"service/{names.UPLOAD_PROXY_SERVICE}")
 
-    def no_route(reason: str) -> UserError:
+    def no_route(cause: str) -> UserError:
         return UserError(
-            f"The upload proxy has no published address, and {reason}. Expose Service {names.UPLOAD_PROXY_SERVICE} with "
+            f"The upload proxy has no published address, and {cause}. Expose Service {names.UPLOAD_PROXY_SERVICE} with "
             f"an Ingress, or run `kubectl {' '.join(target)} 8443:443` and add --uploadproxy-url https://127.0.0.1:8443."
         )
 

@@ -15,8 +15,8 @@ from cdi_async.installation import CONTROLLER, OPERATOR
 from cdi_async.installation.discovery import install_namespace, read_marker
 from cdi_async.installation.orphan import disown
 from cdi_async.installation.ownership import installed_resource, some_of
-from cdi_async.installation.settings import DEFAULT_NAMESPACE
 from cdi_async.runtime import Client, Json, Key, Resource, metadata_only
+from cdi_async.transfer.settings import DEFAULT_NAMESPACE
 
 # The Deployment is first, so that a run that is cut short leaves no operator without its rights.
 _UPSTREAM_OPERATOR = (

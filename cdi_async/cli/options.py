@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from cdi_async import suite
+from cdi_async import reconcilers
 from cdi_async.cli.logs import Level
 from cdi_async.errors import UserError
 
@@ -50,7 +50,7 @@ def parse_size(text: str) -> int:
 
 def namespace_option(meaning: str, *, required: bool = False) -> object:
     """Unless a name is `required`, an empty one stands for the default, as with kubectl."""
-    check = checked_by(lambda name: (name or required) and suite.checked_namespace(name))
+    check = checked_by(lambda name: (name or required) and reconcilers.checked_namespace(name))
     return typer.Option("--namespace", "-n", metavar="NAME", callback=check, help=meaning)
 
 

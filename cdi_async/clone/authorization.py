@@ -1,4 +1,4 @@
-"""Whether a DataVolume may read a source in another namespace. Only its own token says so.
+"""Who may clone out of another namespace, and whether a request's token proves that right.
 
 A token names one source, or else a namespace. That kind opens only what the DataVolume's DataSource names, or named
 when the controller pinned and signed it: a tenant can write the pin, but not its signature.
@@ -7,6 +7,7 @@ when the controller pinned and signed it: a tenant can write the pin, but not it
 import hmac
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 import msgspec
 
@@ -15,108 +16,12 @@ from cdi_async.api.access_review import may
 from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Secret
 from cdi_async.api.datasource import DataSource
-from cdi_async.api.datavolume import DataVolume
-from cdi_async.clone.request import CloneSource, data_source_of, named_by
+from cdi_async.clone.request import CloneRequest, CloneSource, named_by
 from cdi_async.errors import UserError
 from cdi_async.runtime import Client, Key, UserInfo
 from cdi_async.transfer.blockers import BlockedError
 
 NOT_AUTHORIZED = "CloneNotAuthorized"
-
-
-@dataclass(frozen=True)
-class CloneToken:
-    """What a DataVolume's token says."""
-
-    source: CloneSource  # Without a name, the DataSource chooses one in that namespace.
-    requester: UserInfo | None  # CDI's own tokens name nobody.
-    signing_key: bytes = field(repr=False)
-
-    def covers(self, source: CloneSource) -> bool:
-        if self.source.key.name:
-            return source == self.source
-        return bool(self.requester) and source.key.namespace == self.source.key.namespace
-
-    def signature(self, volume: DataVolume, source: CloneSource) -> str | None:
-        """For a source that the DataSource is seen to name. None if the token leaves no choice."""
-        if self.source.key.name or not self.signing_key:
-            return None
-        return hmac.digest(self.signing_key, f"{volume.metadata.uid} {source}".encode(), "sha256").hex()
-
-    def vouches_for(self, volume: DataVolume, source: CloneSource) -> bool:
-        """Whether the source is known to be the DataVolume's, whatever its DataSource names by now."""
-        if signature := self.signature(volume, source):
-            found = volume.annotations.get(names.CLONE_SOURCE_SIGNATURE, "")
-            return hmac.compare_digest(found.encode(), signature.encode())
-        return source == self.source
-
-
-def _refused(cause: str) -> BlockedError:
-    remedy = "Create the DataVolume anew, as a user who may clone the source."
-    return BlockedError(Reason(NOT_AUTHORIZED, f"Cloning from another namespace is not authorized. {cause} {remedy}"))
-
-
-async def read_token(client: Client, volume: DataVolume, install_namespace: str) -> CloneToken:
-    """What its token allowed when it was created, so that an outage strands nothing. Raises `BlockedError`."""
-    if not (token := volume.annotations.get(names.CLONE_TOKEN)):
-        raise _refused("The DataVolume has no clone token, which the admission webhook gives when it is created.")
-    from cdi_async.pki import store, tokens  # They cost 10 MiB.
-
-    secret = await client.get(Secret, Key(install_namespace, names.SIGNING_KEY))
-    if not (secret and store.PUBLIC_KEY in secret.data):
-        raise _refused(f"There is no key in Secret {install_namespace}/{names.SIGNING_KEY} to check its token with.")
-    try:
-        key = tokens.read_public_key(secret.data[store.PUBLIC_KEY])
-        grant = tokens.verify(token, key, datetime.fromisoformat(volume.metadata.creation_timestamp))
-    except UserError as error:
-        raise _refused("Its token is damaged, is not this installation's, or is from another time.") from error
-    target = Key(grant.params.get("targetNamespace", ""), grant.params.get("targetName", ""))
-    kinds = {tokens.CLAIMS.resource: False, tokens.SNAPSHOTS.resource: True}
-    if grant.operation != tokens.CLONE or target != volume.key or grant.resource.resource not in kinds:
-        raise _refused("Its token was made for something else.")
-    requester = msgspec.json.decode(grant.params[REQUESTER], type=UserInfo) if REQUESTER in grant.params else None
-    source = CloneSource(Key(grant.namespace, grant.name), kinds[grant.resource.resource])
-    return CloneToken(source, requester, secret.data.get(store.PRIVATE_KEY, b""))
-
-
-async def data_source_names(client: Client, volume: DataVolume, source: CloneSource) -> bool:
-    """Whether the DataVolume's DataSource, read live, leads to this source."""
-    key = data_source_of(volume)
-    return bool(key and await named_by_data_source(client, await client.get(DataSource, key)) == source)
-
-
-async def _require_rightly_chosen(client: Client, volume: DataVolume, source: CloneSource, token: CloneToken) -> None:
-    """For a token that names only a namespace."""
-    key = data_source_of(volume)
-    if not (key and (token.vouches_for(volume, source) or await data_source_names(client, volume, source))):
-        raise _refused(f"Its DataSource does not name {source}.")
-    if key.namespace == source.key.namespace:
-        return
-    # Earlier releases gave such tokens for a DataSource that a stranger to the source can edit. So it opens no more
-    # than what the tenant could have anyway.
-    account = service_account(volume.namespace)
-    if not await may_clone(client, account, source.key, volume.namespace, snapshot=source.snapshot):
-        raise _refused(f"Its token names no source, and DataSource {key} may have been edited since.")
-
-
-async def require(client: Client, volume: DataVolume, source: CloneSource, install_namespace: str) -> CloneToken | None:
-    """Call it before looking at a source. Raises `BlockedError`; within a namespace no permit is needed.
-
-    The requester's rights are asked for again: they may have been revoked.
-    """
-    if source.key.namespace == volume.namespace:
-        return None
-    token = await read_token(client, volume, install_namespace)
-    if not token.covers(source):
-        raise _refused(f"Its token does not cover {source}.")
-    if not token.source.key.name:
-        await _require_rightly_chosen(client, volume, source, token)
-    user = token.requester
-    if user and not await may_clone(client, user, source.key, volume.namespace, snapshot=source.snapshot):
-        raise BlockedError(Reason(NOT_AUTHORIZED, denial(user, source.key.namespace)))
-    return token
-
-
 REQUESTER = "requester"  # The parameter of a clone token that holds its `UserInfo`, as JSON.
 _CLONE_SOURCE = {"group": names.GROUP, "resource": "datavolumes", "subresource": "source"}
 _PODS = {"resource": "pods"}
@@ -158,3 +63,100 @@ def denial(user: UserInfo, source_namespace: str) -> str:
         f"User {user.username} has insufficient permissions in clone source namespace {source_namespace}. "
         f"Bind the ClusterRole {names.GROUP}:clone-sourcer to that user there."
     )
+
+
+@dataclass(frozen=True)
+class CloneToken:
+    """What a DataVolume's token says."""
+
+    source: CloneSource  # Without a name, the DataSource chooses one in that namespace.
+    requester: UserInfo | None  # CDI's own tokens name nobody.
+    signing_key: bytes = field(repr=False)
+
+    def covers(self, source: CloneSource) -> bool:
+        if self.source.key.name:
+            return source == self.source
+        return bool(self.requester) and source.key.namespace == self.source.key.namespace
+
+    def signature(self, request: CloneRequest[Any], source: CloneSource) -> str | None:
+        """For a source that the DataSource is seen to name. None if the token leaves no choice."""
+        if self.source.key.name or not self.signing_key:
+            return None
+        return hmac.digest(self.signing_key, f"{request.owner.metadata.uid} {source}".encode(), "sha256").hex()
+
+    def vouches_for(self, request: CloneRequest[Any], source: CloneSource) -> bool:
+        """Whether the source is known to be the DataVolume's, whatever its DataSource names by now."""
+        if signature := self.signature(request, source):
+            found = request.owner.annotations.get(names.CLONE_SOURCE_SIGNATURE, "")
+            return hmac.compare_digest(found.encode(), signature.encode())
+        return source == self.source
+
+
+def _refused(cause: str) -> BlockedError:
+    remedy = "Create the DataVolume anew, as a user who may clone the source."
+    return BlockedError(Reason(NOT_AUTHORIZED, f"Cloning from another namespace is not authorized. {cause} {remedy}"))
+
+
+async def read_token(client: Client, request: CloneRequest[Any], install_namespace: str) -> CloneToken:
+    """What its token allowed when it was created, so that an outage strands nothing. Raises `BlockedError`."""
+    if not (token := request.token):
+        raise _refused("The DataVolume has no clone token, which the admission webhook gives when it is created.")
+    from cdi_async.pki import store, tokens  # They cost 10 MiB.
+
+    secret = await client.get(Secret, Key(install_namespace, names.SIGNING_KEY))
+    if not (secret and store.PUBLIC_KEY in secret.data):
+        raise _refused(f"There is no key in Secret {install_namespace}/{names.SIGNING_KEY} to check its token with.")
+    try:
+        key = tokens.read_public_key(secret.data[store.PUBLIC_KEY])
+        grant = tokens.verify(token, key, datetime.fromisoformat(request.owner.metadata.creation_timestamp))
+    except UserError as error:
+        raise _refused("Its token is damaged, is not this installation's, or is from another time.") from error
+    target = Key(grant.params.get("targetNamespace", ""), grant.params.get("targetName", ""))
+    kinds = {tokens.CLAIMS.resource: False, tokens.SNAPSHOTS.resource: True}
+    if grant.operation != tokens.CLONE or target != request.target or grant.resource.resource not in kinds:
+        raise _refused("Its token was made for something else.")
+    requester = msgspec.json.decode(grant.params[REQUESTER], type=UserInfo) if REQUESTER in grant.params else None
+    source = CloneSource(Key(grant.namespace, grant.name), kinds[grant.resource.resource])
+    return CloneToken(source, requester, secret.data.get(store.PRIVATE_KEY, b""))
+
+
+async def data_source_names(client: Client, request: CloneRequest[Any], source: CloneSource) -> bool:
+    """Whether the DataVolume's DataSource, read live, leads to this source."""
+    key = request.data_source
+    return bool(key and await named_by_data_source(client, await client.get(DataSource, key)) == source)
+
+
+async def _require_rightly_chosen(
+    client: Client, request: CloneRequest[Any], source: CloneSource, token: CloneToken
+) -> None:
+    """For a token that names only a namespace."""
+    key = request.data_source
+    if not (key and (token.vouches_for(request, source) or await data_source_names(client, request, source))):
+        raise _refused(f"Its DataSource does not name {source}.")
+    if key.namespace == source.key.namespace:
+        return
+    # Earlier releases gave such tokens for a DataSource that a stranger to the source can edit. So it opens no more
+    # than what the tenant could have anyway.
+    account = service_account(request.target.namespace)
+    if not await may_clone(client, account, source.key, request.target.namespace, snapshot=source.snapshot):
+        raise _refused(f"Its token names no source, and DataSource {key} may have been edited since.")
+
+
+async def require(
+    client: Client, request: CloneRequest[Any], source: CloneSource, install_namespace: str
+) -> CloneToken | None:
+    """Call it before looking at a source. Raises `BlockedError`; within a namespace no permit is needed.
+
+    The requester's rights are asked for again: they may have been revoked.
+    """
+    if source.key.namespace == request.target.namespace:
+        return None
+    token = await read_token(client, request, install_namespace)
+    if not token.covers(source):
+        raise _refused(f"Its token does not cover {source}.")
+    if not token.source.key.name:
+        await _require_rightly_chosen(client, request, source, token)
+    user = token.requester
+    if user and not await may_clone(client, user, source.key, request.target.namespace, snapshot=source.snapshot):
+        raise BlockedError(Reason(NOT_AUTHORIZED, denial(user, source.key.namespace)))
+    return token

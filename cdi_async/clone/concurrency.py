@@ -1,6 +1,7 @@
 """Which copies run now. A copy needs two pods, so targets alone could take all the room and wait for ever."""
 
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Iterable
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
@@ -14,6 +15,8 @@ from cdi_async.transfer.blockers import QUOTA
 from cdi_async.transfer.pod_status import QUEUED, is_trouble
 
 AT_ONCE = 6  # Of one source into one namespace, so that no tenant waits for another.
+GIVING_WAY_SECONDS = 20.0
+GIVING_WAY = Reason(QUEUED, "There is no room for the source's pod, so an older clone goes first. This one follows.")
 
 _NODES_ARE_FULL = ("Insufficient", "Too many pods", "max volume count")  # As the scheduler says it.
 
@@ -21,12 +24,6 @@ _NODES_ARE_FULL = ("Insufficient", "Too many pods", "max volume count")  # As th
 def _source(claim: Claim) -> tuple[Key, ...]:
     source = copied_from(claim)
     return (source,) if source and is_unfinished(claim) and not claim.terminating else ()
-
-
-def lacks_room(reason: Reason) -> bool:
-    """Whether this is what keeps a source's pod from running."""
-    name, message = reason
-    return name == QUOTA or (name == "Unschedulable" and any(words in message for words in _NODES_ARE_FULL))
 
 
 by_source = Index(Claim, _source)
@@ -40,12 +37,14 @@ def _seniority(claim: Claim) -> tuple[str, Key]:
     return claim.metadata.creation_timestamp, claim.key
 
 
-def queued(cache: Cache, claim: Claim, source: Key, config: Config) -> Reason | None:
+def queued(cache: Cache, claim: Claim, config: Config) -> Reason | None:
     """Why a copy that has not begun must wait. One that is stuck takes nobody's place."""
 
     def place(each: Claim) -> tuple[bool, str, Key]:
         return names.UPLOAD_POD_NAME not in each.annotations or running_reason(each).name == QUEUED, *_seniority(each)
 
+    if not (source := copied_from(claim)):
+        return None
     ahead = [
         each
         for each in _claims(cache, cache.lookup(by_source, source))
@@ -60,6 +59,32 @@ def queued(cache: Cache, claim: Claim, source: Key, config: Config) -> Reason | 
     return Reason(QUEUED, f"{AT_ONCE} copies of pvc {source} into this namespace run at a time. This one is in line.")
 
 
-def must_give_way(cache: Cache, claim: Claim, starved: Collection[Key]) -> bool:
-    """Of the copies that lack room for their source's pod, all but the oldest give up their target's for a while."""
-    return claim.key in starved and any(_seniority(each) < _seniority(claim) for each in _claims(cache, starved))
+class Contention:
+    """Of the copies that lack room for their source's pod, all but the oldest give up their target's for a while.
+
+    This is kept in memory: with annotations, any tenant could make the others give way.
+    """
+
+    def __init__(self) -> None:
+        self._starved: set[Key] = set()
+        self._waiting_until: dict[Key, float] = {}
+
+    def observe(self, claim: Claim, source_pod: Reason) -> None:
+        full = source_pod.name == "Unschedulable" and any(words in source_pod.message for words in _NODES_ARE_FULL)
+        (self._starved.add if full or source_pod.name == QUOTA else self._starved.discard)(claim.key)
+
+    def gives_way(self, cache: Cache, claim: Claim) -> bool:
+        """Whether the claim's pod must go now. Its wait then begins."""
+        starved = _claims(cache, self._starved) if claim.key in self._starved else []
+        if not any(_seniority(each) < _seniority(claim) for each in starved):
+            return False
+        self._starved.discard(claim.key)
+        self._waiting_until[claim.key] = time.monotonic() + GIVING_WAY_SECONDS
+        return True
+
+    def seconds_to_wait(self, claim: Claim) -> float:
+        return max(0.0, self._waiting_until.get(claim.key, 0) - time.monotonic())
+
+    def forget(self, claim: Key) -> None:
+        self._starved.discard(claim)
+        self._waiting_until.pop(claim, None)

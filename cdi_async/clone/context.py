@@ -1,70 +1,76 @@
-"""What the steps of a clone have in common."""
+"""What the steps of a clone work with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Generic
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
-from cdi_async.api.core import Pod
-from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import authorization
-from cdi_async.clone.request import CloneSource
-from cdi_async.clone.temporary_objects import TemporaryObjects
-from cdi_async.installation.settings import Settings
-from cdi_async.reconcilers.datavolume.hold import HoldError
-from cdi_async.runtime import Context, Json, metadata_patch
+from cdi_async.clone.request import CloneRequest, CloneSource
+from cdi_async.clone.temporary_objects import Owner, TemporaryObjects, marked
+from cdi_async.runtime import Json, Key, metadata_patch
 from cdi_async.runtime.objects import R
+from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.rendering import Storage
 from cdi_async.transfer.blockers import BlockedError
-from cdi_async.transfer.event_lookup import EventLookup
-from cdi_async.transfer.pod_status import PodReport
+from cdi_async.transfer.context import WorkerContext
+from cdi_async.transfer.one_shot import Run, run_once
+from cdi_async.transfer.pod import PodPlan
 
-SCHEDULED = "CloneScheduled"
 SOURCE_UID = names.CLONE_SOURCE_LABEL  # As an annotation: the object that a driver is to make this one from.
-TEMPORARY_OBJECTS = TemporaryObjects(DataVolume, Pod, Claim, VolumeSnapshot, VolumeSnapshotContent)
 
 
-class UnderwayError(HoldError):
-    """A hold during which the clone's temporary objects are needed. Any other removes them."""
-
-
-def temporary_name(volume: DataVolume) -> str:
-    """Of its snapshot, and of a mirror's two objects."""
-    return f"tmp-snapshot-{volume.metadata.uid}"
-
-
-def waiting(reason: Reason, *, poll: bool = False) -> HoldError:
-    return HoldError(reason, phase=SCHEDULED, poll=poll)
-
-
-def unfit(message: str, *, poll: bool = False) -> HoldError:
-    return waiting(Reason("CloneValidationFailed", message), poll=poll)
+def invalid(message: str, *, watched: bool = True) -> BlockedError:
+    return BlockedError(Reason("CloneValidationFailed", message), watched=watched)
 
 
 @dataclass
-class Clone:
-    """One pass over a DataVolume that clones. `volume` follows the writes that are made through this."""
+class Clone(Generic[Owner]):
+    """One reconcile of a clone. The request's owner is kept up to date with the writes that go through this."""
 
-    context: Context
-    volume: DataVolume
+    context: WorkerContext
+    request: CloneRequest[Owner]
     storage: Storage
-    settings: Settings
-    news: EventLookup
+    temporary_objects: TemporaryObjects[Owner]
 
-    async def note(self, annotations: dict[str, str | None], labels: dict[str, str] | None = None) -> None:
-        patch = metadata_patch(self.volume, annotations=annotations, labels=labels)
-        self.volume = await self.context.client.patch(self.volume, patch)
+    @property
+    def owner(self) -> Owner:
+        return self.request.owner
 
-    async def require(self, source: CloneSource) -> authorization.CloneToken | None:
-        return await authorization.require(self.context.client, self.volume, source, self.settings.namespace)
+    @owner.setter
+    def owner(self, written: Owner) -> None:
+        self.request = replace(self.request, owner=written)
 
-    async def ensure(self, kind: type[R], body: Json, phase: str = SCHEDULED) -> R:
-        """A temporary object, made if it is missing."""
+    async def annotate(self, annotations: Annotations, labels: dict[str, str] | None = None) -> None:
+        patch = metadata_patch(self.owner, annotations=annotations, labels=labels)
+        self.owner = await self.context.client.patch(self.owner, patch)
+
+    async def authorize(self, source: CloneSource) -> authorization.CloneToken | None:
+        return await authorization.require(self.context.client, self.request, source, self.context.settings.namespace)
+
+    async def ensure(self, kind: type[R], body: Json, phase: str | None = None) -> R:
+        """A temporary object, created if it is missing."""
         try:
-            self.volume, made = await TEMPORARY_OBJECTS.ensure(self.context, kind, body, self.volume)
+            self.owner, made = await self.temporary_objects.ensure(self.context, kind, body, self.owner)
         except BlockedError as blocked:
-            raise UnderwayError(blocked.reason, phase=phase, poll=True) from blocked
+            raise replace(blocked, phase=phase, in_progress=True) from blocked
         return made
 
-    async def report(self, pod: Pod) -> PodReport:
-        return await self.news.report_on(pod, self.context.client, self.context.now())
+    async def run_pod(self, key: Key, plan: PodPlan, *, retry_after: float) -> Run:
+        """A temporary pod, created if it is missing."""
+
+        async def prepare() -> PodPlan:
+            self.owner = await self.temporary_objects.add_finalizer(self.context, self.owner, key)
+            return marked(replace(plan, priority_class=self.request.priority_class), self.owner)
+
+        try:
+            run = await run_once(self.context, self.owner, key, prepare, retry_after=retry_after)
+        except BlockedError as blocked:
+            raise replace(blocked, in_progress=True) from blocked
+        assert run
+        return run
+
+    async def delete_temporary_objects(self) -> None:
+        self.owner = (
+            await self.temporary_objects.clean_up(self.context, self.owner.key, in_progress=False) or self.owner
+        )

@@ -1,56 +1,55 @@
-"""What is left to do for a clone once it has its claim."""
+"""What a storage driver does for a clone once the target's claim exists: fill and grow it, or restore a snapshot."""
 
 from collections.abc import Callable
+from typing import Any
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
-from cdi_async.api.core import Pod
-from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.clone import snapshots, temporary_objects
-from cdi_async.clone.context import SOURCE_UID, TEMPORARY_OBJECTS, Clone, temporary_name
-from cdi_async.clone.request import CloneSource, copied_from, is_driver_clone, restored_claim, source_of
+from cdi_async.clone import snapshots
+from cdi_async.clone.context import SOURCE_UID, Clone
+from cdi_async.clone.request import CloneRequest, CloneSource, copied_from, is_driver_clone
 from cdi_async.clone.source import NOT_READY, missing, ready_content, require_provisioned
 from cdi_async.clone.strategy import Original
 from cdi_async.protocol import sizes
-from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import ApiError, Key, metadata_patch
 from cdi_async.runtime.objects import R
 from cdi_async.storage.claim_state import waits_for_binding
 from cdi_async.storage.requests import count, is_filled
 from cdi_async.transfer.blockers import BlockedError, is_refusal, refusal
+from cdi_async.transfer.one_shot import delete_once
 from cdi_async.transfer.pod import Container, PodPlan, claim_mount
 
 
-def _copied_snapshot(volume: DataVolume, claim: Claim) -> CloneSource | None:
-    source = source_of(volume)
-    return source if source and source.snapshot and copied_from(claim) == restored_claim(volume, source.key) else None
+def _copied_snapshot(request: CloneRequest[Any], claim: Claim) -> CloneSource | None:
+    source = request.source
+    return source if source and source.snapshot and copied_from(claim) == request.claim_to_copy(source) else None
 
 
-def has_work(volume: DataVolume, claim: Claim) -> bool:
-    """For a claim that the DataVolume controls. Without work, it needs no temporary object."""
-    if is_filled(claim) or claim.terminating or volume.status.phase == "Succeeded":
+def has_work(request: CloneRequest[Any], claim: Claim) -> bool:
+    """For the target's claim. Without work, the clone needs no temporary object."""
+    if is_filled(claim) or claim.terminating:
         return False
-    return is_driver_clone(claim) or bool(_copied_snapshot(volume, claim))
+    return is_driver_clone(claim) or bool(_copied_snapshot(request, claim))
 
 
-async def advance(clone: Clone, claim: Claim) -> tuple[Claim, Reason | None]:
+async def advance(clone: Clone[Any], claim: Claim) -> tuple[Claim, Reason | None]:
     """The claim as it is afterwards, and what is in the way."""
     try:
-        if source := _copied_snapshot(clone.volume, claim):
+        if source := _copied_snapshot(clone.request, claim):
             await _restore(clone, source, claim)
             return claim, None
         return await _finish(clone, claim) if claim.bound else (claim, await _bind(clone, claim))
-    except (HoldError, BlockedError) as stop:
+    except BlockedError as stop:
         return claim, stop.reason
 
 
-async def _restore(clone: Clone, source: CloneSource, claim: Claim) -> None:
+async def _restore(clone: Clone[Any], source: CloneSource, claim: Claim) -> None:
     cache = clone.context.cache
-    await clone.require(source)
-    restored = cache.get(Claim, restored_claim(clone.volume, source.key))
+    await clone.authorize(source)
+    restored = cache.get(Claim, clone.request.restored_claim(source.key))
     if restored and restored.spec.data_source and restored.spec.data_source.name != source.key.name:
-        await TEMPORARY_OBJECTS.remove(clone.context, restored)  # The pin has changed since.
+        await delete_once(clone.context, restored)  # The pin has changed since.
         return
     if restored and restored.bound:
         await require_provisioned(clone.context.client, restored)
@@ -62,7 +61,7 @@ async def _restore(clone: Clone, source: CloneSource, claim: Claim) -> None:
         await snapshots.restore_for_copy(clone, snapshot, original, claim.spec)
 
 
-async def _bind(clone: Clone, claim: Claim) -> Reason | None:
+async def _bind(clone: Clone[Any], claim: Claim) -> Reason | None:
     if not claim.spec.volume_name and await cannot_be_filled(clone, claim):
         await clone.context.client.delete(claim, if_unchanged=True)  # It holds nothing, and the clone starts over.
         return None
@@ -73,7 +72,7 @@ async def _bind(clone: Clone, claim: Claim) -> Reason | None:
     return await _mount(clone, claim) if forced else None
 
 
-async def _finish(clone: Clone, claim: Claim) -> tuple[Claim, Reason | None]:
+async def _finish(clone: Clone[Any], claim: Claim) -> tuple[Claim, Reason | None]:
     client, size = clone.context.client, count(claim.annotations[names.CLONE_SIZE])
     await require_provisioned(client, claim)
     if await may_hold_other_data(clone, claim):
@@ -95,20 +94,16 @@ async def _finish(clone: Clone, claim: Claim) -> tuple[Claim, Reason | None]:
     return claim, await _mount(clone, claim) if needs_node else None
 
 
-async def _mount(clone: Clone, claim: Claim) -> Reason | None:
+async def _mount(clone: Clone[Any], claim: Claim) -> Reason | None:
     """Binding and the last step of growing both wait for a pod, so run one that does nothing."""
     role = names.CLONE_PREPARATION_ROLE
     plan = PodPlan(role=role, containers=(Container(name=role, command=("true",), mounts=(claim_mount(claim),)),))
-    key = Key(claim.namespace, f"prep-{clone.volume.metadata.uid}")
-    pod = await clone.ensure(Pod, temporary_objects.pod(key, plan, clone.volume, clone.storage.config, clone.settings))
-    if pod.finished:
-        await TEMPORARY_OBJECTS.remove(clone.context, pod)
-        return None
-    observed = await clone.report(pod)
-    return observed.reason if observed.trouble else None
+    key = Key(claim.namespace, f"prep-{clone.owner.metadata.uid}")
+    pod, observed, _ = await clone.run_pod(key, plan, retry_after=0)
+    return observed.reason if observed.trouble and not pod.finished else None
 
 
-async def _is_lost(clone: Clone, kind: type[R], key: Key, usable: Callable[[R], bool]) -> bool:
+async def _is_lost(clone: Clone[Any], kind: type[R], key: Key, usable: Callable[[R], bool]) -> bool:
     if (cached := clone.context.cache.get(kind, key)) and usable(cached):
         return False
     return not ((live := await clone.context.client.get(kind, key)) and usable(live))
@@ -120,7 +115,7 @@ def _named(claim: Claim) -> tuple[Key, bool]:
     return Key(claim.namespace, claim.spec.data_source.name), claim.spec.data_source.kind == Claim.kind.name
 
 
-async def cannot_be_filled(clone: Clone, claim: Claim) -> bool:
+async def cannot_be_filled(clone: Clone[Any], claim: Claim) -> bool:
     """For a claim that has no volume yet. The provisioner would refuse it for ever, or take the wrong data."""
     (named, of_claim), uid = _named(claim), claim.annotations.get(SOURCE_UID)
     if of_claim:
@@ -128,12 +123,12 @@ async def cannot_be_filled(clone: Clone, claim: Claim) -> bool:
         return await _is_lost(
             clone, Claim, named, lambda it: it.metadata.uid == uid and it.spec.requested_bytes <= size
         )
-    if named.name != temporary_name(clone.volume):
+    if named.name != clone.request.snapshot_name:
         return await _is_lost(clone, VolumeSnapshot, named, lambda it: it.metadata.uid == uid)
     # A deleted snapshot stays while a claim waits for it, and is no longer restored.
     if await _is_lost(clone, VolumeSnapshot, named, lambda it: not it.terminating):
         return True
-    if not (source := source_of(clone.volume)):
+    if not (source := clone.request.source):
         return False
     mirrored = source.key.namespace != claim.namespace
     if mirrored and await _is_lost(clone, VolumeSnapshotContent, Key("", named.name), lambda it: not it.terminating):
@@ -143,7 +138,7 @@ async def cannot_be_filled(clone: Clone, claim: Claim) -> bool:
     return await _is_lost(clone, VolumeSnapshot, original, lambda it: it.metadata.uid == uid and not it.terminating)
 
 
-def source_is_leaving(clone: Clone, claim: Claim) -> Reason | None:
+def source_is_leaving(clone: Clone[Any], claim: Claim) -> Reason | None:
     """The claim is kept all the same: a driver that has begun may finish, and it would hold the last of the data."""
     (named, of_claim), cache = _named(claim), clone.context.cache
     source = cache.get(Claim, named) if of_claim else cache.get(VolumeSnapshot, named)
@@ -156,7 +151,7 @@ def source_is_leaving(clone: Clone, claim: Claim) -> Reason | None:
     return Reason(NOT_READY, message)
 
 
-async def may_hold_other_data(clone: Clone, claim: Claim) -> bool:
+async def may_hold_other_data(clone: Clone[Any], claim: Claim) -> bool:
     """For a bound claim. Another claim has taken its source's name, maybe before the driver looked."""
     named, of_claim = _named(claim)
     if not (of_claim and (uid := claim.annotations.get(SOURCE_UID))):

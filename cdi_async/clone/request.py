@@ -1,12 +1,14 @@
-"""What a DataVolume clones: the claim or snapshot that it names, or that its DataSource led to."""
+"""What is to be cloned, where to, and on whose behalf."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple
 
 from cdi_async.api import names
 from cdi_async.api.datasource import DataSourceSource
 from cdi_async.api.datavolume import DataVolume, DataVolumeSource
-from cdi_async.api.storage import Claim
+from cdi_async.api.storage import Claim, ClaimSpec
 from cdi_async.runtime import Key
+from cdi_async.runtime.objects import R
 
 
 class CloneSource(NamedTuple):
@@ -19,6 +21,53 @@ class CloneSource(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind} {self.key}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloneRequest(Generic[R]):
+    """All that this package needs to know. `owner` keeps the state of the clone, and owns its temporary objects."""
+
+    owner: R
+    target: Key
+    named: CloneSource | None = None
+    data_source: Key | None = None  # In place of `named`.
+    token: str = ""  # For a source in another namespace.
+    spec: ClaimSpec  # The target's, as far as it was given.
+    exact_spec: bool = False  # It is not completed from a StorageProfile.
+    content_type: str = "kubevirt"
+    priority_class: str = ""
+
+    @property
+    def source(self) -> CloneSource | None:
+        """None for a DataSource whose source is not pinned yet. A tenant can write the pin, so it proves no right."""
+        return parse(self.owner.annotations.get(names.CLONE_SOURCE, "")) if self.data_source else self.named
+
+    @property
+    def snapshot_name(self) -> str:
+        """Of the snapshot that is taken for this clone, and of its mirror's two objects."""
+        return f"tmp-snapshot-{self.owner.metadata.uid}"
+
+    def restored_claim(self, snapshot: Key) -> Key:
+        """Where a snapshot is restored so that it can be copied."""
+        return Key(snapshot.namespace, f"tmp-source-pvc-{self.owner.metadata.uid}")
+
+    def claim_to_copy(self, source: CloneSource) -> Key:
+        return self.restored_claim(source.key) if source.snapshot else source.key
+
+
+def request_of(volume: DataVolume) -> CloneRequest[DataVolume]:
+    """It names no source if the DataVolume is no clone."""
+    return CloneRequest(
+        owner=volume,
+        target=volume.key,
+        named=named_by(volume.spec.source, volume.namespace),
+        data_source=data_source_of(volume),
+        token=volume.annotations.get(names.CLONE_TOKEN, ""),
+        spec=volume.spec.claim,
+        exact_spec=volume.spec.pvc is not None,
+        content_type=volume.spec.content_type or "kubevirt",
+        priority_class=volume.spec.priority_class_name,
+    )
 
 
 def named_by(source: DataVolumeSource | DataSourceSource | None, own_namespace: str) -> CloneSource | None:
@@ -38,13 +87,6 @@ def is_clone(volume: DataVolume) -> bool:
     return bool(volume.spec.source_ref or named_by(volume.spec.source, volume.namespace))
 
 
-def source_of(volume: DataVolume) -> CloneSource | None:
-    """None for what is no clone, and for a `sourceRef` that is not pinned yet. It is a wish, and proves no right."""
-    if not volume.spec.source_ref:
-        return named_by(volume.spec.source, volume.namespace)
-    return parse(volume.annotations.get(names.CLONE_SOURCE, ""))
-
-
 def parse(text: str) -> CloneSource | None:
     """The reverse of `str`."""
     kind, _, rest = text.partition(" ")
@@ -62,9 +104,16 @@ def is_driver_clone(claim: Claim) -> bool:
     return bool(claim.spec.data_source) and names.CLONE_SIZE in claim.annotations
 
 
-def restored_claim(volume: DataVolume, snapshot: Key) -> Key:
-    """Where a snapshot is restored so that it can be copied."""
-    return Key(snapshot.namespace, f"tmp-source-pvc-{volume.metadata.uid}")
+def expected_annotation(request: CloneRequest[Any], claim: Claim) -> dict[str, str]:
+    """The annotation by which the target's claim asks for a copy, as it should be. Empty if it should have none."""
+    if is_driver_clone(claim):
+        return {}
+    if source := request.source:
+        return {names.CLONE_REQUEST: str(request.claim_to_copy(source))}
+    # A clone that CDI began through a DataSource has no pin to compare with.
+    return {
+        key: value for key, value in claim.annotations.items() if key == names.CLONE_REQUEST and request.data_source
+    }
 
 
 def _key(text: str) -> Key | None:

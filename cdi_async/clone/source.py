@@ -1,4 +1,6 @@
-"""A claim as the source of a clone: whether it can be read now, and the pod that reads it."""
+"""Finds a clone's source, and checks that it may be read and is fit to be."""
+
+from typing import Any
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
@@ -6,8 +8,8 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import authorization
-from cdi_async.clone.context import TEMPORARY_OBJECTS, Clone, unfit, waiting
-from cdi_async.clone.request import CloneSource, data_source_of, named_by, source_of
+from cdi_async.clone.context import Clone, invalid
+from cdi_async.clone.request import CloneSource, named_by
 from cdi_async.runtime import Client, Context, Key, Resource, find_condition
 from cdi_async.storage.requests import has_failed, is_unfinished
 from cdi_async.transfer.blockers import BlockedError
@@ -75,47 +77,47 @@ async def require_undisturbed(context: Context, source: Claim) -> None:
             raise BlockedError(Reason("CloneSourceInUse", in_use_message(pod, source)))
 
 
-def _cached(clone: Clone, source: CloneSource) -> Claim | VolumeSnapshot | None:
+def _cached(clone: Clone[Any], source: CloneSource) -> Claim | VolumeSnapshot | None:
     cache = clone.context.cache
     return cache.get(VolumeSnapshot, source.key) if source.snapshot else cache.get(Claim, source.key)
 
 
-async def verify_pin(clone: Clone) -> bool:
+async def verify_pin(clone: Clone[Any]) -> bool:
     """False unless a DataSource in another namespace is known to have named the pinned source. Signs the pin."""
-    client, volume = clone.context.client, clone.volume
-    source, reference = source_of(volume), data_source_of(volume)
-    if not (source and reference) or reference.namespace == volume.namespace:
+    client, request = clone.context.client, clone.request
+    source, reference = request.source, request.data_source
+    if not (source and reference) or reference.namespace == request.target.namespace:
         return True  # Whoever can write the pin can write the DataSource too.
     try:
-        token = await authorization.read_token(client, volume, clone.settings.namespace)
+        token = await authorization.read_token(client, request, clone.context.settings.namespace)
     except BlockedError:
         return True  # It opens nothing, and `require` says why.
-    if token.vouches_for(volume, source):
+    if token.vouches_for(request, source):
         return True
-    if not await authorization.data_source_names(client, volume, source):
+    if not await authorization.data_source_names(client, request, source):
         return False
-    await clone.note({names.CLONE_SOURCE_SIGNATURE: token.signature(volume, source)})
+    await clone.annotate({names.CLONE_SOURCE_SIGNATURE: token.signature(request, source)})
     return True
 
 
-async def find(clone: Clone) -> Claim | VolumeSnapshot:
+async def find(clone: Clone[Any]) -> Claim | VolumeSnapshot:
     """Rights come first, so that a stranger learns nothing about the source."""
     if not await verify_pin(clone):
-        clone.volume = await TEMPORARY_OBJECTS.tidy(clone.context, clone.volume.key, in_progress=False) or clone.volume
-        await clone.note({names.CLONE_SOURCE: None, names.CLONE_SOURCE_SIGNATURE: None})
-    source, reference = source_of(clone.volume), data_source_of(clone.volume)
-    token = await clone.require(source) if source else None
+        await clone.delete_temporary_objects()
+        await clone.annotate({names.CLONE_SOURCE: None, names.CLONE_SOURCE_SIGNATURE: None})
+    source, reference = clone.request.source, clone.request.data_source
+    token = await clone.authorize(source) if source else None
     if reference and not (source and _cached(clone, source)):  # A pinned source that has gone is of no more use.
         source = await _resolve(clone, reference)
-        token = await clone.require(source)
+        token = await clone.authorize(source)
     assert source
     if not (found := _cached(clone, source)):
-        raise waiting(missing(source))
+        raise BlockedError(missing(source), watched=True)
     holders: list[Resource | None] = [clone.context.cache.get(DataSource, reference) if reference else None, found]
-    defaults = (_instance_type(each) for each in (clone.volume, *holders) if each)
-    signature = token.signature(clone.volume, source) if token else None
+    defaults = (_instance_type(each) for each in (clone.owner, *holders) if each)
+    signature = token.signature(clone.request, source) if token else None
     pin = {names.CLONE_SOURCE: str(source), names.CLONE_SOURCE_SIGNATURE: signature}
-    await clone.note(pin, next(filter(None, defaults), None))
+    await clone.annotate(pin, next(filter(None, defaults), None))
     return found
 
 
@@ -123,33 +125,33 @@ def _instance_type(item: Resource) -> dict[str, str]:
     return {key: item.labels[key] for key in names.INSTANCETYPE_LABELS if key in item.labels}
 
 
-async def _resolve(clone: Clone, reference: Key) -> CloneSource:
-    volume = clone.volume
+async def _resolve(clone: Clone[Any], reference: Key) -> CloneSource:
+    request = clone.request
     data_source = clone.context.cache.get(DataSource, reference)
     ready = data_source and find_condition(data_source.status.conditions, "Ready")
     if data_source and ready and ready.holds and (source := named_by(data_source.status.source, reference.namespace)):
         return source
-    if reference.namespace != volume.namespace:
-        await authorization.read_token(clone.context.client, volume, clone.settings.namespace)
+    if reference.namespace != request.target.namespace:
+        await authorization.read_token(clone.context.client, request, clone.context.settings.namespace)
     if not data_source:
         message = f"DataSource {reference} does not exist. Create it, and the clone starts by itself."
-        raise waiting(Reason("DataSourceNotFound", message))
+        raise BlockedError(Reason("DataSourceNotFound", message), watched=True)
     cause = f": {ready.message}" if ready and ready.message else ""
     message = f"DataSource {reference} is not ready{cause}. The clone starts by itself when it is."
-    raise waiting(Reason("DataSourceNotReady", message))
+    raise BlockedError(Reason("DataSourceNotReady", message), watched=True)
 
 
-def check_content_type(clone: Clone, source: Claim | VolumeSnapshot) -> None:
-    ours = clone.volume.spec.content_type or "kubevirt"
+def check_content_type(clone: Clone[Any], source: Claim | VolumeSnapshot) -> None:
+    ours = clone.request.content_type
     unstated = "kubevirt" if isinstance(source, Claim) else ours
     if (theirs := source.annotations.get(names.CONTENT_TYPE) or unstated) != ours:
-        raise unfit(
+        raise invalid(
             f"Source contentType ({theirs:.40}) and target contentType ({ours}) do not match. "
             "Create the DataVolume anew with the source's."
         )
 
 
-async def driver_of(clone: Clone, claim: Claim) -> str:
+async def driver_of(clone: Clone[Any], claim: Claim) -> str:
     """Its class's, unless its volume is not that driver's: one that was made by hand can name any class."""
     storage_class, name = clone.storage.storage_class(claim.spec.storage_class_name), claim.spec.volume_name
     if not storage_class:
@@ -159,7 +161,7 @@ async def driver_of(clone: Clone, claim: Claim) -> str:
     return "" if foreign else storage_class.provisioner
 
 
-async def content_of(clone: Clone, snapshot: VolumeSnapshot) -> VolumeSnapshotContent | None:
+async def content_of(clone: Clone[Any], snapshot: VolumeSnapshot) -> VolumeSnapshotContent | None:
     """None until the snapshot can be restored."""
     if not snapshot.status.ready_to_use or snapshot.terminating:
         return None
@@ -170,11 +172,11 @@ async def content_of(clone: Clone, snapshot: VolumeSnapshot) -> VolumeSnapshotCo
     return content if content and bound and content.status.snapshot_handle else None
 
 
-async def ready_content(clone: Clone, snapshot: VolumeSnapshot) -> VolumeSnapshotContent:
+async def ready_content(clone: Clone[Any], snapshot: VolumeSnapshot) -> VolumeSnapshotContent:
     if content := await content_of(clone, snapshot):
         return content
     if error := snapshot.status.error:
-        raise unfit(f"The source snapshot {snapshot.key} has an error: {error.message:.500}")
+        raise invalid(f"The source snapshot {snapshot.key} has an error: {error.message:.500}")
     cause = ": it is being deleted" if snapshot.terminating else ""
     message = f"The source snapshot {snapshot.key} is not ready to use{cause}. The clone starts by itself when it is."
-    raise waiting(Reason(NOT_READY, message), poll=True)
+    raise BlockedError(Reason(NOT_READY, message))

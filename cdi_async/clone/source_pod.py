@@ -1,23 +1,34 @@
-"""The pod beside a clone's source. It is made for one run of one target's server, and can send to no other."""
+"""The pod that reads a clone's source. It is made for one run of one target's server, and can send to no other."""
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cdi_async.api import names
-from cdi_async.api.core import Pod
+from cdi_async.api.conditions import Reason
+from cdi_async.api.core import Pod, Secret
+from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.clone import temporary_objects
-from cdi_async.installation.settings import Settings
+from cdi_async.clone import authorization, temporary_objects
+from cdi_async.clone.context import invalid
+from cdi_async.clone.request import CloneSource, copied_from, expected_annotation, request_of
+from cdi_async.clone.source import NOT_READY, missing, require_readable, require_undisturbed
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Key
 from cdi_async.storage import object_names
 from cdi_async.storage.config import Config
-from cdi_async.storage.requests import is_archive
+from cdi_async.storage.data_volume_request import edited_request
+from cdi_async.storage.requests import count, is_archive
+from cdi_async.transfer import pod_resources
+from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.claim_users import claims_of
+from cdi_async.transfer.context import WorkerContext
+from cdi_async.transfer.one_shot import delete_once, run_once
 from cdi_async.transfer.pod import Container, Mount, PodPlan, claim_mount
-from cdi_async.transfer.pod_status import report
+from cdi_async.transfer.pod_status import RUNNING, report, retry_delay
 from cdi_async.transfer.upload_server import tls_mount
 
-SENDERS = temporary_objects.TemporaryObjects(Claim, Pod)
+SOURCE_PODS = temporary_objects.TemporaryObjects(Claim, Pod)
 
 
 def client_name(target: Claim) -> str:
@@ -29,33 +40,119 @@ def server_name(target: Claim) -> str:
     return f"{target.metadata.uid}.clone-target.{names.GROUP}"
 
 
-def key_of(target: Claim, source: Key) -> Key:
-    """Also that of its Secret."""
-    return Key(source.namespace, object_names.clone_source_pod(target.metadata.uid))
+async def keep_running(context: WorkerContext, target: Claim, server: Pod) -> tuple[Reason, dict[str, str]]:
+    """How the source pod is doing, and more annotations for the target. Raises `BlockedError`.
+
+    The kubelet does not restart it, so that rights and writers are checked before every attempt.
+    """
+    source = _requested_source(target)
+    key = Key(source.namespace, object_names.clone_source_pod(target.metadata.uid))
+    server_run = f"{server.metadata.uid} {server.status.pod_ip} {report(server).restarts}"
+    failures = count(target.annotations.get(names.POD_RESTARTS))
+
+    def is_current(pod: Pod) -> bool:
+        reads_another = any(each != source for each in claims_of(pod))
+        return not (pod.terminating or reads_another) and pod.annotations.get(names.CLONE_RECEIVER) == server_run
+
+    async def plan() -> PodPlan:
+        planned = await _plan(context, target, key, server)
+        await SOURCE_PODS.add_finalizer(context, target, key)
+        return temporary_objects.marked(replace(planned, annotations={names.CLONE_RECEIVER: server_run}), target)
+
+    if not (
+        run := await run_once(context, target, key, plan, is_current=is_current, retry_after=retry_delay(failures))
+    ):
+        return Reason(), {}
+    pod, observed = run.pod, run.observed
+    if observed.complete:
+        return RUNNING, {}  # The target has the last word.
+    if not pod.finished:
+        await _stop_if_disturbed(context, pod)
+    if pod.status.phase == "Pending" and await _restore_secret(context, target, pod):
+        return Reason(), {}
+    name, message = observed.reason
+    reason = Reason(name, f"Source pod {key}: {message}" if observed.trouble else message)
+    return reason, {names.POD_RESTARTS: str(failures + 1)} if run.retrying else {}
 
 
-def run_of(server: Pod) -> str:
-    return f"{server.metadata.uid} {server.status.pod_ip} {report(server).restarts}"
+def _requested_source(target: Claim) -> Key:
+    if not (key := copied_from(target)):
+        raise invalid(f"The annotation {names.CLONE_REQUEST} must name a claim, as <namespace>/<name>.")
+    return key
 
 
-def manifest(
-    target: Claim, source: Claim, server: Pod, config: Config, settings: Settings, priority_class: str
-) -> Json:
-    key = key_of(target, source.key)
+async def readable_source(context: WorkerContext, target: Claim) -> Claim:
+    """The claim to copy. Raises `BlockedError` unless the target may read it, and it can be read now."""
+    key, volume = _requested_source(target), context.cache.get(DataVolume, target.key)
+    if key.namespace != target.namespace:
+        await _authorize(context, target, volume, key)
+    if volume and (edited := edited_request(volume, target, expected_annotation(request_of(volume), target))):
+        raise BlockedError(edited)
+    if not (source := context.cache.get(Claim, key)):
+        if volume and key == request_of(volume).restored_claim(key):
+            message = f"The source snapshot is yet to be restored to PVC {key}. The copy starts by itself then."
+            raise BlockedError(Reason(NOT_READY, message))
+        raise BlockedError(missing(CloneSource(key)))
+    if is_archive(source) != is_archive(target) or (is_archive(target) and source.spec.block != target.spec.block):
+        raise invalid("An archive can only be cloned to an archive of the same volume mode, and a disk to a disk.")
+    await require_readable(context, source)
+    return source
+
+
+async def _authorize(context: WorkerContext, target: Claim, volume: DataVolume | None, key: Key) -> None:
+    """A tenant can write anything on a claim, its owner too, so only the DataVolume's token and name count."""
+    request = request_of(volume) if volume and volume.controls(target) and not volume.terminating else None
+    # A clone that CDI began has no pin, but its token names the source just as well.
+    source = request and (request.source or (CloneSource(key) if request.data_source else None))
+    if not (request and source) or key != request.claim_to_copy(source):
+        message = (
+            f"Only a DataVolume can clone from another namespace, and none of the name {target.name} asks for "
+            f"{key}. Create one in place of this claim."
+        )
+        raise BlockedError(Reason(authorization.NOT_AUTHORIZED, message))
+    await authorization.require(context.client, request, source, context.settings.namespace)
+
+
+async def _plan(context: WorkerContext, target: Claim, key: Key, server: Pod) -> PodPlan:
+    source, volume = await readable_source(context, target), context.cache.get(DataVolume, target.key)
     job = jobs.SendJob(
         volume=volume_of(source),
         host=server.status.pod_ip,
         server_name=server_name(target),
         disk_only=target.spec.block,
     )
-    plan = reader_plan(source, "send", job, config, [tls_mount(key.name)])
-    body = temporary_objects.pod(key, plan, target, config, settings, priority_class)
-    body["metadata"]["annotations"][names.CLONE_RECEIVER] = run_of(server)
-    return body
+    plan = reader_plan(source, "send", job, context.config, [tls_mount(key.name)])
+    priority_class = volume.spec.priority_class_name if volume else ""
+    return replace(plan, priority_class=priority_class, secrets=[await _secret(context, target, key)])
 
 
-def secret_manifest(sender: Pod, target: Claim, files: dict[str, bytes]) -> Json:
-    return {"metadata": temporary_objects.metadata(sender.key, target), "data": files}
+async def _secret(context: WorkerContext, target: Claim, key: Key) -> Json:
+    from cdi_async.pki.certificates import Identity
+    from cdi_async.transfer import authorities
+
+    servers, clients, lifetimes = await authorities.obtain(context)
+    leaf = clients.issue_for_pod(Identity(client_name(target)), lifetimes.client, context.now())
+    files = leaf.files() | {"ca.crt": servers.bundle_pem.encode()}
+    return {"metadata": temporary_objects.metadata(key, target), "data": files}
+
+
+async def _restore_secret(context: WorkerContext, target: Claim, pod: Pod) -> bool:
+    """Create the pod's Secret if it is missing, or the kubelet found it so. Returns whether."""
+    warning = await context.latest_event(pod)
+    was_missing = warning and f'secret "{pod.name}" not found' in warning.message
+    if not was_missing and await pod_resources.exists(context.client, Secret, pod.key):
+        return False
+    await pod_resources.create_secret(context.client, pod, await _secret(context, target, pod.key))
+    return True
+
+
+async def _stop_if_disturbed(context: WorkerContext, pod: Pod) -> None:
+    try:
+        for source in filter(None, (context.cache.get(Claim, key) for key in claims_of(pod))):
+            await require_undisturbed(context, source)
+    except BlockedError:
+        await delete_once(context, pod)  # What it reads from now on would not match what it has read.
+        raise
 
 
 def volume_of(source: Claim) -> jobs.Volume:

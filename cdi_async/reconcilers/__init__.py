@@ -1,1 +1,105 @@
-"""One module or package per kind. They never import one another: they meet in the API."""
+"""CDI's controllers, put together. They never import one another: they meet in the API.
+
+Every worker pod imports this module, so it imports them late.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+import re
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from cdi_async.api import names
+from cdi_async.errors import UserError
+from cdi_async.transfer.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE, Settings
+
+if TYPE_CHECKING:
+    from cdi_async.runtime import Controller, Manager, Task
+    from cdi_async.runtime.auth.locate import HostConfiguration
+
+# Each name, and the module in `reconcilers` whose `controller(settings)` makes it.
+_MODULES = {
+    "datasource": "datasource",
+    "config": "config",
+    "storageprofile": "storageprofile",
+    "datavolume": "datavolume",
+    "progress": "pvc.progress",
+    "import": "pvc.imports",
+    "upload": "pvc.upload",
+    "clone": "pvc.host_clone",
+    "dataimportcron": "dataimportcron",
+}
+CONTROLLERS: tuple[str, ...] = tuple(_MODULES)
+
+
+class PullPolicy(StrEnum):
+    ALWAYS = "Always"
+    IF_NOT_PRESENT = "IfNotPresent"
+    NEVER = "Never"
+
+
+def chosen(controllers: str | Iterable[str]) -> list[str]:
+    """The names, tidied and each once. An unknown one is refused."""
+    given = controllers.split(",") if isinstance(controllers, str) else controllers
+    wanted = list(dict.fromkeys(filter(None, (name.strip().lower() for name in given))))
+    if "operator" in wanted:
+        raise UserError("The operator has a Lease and rights of its own. Run it apart, with cdi-async operator.")
+    unknown = [name for name in wanted if name not in _MODULES]
+    if unknown or not wanted:
+        problem = f"There is no controller {unknown[0]!r}" if unknown else "No controller is named"
+        raise UserError(f"{problem}. Choose among {', '.join(CONTROLLERS)}.")
+    return wanted
+
+
+def checked_namespace(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        raise UserError(f"{name!r} is not a namespace's name. Use up to 63 of a-z, 0-9 and '-'.")
+    return name
+
+
+def _pull_policy(name: str) -> PullPolicy:
+    if found := next((policy for policy in PullPolicy if policy.lower() == name.lower()), None):
+        return found
+    raise UserError(f"There is no pull policy {name!r}. Choose among {', '.join(PullPolicy)}.")
+
+
+def create_manager(
+    controllers: str | Iterable[str] = CONTROLLERS,
+    *,
+    kubeconfig: str | os.PathLike[str] | None = None,
+    context: str | None = None,
+    namespace: str = DEFAULT_NAMESPACE,
+    workers: int | None = None,
+    worker_image: str = DEFAULT_WORKER_IMAGE,
+    worker_pull_policy: str = DEFAULT_PULL_POLICY,
+    dry_run: bool = False,
+    extra: Iterable[Controller] = (),
+    configuration: HostConfiguration = None,
+    tasks: Iterable[Task] = (),
+) -> Manager:
+    """What `cdi-async run` runs, with arguments like its flags.
+
+    `extra` controllers and `tasks` share its caches and its Lease. The Lease is the one that CDI's own controller uses,
+    so the two never work at the same time.
+    """
+    from cdi_async.runtime import Lease, Manager
+
+    settings = Settings(checked_namespace(namespace), worker_image, _pull_policy(worker_pull_policy).value)
+    modules = (importlib.import_module(f"cdi_async.reconcilers.{_MODULES[name]}") for name in chosen(controllers))
+    ours = [module.controller(settings) for module in modules]
+    if workers is not None:
+        ours = [dataclasses.replace(controller, workers=workers) for controller in ours]
+    lease = Lease(namespace, names.CONTROLLER_LEASE)
+    return Manager(
+        [*ours, *extra],
+        kubeconfig=kubeconfig,
+        context=context,
+        configuration=configuration,
+        lease=lease,
+        dry_run=dry_run,
+        tasks=tasks,
+    )

@@ -11,10 +11,10 @@ from cdi_async.api.datasource import DataSource, DataSourceSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone.request import is_driver_clone
-from cdi_async.installation.settings import Settings
 from cdi_async.runtime import Cache, Context, Controller, Index, Json, Key, Resource, Source, Watch, metadata_patch, via
 from cdi_async.storage.labels import inheritable
 from cdi_async.storage.requests import has_failed, is_filled, requests
+from cdi_async.transfer.settings import Settings
 
 _NOWHERE = DataSourceSource()
 

@@ -4,7 +4,6 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.clone.request import is_driver_clone, restored_claim, source_of
 from cdi_async.storage import import_source
 from cdi_async.storage.requests import REQUEST_KEYS, is_unfinished
 
@@ -33,35 +32,34 @@ def _import_details(annotations: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in annotations.items() if key.startswith(_IMPORT_DETAILS)}
 
 
-def _request(volume: DataVolume, claim: Claim) -> dict[str, str]:
+def _request(volume: DataVolume) -> dict[str, str]:
     source = volume.spec.source
-    if is_driver_clone(claim):
-        return {}
-    if original := source_of(volume):
-        return {names.CLONE_REQUEST: str(restored_claim(volume, original.key) if original.snapshot else original.key)}
-    if volume.spec.source_ref:  # A clone that CDI began has no pin to compare with.
-        return {key: value for key, value in claim.annotations.items() if key == names.CLONE_REQUEST}
     if source and source.upload is not None:
         return {names.UPLOAD_TARGET: ""}
     return import_source.import_annotations(source) if source else {}
 
 
-def corrections(volume: DataVolume, claim: Claim) -> dict[str, str | None]:
-    """The annotations to put back, or with None to remove. An adopted or detached claim has a request of its own."""
+def corrections(volume: DataVolume, claim: Claim, clone_request: dict[str, str] | None = None) -> dict[str, str | None]:
+    """The annotations to put back, or with None to remove. An adopted or detached claim has a request of its own.
+
+    `clone_request` is the annotation that asks for a copy, as it should be. Without it, that one is not compared.
+    """
     if not (volume.controls(claim) and was_made_for(volume, claim) and is_unfinished(claim)):
         return {}
-    wanted = _import_details(volume.annotations) | _request(volume, claim)
+    wanted = _import_details(volume.annotations) | _request(volume) | (clone_request or {})
     if import_source.unsupported(wanted):  # CDI made it, and nothing here fills it.
         return {}
     wanted[names.CONTENT_TYPE] = volume.spec.content_type or "kubevirt"
     found = {names.CONTENT_TYPE: "kubevirt"} | claim.annotations
     keys = {*wanted, *REQUEST_KEYS, *_import_details(found)}
+    if clone_request is None:
+        keys.remove(names.CLONE_REQUEST)
     return {key: wanted.get(key) for key in sorted(keys) if found.get(key) != wanted.get(key)}
 
 
-def edited_request(volume: DataVolume, claim: Claim) -> Reason | None:
+def edited_request(volume: DataVolume, claim: Claim, clone_request: dict[str, str] | None = None) -> Reason | None:
     """Why no worker may be made from this version of the claim. It quotes no value: one may hold a password."""
-    if not (edited := corrections(volume, claim)):
+    if not (edited := corrections(volume, claim, clone_request)):
         return None
     return Reason(
         EDITED,

@@ -7,9 +7,9 @@ from cdi_async.api.conditions import Reason
 from cdi_async.errors import UserError
 from cdi_async.pki.rotation import Authority, Lifetimes
 from cdi_async.pki.store import CertificateStore
-from cdi_async.runtime import ConflictError, Context, LeaseLostError, UnreachableError
-from cdi_async.storage.config import Config
+from cdi_async.runtime import ConflictError, LeaseLostError, UnreachableError
 from cdi_async.transfer.blockers import STARTING, BlockedError
+from cdi_async.transfer.context import WorkerContext
 
 
 class Authorities(NamedTuple):
@@ -18,16 +18,19 @@ class Authorities(NamedTuple):
     lifetimes: Lifetimes
 
 
-async def obtain(context: Context, namespace: str, config: Config) -> Authorities:
+async def obtain(context: WorkerContext) -> Authorities:
     """The operator's; or with no operator, ones that are created and renewed here."""
     try:
-        lifetimes = Lifetimes.of(config.cdi.cert_config)
+        lifetimes = Lifetimes.of(context.config.cdi.cert_config)
     except UserError:  # The operator reports that, and keeps to the defaults too.
         lifetimes = Lifetimes()
-    store = CertificateStore(context.client, namespace, lifetimes=lifetimes, labels=names.CONTROLLER_LABELS)
+    store = CertificateStore(
+        context.client, context.settings.namespace, lifetimes=lifetimes, labels=names.CONTROLLER_LABELS
+    )
     try:
-        servers = await store.obtain_authority(names.UPLOAD_SERVER_SIGNER, context.now())
-        clients = await store.obtain_authority(names.UPLOAD_CLIENT_SIGNER, context.now())
+        async with context.signing:
+            servers = await store.obtain_authority(names.UPLOAD_SERVER_SIGNER, context.now())
+            clients = await store.obtain_authority(names.UPLOAD_CLIENT_SIGNER, context.now())
     except (ConflictError, UnreachableError, LeaseLostError):
         raise
     except UserError as error:

@@ -1,6 +1,7 @@
-"""What keeps a worker from starting."""
+"""What keeps a volume from progressing: the error that carries it, and words for the API server's refusals."""
 
 import re
+from dataclasses import KW_ONLY, dataclass
 
 from cdi_async.api import quantity
 from cdi_async.api.conditions import Reason
@@ -9,14 +10,26 @@ from cdi_async.runtime import ApiError, Client, ConflictError, Json, Key, Resour
 from cdi_async.runtime.objects import R
 
 STARTING = "ErrStartingPod"
+_STORAGE_QUOTA = re.compile(
+    r"requested: .*?(?P<name>[\w./-]*requests\.storage)=(\w+).*used: .*?(?P=name)=(\w+).*limited: .*?(?P=name)=(\w+)"
+)
+QUOTA = "ErrExceededQuota"
 
 
+@dataclass(eq=False)
 class BlockedError(Exception):
-    """It becomes a condition and an Event, and the work is tried again. `refused`: a create was turned down."""
+    """The work cannot go on for now. The reason becomes a condition and an Event, and the work is tried again."""
 
-    def __init__(self, reason: Reason, *, refused: bool = False) -> None:
-        super().__init__(reason.message)
-        self.reason, self.refused = reason, refused
+    reason: Reason
+    _: KW_ONLY
+    phase: str | None = None  # For a DataVolume that has no claim yet. None: Pending, or CloneScheduled.
+    routine: bool = False  # Its Event is no Warning.
+    watched: bool = False  # A watch reports its end, so there is no need to poll.
+    refused: bool = False  # The API server turned a create down.
+    in_progress: bool = False  # A clone goes on meanwhile, and keeps its temporary objects.
+
+    def __str__(self) -> str:
+        return self.reason.message
 
 
 def taken(kind: type[Resource], key: Key) -> BlockedError:
@@ -41,12 +54,6 @@ async def create(client: Client, kind: type[R], body: Json, reason: str = STARTI
             raise
         what = f"{kind.kind.name} {body['metadata']['name']}"
         raise BlockedError(refusal(what, error, reason), refused=True) from error
-
-
-_STORAGE_QUOTA = re.compile(
-    r"requested: .*?(?P<name>[\w./-]*requests\.storage)=(\w+).*used: .*?(?P=name)=(\w+).*limited: .*?(?P=name)=(\w+)"
-)
-QUOTA = "ErrExceededQuota"
 
 
 def is_refusal(error: ApiError) -> bool:

@@ -14,6 +14,17 @@ from cdi_async.storage.requests import count
 from cdi_async.transfer.blockers import is_refusal
 from cdi_async.transfer.pod_status import RUNNING, PodReport
 
+_PHASES = {
+    Result.COMPLETE: "Succeeded",
+    Result.RETRY: "Failed",
+    Result.FATAL: "Failed",
+    Result.NEEDS_SCRATCH: "Pending",
+    Result.DEADLINE: "",
+}
+_LABEL_PART = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = re.compile(rf"([a-z0-9]([a-z0-9-]{{0,61}}[a-z0-9])?\.){{0,3}}kubevirt\.io/{_LABEL_PART}", re.ASCII)
+_LABEL_VALUE = re.compile(f"({_LABEL_PART})?", re.ASCII)
+
 
 class ClaimUpdateRefusedError(Exception):
     def __init__(self, claim: Claim, error: ApiError) -> None:
@@ -43,18 +54,6 @@ def warn(context: Context, claim: Claim, reason: Reason) -> None:
     if (owner := claim.controller) and owner.kind == DataVolume.kind.name:
         volume = DataVolume(metadata=ObjectMeta(namespace=claim.namespace, name=owner.name, uid=owner.uid))
         context.events.warning(volume, *reason)
-
-
-_PHASES = {
-    Result.COMPLETE: "Succeeded",
-    Result.RETRY: "Failed",
-    Result.FATAL: "Failed",
-    Result.NEEDS_SCRATCH: "Pending",
-    Result.DEADLINE: "",
-}
-_LABEL_PART = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
-_LABEL_KEY = re.compile(rf"([a-z0-9]([a-z0-9-]{{0,61}}[a-z0-9])?\.){{0,3}}kubevirt\.io/{_LABEL_PART}", re.ASCII)
-_LABEL_VALUE = re.compile(f"({_LABEL_PART})?", re.ASCII)
 
 
 def pod_annotations(claim: Claim, phase: str, observed: PodReport) -> Annotations:

@@ -9,7 +9,6 @@ import anyio
 
 from cdi_async.api.core import Event, Pod
 from cdi_async.runtime import Client, RequestError, Requeue, Resource, UnreadableError
-from cdi_async.transfer.pod_status import PodReport, report
 
 _FRESH_SECONDS = 2.0
 _GRACE_SECONDS = 2.0
@@ -60,10 +59,6 @@ class EventLookup:
             return None
         pull = await self._find(item, client, "reason=Pulling")  # It comes after the mounts, and can take minutes.
         return None if pull and pull.time >= warning.time else warning
-
-    async def report_on(self, pod: Pod, client: Client, now: datetime, *, trust_exit_status: bool = False) -> PodReport:
-        """What the pod's status means, together with the kubelet's warning if there is one."""
-        return report(pod, trust_exit_status=trust_exit_status, warning=await self.about(pod, client, now), now=now)
 
     async def _find(self, item: Resource, client: Client, *only: str) -> Event | None:
         fields = ",".join((f"involvedObject.kind={item.kind.name}", *only))

@@ -8,12 +8,12 @@ import msgspec
 
 from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim
-from cdi_async.installation.settings import Settings
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Resource
 from cdi_async.storage import import_source
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import is_archive, is_true
+from cdi_async.transfer.settings import Settings
 
 DATA_VOLUME = "cdi-data-vol"
 SCRATCH_VOLUME = "cdi-scratch-vol"
@@ -55,10 +55,11 @@ class PodPlan:
 
     role: str
     containers: Sequence[Container]
-    first: Sequence[Container] = ()  # Init containers.
+    init_containers: Sequence[Container] = ()
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     node_selector: Mapping[str, str] = field(default_factory=dict)
+    priority_class: str = ""  # For a pod in another namespace than its owner's.
     extra: Json = field(default_factory=dict)  # More fields of the pod's spec.
     secrets: Sequence[Json] = field(default=(), repr=False)  # Created after the pod, which owns them.
 
@@ -110,7 +111,9 @@ def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settin
     annotations, placement = owner.annotations, config.cdi.workload
     metadata = owned_metadata(name, owner, plan.role)
     networks = {key: annotations.get(key, default) for key, default in _NETWORK_ANNOTATIONS.items()}
-    mounts = {mount.name: mount for container in (*plan.first, *plan.containers) for mount in container.mounts}
+    mounts = {
+        mount.name: mount for container in (*plan.init_containers, *plan.containers) for mount in container.mounts
+    }
     spec = {
         "restartPolicy": "OnFailure",
         "enableServiceLinks": False,
@@ -121,7 +124,7 @@ def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settin
             "fsGroup": _QEMU_USER,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "initContainers": [_container(container, config, settings) for container in plan.first],
+        "initContainers": [_container(container, config, settings) for container in plan.init_containers],
         "containers": [_container(container, config, settings) for container in plan.containers],
         "volumes": [{"name": mount.name, **mount.source} for mount in mounts.values()],
         "nodeSelector": {**placement.node_selector, **plan.node_selector},

@@ -4,26 +4,35 @@ Outside the install namespace we may only create Secrets: even a delete can retu
 by its pod, and the garbage collector removes it.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.runtime import AlreadyExistsError, ApiError, Client, Json, Key, Resource
-from cdi_async.storage.config import Config
 from cdi_async.transfer import blockers
+from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import owned_metadata
 
-Companion = type[Secret] | type[ConfigMap]
+Mountable = type[Secret] | type[ConfigMap]
 
 
-async def exists(client: Client, kind: Companion, key: Key) -> bool:
+async def exists(client: Client, kind: Mountable, key: Key) -> bool:
     """False only if a create, tried as a dry run, would succeed."""
     with suppress(ApiError):
         body = {"metadata": {"name": key.name}}
         await client.request("POST", kind.kind.path(key.namespace), body, query={"dryRun": "All"})
         return False
     return True
+
+
+async def create_pod(client: Client, body: Json, secrets: Iterable[Json]) -> Pod:
+    """Create a pod, and then the Secrets that it owns. Raises `BlockedError`."""
+    pod = await blockers.create(client, Pod, body)
+    for secret in secrets:
+        await create_secret(client, pod, secret)
+    return pod
 
 
 async def create_secret(client: Client, pod: Pod, body: Json) -> None:
@@ -33,7 +42,13 @@ async def create_secret(client: Client, pod: Pod, body: Json) -> None:
         await blockers.create(client, Secret, body | {"metadata": body["metadata"] | {"ownerReferences": owners}})
 
 
-async def remove_config_map(client: Client, key: Key, owner_uid: str) -> None:
+async def remove_cluster_authorities(context: WorkerContext, key: Key, owner_uid: str) -> None:
+    """With no CA configured there is no copy to remove. One from an earlier setting goes with its owner."""
+    if (proxy := context.config.status.import_proxy) and proxy.trusted_ca_proxy:
+        await _remove_config_map(context.client, key, owner_uid)
+
+
+async def _remove_config_map(client: Client, key: Key, owner_uid: str) -> None:
     """Delete it only if it was made for this owner."""
     found = await client.get(ConfigMap, key)
     if found and found.labels.get(names.OWNER_UID_LABEL) == owner_uid:
@@ -43,18 +58,16 @@ async def remove_config_map(client: Client, key: Key, owner_uid: str) -> None:
 async def _replace_config_map(client: Client, body: Json, owner: Resource) -> None:
     """Create it, in place of an earlier one of ours. A stranger's blocks the work."""
     key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
-    await remove_config_map(client, key, owner.metadata.uid)
+    await _remove_config_map(client, key, owner.metadata.uid)
     try:
         await blockers.create(client, ConfigMap, body)
     except AlreadyExistsError:
         raise blockers.taken(ConfigMap, key) from None
 
 
-async def copy_cluster_authorities(
-    client: Client, owner: Resource, name: str, role: str, config: Config, install_namespace: str
-) -> str | None:
+async def copy_cluster_authorities(context: WorkerContext, owner: Resource, name: str, role: str) -> str | None:
     """Bring the CAs of `importProxy.trustedCAProxy`, if any, into the owner's namespace. Returns `name` if so."""
-    proxy = config.status.import_proxy
+    client, proxy, install_namespace = context.client, context.config.status.import_proxy, context.settings.namespace
     if not (proxy and proxy.trusted_ca_proxy):
         return None
     if not (original := await client.get(ConfigMap, Key(install_namespace, proxy.trusted_ca_proxy))):

@@ -6,11 +6,11 @@ import msgspec
 
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
-from cdi_async.installation.settings import Settings
 from cdi_async.protocol import jobs
 from cdi_async.storage.config import Config
 from cdi_async.transfer import node_pull
 from cdi_async.transfer.pod import Container, PodPlan, spool_of, volume_of, worker_pod
+from cdi_async.transfer.settings import Settings
 from cdi_async.transfer.source_access import access
 
 

@@ -35,6 +35,15 @@ class PodReport(NamedTuple):
     def trouble(self) -> bool:
         return is_trouble(self.reason)
 
+    @property
+    def complete(self) -> bool:
+        return self.outcome is not None and self.outcome.result is Result.COMPLETE
+
+
+def retry_delay(failures: int) -> int:
+    """The seconds from a failed pod's creation to its replacement."""
+    return min(5 << min(failures, 10), 300)
+
 
 def is_trouble(reason: Reason) -> bool:
     """Whether a person should hear of it: a routine step has no message, or one of these reasons."""

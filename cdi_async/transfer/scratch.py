@@ -4,11 +4,12 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
-from cdi_async.runtime import Cache, Context, Json, Key
+from cdi_async.runtime import Cache, Json, Key
 from cdi_async.storage import object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import count, is_true
 from cdi_async.transfer import blockers
+from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import owned_metadata
 
 CREATING = Reason("CreatingScratchSpace", "Creating scratch space")
@@ -39,12 +40,15 @@ def owned(cache: Cache, claim: Claim) -> Claim | None:
     return scratch if scratch and claim.controls(scratch) else None
 
 
-async def ensure(context: Context, claim: Claim, role: str, config: Config) -> str | None:
-    """The scratch claim's name, if one is needed."""
-    if not is_true(claim.annotations.get(names.REQUIRES_SCRATCH)):
-        return None
-    body = manifest(claim, role, config)
-    name = body["metadata"]["name"]
+def name_if_needed(claim: Claim) -> str | None:
+    return object_names.scratch_claim(claim.name) if is_true(claim.annotations.get(names.REQUIRES_SCRATCH)) else None
+
+
+async def ensure(context: WorkerContext, claim: Claim, role: str) -> None:
+    """Create the scratch claim if one is needed, in place of one that is too small. Raises `BlockedError`."""
+    if not (name := name_if_needed(claim)):
+        return
+    body = manifest(claim, role, context.config)
     scratch = await blockers.own_or_absent(context.client, Claim, name, claim)
     if not scratch:
         await blockers.create(context.client, Claim, body)
@@ -52,4 +56,3 @@ async def ensure(context: Context, claim: Claim, role: str, config: Config) -> s
         if not scratch.terminating:
             await context.client.delete(scratch)
         raise blockers.BlockedError(Reason(CREATING.name, f"Waiting for the earlier scratch claim {name} to go."))
-    return str(name)

@@ -2,31 +2,26 @@
 
 import hashlib
 import secrets
-from abc import abstractmethod
-from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.storage import Claim
-from cdi_async.installation.settings import Settings
 from cdi_async.protocol import jobs
-from cdi_async.runtime import Cache, Context, Controller, Json, Key, Resource, Source, Watch
-from cdi_async.storage import claim_state, object_names
-from cdi_async.storage.config import Config
-from cdi_async.transfer import pod_resources
+from cdi_async.runtime import Json, Key, Source
+from cdi_async.storage import object_names
+from cdi_async.storage.requests import Request
+from cdi_async.transfer import lifecycle, pod_resources
+from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import Container, Mount, PodPlan, claim_mount, owned_metadata
-from cdi_async.transfer.pod_status import RUNNING, PodReport
-from cdi_async.transfer.reconciler import Filler, unfinished
 from cdi_async.transfer.scheduling_gate import is_gated
+from cdi_async.transfer.settings import Settings
 
 if TYPE_CHECKING:
     from cdi_async.pki.certificates import Identity
-    from cdi_async.pki.rotation import ServerCredentials
-    from cdi_async.transfer.authorities import Authorities
 
 _ROLE = names.UPLOAD_SERVER_ROLE
 _TLS_VOLUME = "tls-config"
@@ -67,68 +62,43 @@ def pod_plan(claim: Claim, job: jobs.UploadJob, secret: Json, *more: Mount) -> P
     return PodPlan(role=_ROLE, containers=(server,), labels=labels, annotations=annotations, secrets=(secret,))
 
 
-class Receiver(Filler):
-    role = _ROLE
-    pod_name_key = names.UPLOAD_POD_NAME
+def client_bundle(settings: Settings) -> Source[ConfigMap]:
+    """What a controller caches in order to call `lacks_newest_authority`."""
+    return Source(ConfigMap, namespace=settings.namespace, fields=f"metadata.name={_CLIENT_BUNDLE}")
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._signing = anyio.Lock()  # So that a burst of claims makes each authority once.
 
-    def default_pod_name(self, claim: str) -> str:
-        return object_names.upload_pod(claim)
+async def lacks_newest_authority(context: WorkerContext, _: Claim, pod: Pod) -> bool:
+    """Whether senders are moving to a certificate authority that the pod does not trust."""
 
-    def controller(self, name: str, *more: Watch[Any]) -> Controller:
-        def waiting(cache: Cache, _: Resource) -> Iterable[Key]:
-            return [key for request in self.serves for key in cache.lookup(unfinished, request)]
+    def is_newer(bundle: ConfigMap | None) -> bool:
+        pem = bundle.data.get("ca-bundle.crt", "") if bundle else ""
+        return "-----END" in pem and _newest_authority(pem) != pod.annotations.get(names.POD_CLIENT_CA)
 
-        bundle = Source(ConfigMap, namespace=self.settings.namespace, fields=f"metadata.name={_CLIENT_BUNDLE}")
-        return super().controller(name, Watch(bundle, waiting, on=lambda it: it.data), *more)
+    key = Key(context.settings.namespace, _CLIENT_BUNDLE)
+    ours = names.POD_CLIENT_CA in pod.annotations  # Whether an older pod is busy cannot be told.
+    return ours and is_newer(context.cache.get(ConfigMap, key)) and is_newer(await context.client.get(ConfigMap, key))
 
-    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, observed: PodReport, config: Config) -> bool:
-        """Also if senders are moving to an authority that the pod has never heard of."""
 
-        def is_newer(bundle: ConfigMap | None) -> bool:
-            pem = bundle.data.get("ca-bundle.crt", "") if bundle else ""
-            return "-----END" in pem and _newest_authority(pem) != pod.annotations.get(names.POD_CLIENT_CA)
+async def new_secret(context: WorkerContext, claim: Claim, identity: "Identity") -> tuple[Json, datetime]:
+    """The TLS Secret for a new pod, and when that pod must stop waiting for a sender."""
+    name = lifecycle.pod_name(Request.UPLOAD, claim)
+    if await pod_resources.exists(context.client, Secret, Key(claim.namespace, name)):
+        name = f"{name}-{secrets.token_hex(3)}"  # That one is a stranger's, or an earlier pod's.
+    return await _issue(context, claim, identity, name)
 
-        key = Key(self.settings.namespace, _CLIENT_BUNDLE)
-        ours = names.POD_CLIENT_CA in pod.annotations  # Whether an older pod is busy cannot be told.
-        if ours and is_newer(context.cache.get(ConfigMap, key)) and is_newer(await context.client.get(ConfigMap, key)):
-            return True
-        return await super().is_outdated(context, claim, pod, observed, config)
 
-    async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
-        return claim_state.condition_of(claim, names.SOURCE_RUNNING_CONDITION) != RUNNING
+async def restore_secret(context: WorkerContext, claim: Claim, pod: Pod, identity: "Identity") -> None:
+    """Create the pod's TLS Secret if it was deleted, or if the controller stopped before it was made."""
+    name = next((it.secret.secret_name for it in pod.spec.volumes if it.name == _TLS_VOLUME and it.secret), "")
+    if name and (is_gated(pod) or not await pod_resources.exists(context.client, Secret, Key(pod.namespace, name))):
+        secret, _ = await _issue(context, claim, identity, name)
+        await pod_resources.create_secret(context.client, pod, secret)
 
-    @abstractmethod
-    def identity(self, claim: Claim) -> "Identity":
-        """Whom the pod's certificate names."""
 
-    async def authorities(self, context: Context, config: Config) -> "Authorities":
-        from cdi_async.transfer import authorities
+async def _issue(context: WorkerContext, claim: Claim, identity: "Identity", name: str) -> tuple[Json, datetime]:
+    from cdi_async.pki.rotation import server_credentials
+    from cdi_async.transfer import authorities
 
-        async with self._signing:
-            return await authorities.obtain(context, self.settings.namespace, config)
-
-    async def new_secret(self, context: Context, claim: Claim, config: Config) -> tuple[Json, datetime]:
-        """The TLS Secret for a new pod, and when that pod must stop waiting for a sender."""
-        name = self.pod_name(claim)
-        if await pod_resources.exists(context.client, Secret, Key(claim.namespace, name)):
-            name = f"{name}-{secrets.token_hex(3)}"  # That one is a stranger's, or an earlier pod's.
-        issued = await self._issue(context, claim, config)
-        return {"metadata": metadata(name, claim), "data": issued.files}, issued.deadline
-
-    async def restore_secret(self, context: Context, claim: Claim, pod: Pod, config: Config) -> None:
-        """Create the pod's TLS Secret if it was deleted, or if the controller stopped before it was made."""
-        name = next((it.secret.secret_name for it in pod.spec.volumes if it.name == _TLS_VOLUME and it.secret), "")
-        if name and (is_gated(pod) or not await pod_resources.exists(context.client, Secret, Key(pod.namespace, name))):
-            issued = await self._issue(context, claim, config)
-            body = {"metadata": metadata(name, claim), "data": issued.files}
-            await pod_resources.create_secret(context.client, pod, body)
-
-    async def _issue(self, context: Context, claim: Claim, config: Config) -> "ServerCredentials":
-        from cdi_async.pki.rotation import server_credentials
-
-        signers = await self.authorities(context, config)
-        return await anyio.to_thread.run_sync(server_credentials, self.identity(claim), *signers, context.now())
+    signers = await authorities.obtain(context)
+    issued = await anyio.to_thread.run_sync(server_credentials, identity, *signers, context.now())
+    return {"metadata": metadata(name, claim), "data": issued.files}, issued.deadline

@@ -13,7 +13,7 @@ from random import Random
 import aiohttp
 import pytest
 
-from cdi_async import suite
+from cdi_async import reconcilers
 from cdi_async.api import names
 from cdi_async.api.crds import crds
 from cdi_async.runtime import Lease, WatchTiming
@@ -112,7 +112,7 @@ class Faults:
 
 
 async def nothing_is_due(volumes, caplog):
-    manager = suite.create_manager(kubeconfig=volumes.kubeconfig, namespace=volumes.home.namespace, dry_run=True)
+    manager = reconcilers.create_manager(kubeconfig=volumes.kubeconfig, namespace=volumes.home.namespace, dry_run=True)
     assert not await writes_due(manager.running(), caplog)
     return True
 

@@ -10,12 +10,12 @@ from cdi_async.api.core import Event, Pod, Secret
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.installation.settings import Settings
 from cdi_async.protocol.jobs import JOB_VARIABLE
 from cdi_async.reconcilers import datavolume, storageprofile
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.reconcilers.pvc import imports, upload
 from cdi_async.runtime import Kind, NotFoundError
+from cdi_async.transfer.settings import Settings
 from tests.support.cluster_wide import Scratch, kubeconfig_holding
 from tests.support.garbage_collector import collector
 from tests.support.kube import annotations, condition, idle, unique

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("api", "policy", "transfers", "reconcilers", "workers")
+PACKAGES = ("api", "storage", "transfer", "clone", "installation", "reconcilers", "workers")
 
 
 def called(call):
@@ -42,6 +42,7 @@ def reasons_in_source():
             case ast.ClassDef():
                 names = [each.target.id for each in node.body if isinstance(each, ast.AnnAssign)]
                 positions[node.name] |= {at for at, name in enumerate(names) if name == "reason"}
+    positions["Reason"].add(0)
     for node in nodes:
         match node:
             case ast.Call(args=arguments):

@@ -19,7 +19,7 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.clone.request import CloneSource, copied_from, data_source_of, named_by, source_of
+from cdi_async.clone.request import CloneSource, copied_from, data_source_of, named_by, request_of
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError, find_condition
 from cdi_async.storage import import_source, object_names
@@ -118,7 +118,7 @@ class Walk:
         needs: list[Link] = [link_to(Claim, volume.key, *states, trouble=of_the_claim, needs=workers)]
         if not done:
             said = _about(Part.CLONE_SOURCE, found)
-            if source := source_of(volume):
+            if source := request_of(volume).source:
                 needs.insert(0, await self._clone_source(source, said))
             elif reference := data_source_of(volume):
                 needs.insert(0, await self.data_source(reference))

@@ -7,7 +7,7 @@ import typer
 
 from cdi_async.cli import logs, process
 from cdi_async.cli.options import InstallNamespace, Kubeconfig, KubeContext, namespace_option
-from cdi_async.installation.settings import DEFAULT_NAMESPACE
+from cdi_async.transfer.settings import DEFAULT_NAMESPACE
 
 Timeout = Annotated[float, typer.Option(metavar="S", min=0, help="How many seconds to wait.")]
 

@@ -15,8 +15,8 @@ from cdi_async.cli.options import (
     MetricsAddress,
     choice_option,
 )
-from cdi_async.installation.settings import DEFAULT_NAMESPACE
-from cdi_async.suite import PullPolicy
+from cdi_async.reconcilers import PullPolicy
+from cdi_async.transfer.settings import DEFAULT_NAMESPACE
 
 
 def operator(

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cdi_async import suite
+from cdi_async import reconcilers
 from cdi_async.api import names
 from cdi_async.cli import logs, process
 from cdi_async.cli.options import (
@@ -20,8 +20,8 @@ from cdi_async.cli.options import (
     checked_by,
     choice_option,
 )
-from cdi_async.installation.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE
-from cdi_async.suite import PullPolicy
+from cdi_async.reconcilers import PullPolicy
+from cdi_async.transfer.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ def run(
     controllers: Annotated[
         str | None,
         typer.Option(
-            metavar="a,b", callback=checked_by(suite.chosen), help=f"Default: {', '.join(suite.CONTROLLERS)}."
+            metavar="a,b",
+            callback=checked_by(reconcilers.chosen),
+            help=f"Default: {', '.join(reconcilers.CONTROLLERS)}.",
         ),
     ] = None,
     workers: Annotated[
@@ -57,7 +59,7 @@ def run(
 ) -> None:
     """Run the controllers against a cluster."""
     logs.configure(log_level, dry_run=dry_run)
-    selected = suite.chosen(controllers or suite.CONTROLLERS)
+    selected = reconcilers.chosen(controllers or reconcilers.CONTROLLERS)
     if sandbox and (kubeconfig or context):
         raise typer.BadParameter(
             "--sandbox brings its own cluster. Leave out either it, or --kubeconfig and --context."
@@ -74,7 +76,7 @@ def run(
                 from cdi_async.sandbox.demo import open_demo
 
                 demo = await stack.enter_async_context(open_demo(namespace, selected))
-            manager = suite.create_manager(
+            manager = reconcilers.create_manager(
                 selected,
                 kubeconfig=demo.kubeconfig if demo else kubeconfig,
                 context=context,

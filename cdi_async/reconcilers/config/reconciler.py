@@ -8,13 +8,13 @@ from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig, CDIConfigStatus
 from cdi_async.api.network import ClusterProxy, HTTPRoute, Ingress, Route
 from cdi_async.api.storage import StorageClass
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.config import proxy_ca
 from cdi_async.reconcilers.config.certificates import CaConfigMap, TlsSecret
 from cdi_async.reconcilers.config.decide import Findings, changes, new_config, status_for
 from cdi_async.reconcilers.config.exposure import Exposure, find_exposure, host_of
 from cdi_async.runtime import Cache, Context, Controller, Key, Requeue, Source, UnreadableError, Watch, always
 from cdi_async.storage.config import CONFIG_KEY, Config, active_cdi
+from cdi_async.transfer.settings import Settings
 
 ROOT_CA = "kube-root-ca.crt"
 _CLUSTER_PROXY = "cluster"

@@ -10,7 +10,6 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.clone.request import named_by
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.dataimportcron.garbage_collection import cron_of
 from cdi_async.reconcilers.dataimportcron.imports import desired, last_imported
 from cdi_async.reconcilers.dataimportcron.publishing import data_source_key
@@ -18,6 +17,8 @@ from cdi_async.reconcilers.dataimportcron.queue import PollQueue, is_polling
 from cdi_async.reconcilers.dataimportcron.reconciler import Reconciler
 from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Source, Watch, owner
 from cdi_async.transfer.claim_users import WORKER_PODS
+from cdi_async.transfer.context import with_worker_context
+from cdi_async.transfer.settings import Settings
 
 
 def _import_keys(cron: DataImportCron) -> Iterable[Key]:
@@ -56,7 +57,7 @@ def controller(settings: Settings) -> Controller:
     queue = PollQueue()
     return Controller(
         DataImportCron,
-        Reconciler(settings, queue).reconcile,
+        with_worker_context(Reconciler(queue).reconcile, settings),
         watches=(
             Watch(DataImportCron, _rivals, on=data_source_key),
             Watch(WORKER_PODS, owner(DataImportCron)),

@@ -11,7 +11,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone import authorization
 from cdi_async.clone.authorization import may_clone, service_account
-from cdi_async.clone.request import CloneSource, named_by
+from cdi_async.clone.request import CloneSource, named_by, request_of
 from cdi_async.reconcilers.dataimportcron.imports import Deletion, Import, Parts, is_import_name, owns
 from cdi_async.reconcilers.dataimportcron.usage import Usage, as_source
 from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource, UnreadableError
@@ -164,7 +164,7 @@ class Collector:
         if not isinstance(user, DataVolume):
             return False
         try:
-            await authorization.require(client, user, source, self.install_namespace)
+            await authorization.require(client, request_of(user), source, self.install_namespace)
         except BlockedError:
             return False
         return True

@@ -8,7 +8,6 @@ from cdi_async.api import names
 from cdi_async.api.dataimportcron import CurrentImport, DataImportCron
 from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.api.storage import Claim
-from cdi_async.installation.settings import Settings
 from cdi_async.protocol import jobs
 from cdi_async.reconcilers.dataimportcron.imports import Placement
 from cdi_async.runtime import Json
@@ -16,7 +15,7 @@ from cdi_async.storage import import_source, object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.labels import inheritable
 from cdi_async.transfer import node_pull
-from cdi_async.transfer.pod import Container, PodPlan, worker_pod
+from cdi_async.transfer.pod import Container, PodPlan
 from cdi_async.transfer.source_access import access
 
 
@@ -48,7 +47,7 @@ def poller_name(cron: DataImportCron) -> str:
     return object_names.poller_pod(cron.name, cron.metadata.uid)
 
 
-def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Config, settings: Settings) -> Json:
+def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Config) -> PodPlan:
     annotations, pulled = import_annotations_of(cron), by_node(cron)
     if pulled:
         container = Container(
@@ -67,17 +66,21 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
             mounts=mounts,
             environment=environment,
         )
-    plan = PodPlan(
+    return PodPlan(
         role=names.POLLER_ROLE,
         containers=(container,),
-        first=(node_pull.INSTALL_BUSYBOX,) if pulled else (),
+        init_containers=(node_pull.INSTALL_BUSYBOX,) if pulled else (),
         labels={names.CRON_LABEL: cron.name},
         annotations={names.POLL_TURN: turn},
         node_selector=node_pull.node_selector(annotations) if pulled else {},
-        extra={"restartPolicy": "Never", "activeDeadlineSeconds": poll_seconds(cron)},
+        extra={"activeDeadlineSeconds": poll_seconds(cron)},
     )
-    like_a_claim = replace(cron.metadata, labels=cron.spec.template.metadata.labels, annotations=annotations)
-    return worker_pod(poller_name(cron), plan, replace(cron, metadata=like_a_claim), config, settings)
+
+
+def as_pod_owner(cron: DataImportCron) -> DataImportCron:
+    """The cron with the labels and annotations of an import's claim, which its poller inherits as an importer would."""
+    labels, annotations = cron.spec.template.metadata.labels, import_annotations_of(cron)
+    return replace(cron, metadata=replace(cron.metadata, labels=labels, annotations=annotations))
 
 
 def marks(cron: DataImportCron) -> dict[str, str | None]:

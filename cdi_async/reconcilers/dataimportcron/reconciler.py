@@ -11,11 +11,10 @@ from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.dataimportcron import garbage_collection, imports, manifests, publishing, status
 from cdi_async.reconcilers.dataimportcron.garbage_collection import Collector
 from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, Step
-from cdi_async.reconcilers.dataimportcron.poller import Poll, Poller, authorize
+from cdi_async.reconcilers.dataimportcron.poller import Poll, advance, authorize
 from cdi_async.reconcilers.dataimportcron.polls import moment
 from cdi_async.reconcilers.dataimportcron.queue import PollQueue
 from cdi_async.reconcilers.dataimportcron.schedule import ScheduleError, next_time
@@ -25,6 +24,7 @@ from cdi_async.storage import import_source
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.rendering import default_class
 from cdi_async.transfer import blockers
+from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.event_lookup import look_again
 
 _LONGEST_WAIT = 3600.0  # The wall clock may be set while we sleep.
@@ -86,12 +86,11 @@ class _Draft:
 
 
 class Reconciler:
-    def __init__(self, settings: Settings, queue: PollQueue) -> None:
-        self._settings, self._queue = settings, queue
-        self._poller = Poller(settings, queue)
+    def __init__(self, queue: PollQueue) -> None:
+        self._queue = queue
 
-    async def reconcile(self, context: Context, key: Key) -> Requeue | None:
-        cache, collector = context.cache, Collector(context, self._settings.namespace)
+    async def reconcile(self, context: WorkerContext, key: Key) -> Requeue | None:
+        cache, collector = context.cache, Collector(context, context.settings.namespace)
         if not (cron := cache.get(DataImportCron, key)) or cron.terminating:
             self._queue.leave(key)
             return None if cron else await collector.sweep(key)
@@ -104,7 +103,7 @@ class Reconciler:
         if cron.spec.schedule and not flaw:
             current = cron.status.current_imports
             volume = cache.get(DataVolume, Key(cron.namespace, current[0].data_volume_name)) if current else None
-            poll = await self._poller.advance(context, cron, volume)
+            poll = await advance(context, self._queue, cron, volume)
         if not poll.queued:
             self._queue.leave(key)
         draft.annotate(poll.annotations)

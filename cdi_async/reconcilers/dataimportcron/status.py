@@ -45,7 +45,7 @@ def updated(
     if (polled := moment(cron.annotations.get(names.LAST_POLL))) != LONG_AGO:
         status = replace(status, last_execution_timestamp=timestamp(polled))
     progress, freshness = _progress(cron, step, blocked), flaw or _freshness(cron, step, blocked)
-    progressing, up_to_date = progress.reason == _PROGRESSING.reason, freshness == _UP_TO_DATE
+    progressing, up_to_date = progress.name == _PROGRESSING.name, freshness == _UP_TO_DATE
     if up_to_date and pinned:
         label = f"{names.CRON_LABEL}={cron.name}"
         remark = f"DataSource {cron.spec.managed_data_source} lacks the label {label}, so it is not moved."

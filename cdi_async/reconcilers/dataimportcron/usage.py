@@ -8,7 +8,7 @@ from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.clone.request import CloneSource, copied_from, data_source_of, named_by, source_of
+from cdi_async.clone.request import CloneSource, copied_from, data_source_of, named_by, request_of
 from cdi_async.reconcilers.dataimportcron.imports import (
     Deletion,
     Import,
@@ -54,7 +54,7 @@ class Usage:
             if key and key in known and (hop := known[key].spec.source.data_source):
                 chain.append(hop.key(key.namespace))
             targets = (named_by(known[each].spec.source, each.namespace) for each in chain if each in known)
-            pinned = source_of(volume)
+            pinned = request_of(volume).source
             uses += [(source, volume) for source in {pinned, *targets} if source]
             for each in () if pinned else chain:
                 choosing[each].append(volume)

@@ -7,11 +7,12 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, CSIDriver, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.datavolume import watches
-from cdi_async.reconcilers.datavolume.reconciler import Reconciler
+from cdi_async.reconcilers.datavolume.reconciler import reconcile
 from cdi_async.reconcilers.datavolume.resize import RESIZED
 from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Watch, via
+from cdi_async.transfer.context import with_worker_context
+from cdi_async.transfer.settings import Settings
 
 
 def _needs(volume: DataVolume) -> Iterable[str]:
@@ -37,7 +38,7 @@ def _without_claim(cache: Cache, volume: PersistentVolume) -> Iterable[Key]:
 def controller(settings: Settings) -> Controller:
     return Controller(
         DataVolume,
-        Reconciler(settings).reconcile,
+        with_worker_context(reconcile, settings),
         watches=(
             Watch(Claim, via(_by_key)),
             Watch(StorageClass, _unsettled),

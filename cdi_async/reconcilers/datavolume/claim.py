@@ -1,20 +1,17 @@
 """The claim that a DataVolume asks for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import msgspec
 
 from cdi_async.api import names, quantity
 from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import ClaimSpec, PersistentVolume
-from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Json
 from cdi_async.storage import import_source
 from cdi_async.storage.claim_state import STATE_KEYS
 from cdi_async.storage.rendering import ProfilePendingError, RenderingError, Storage, render, with_size
 from cdi_async.storage.requests import REQUEST_KEYS
+from cdi_async.transfer.blockers import BlockedError
 
 UNSUPPORTED = "UnsupportedSource"
 NOT_VALID = "ErrClaimNotValid"
@@ -44,21 +41,16 @@ def claim_spec(volume: DataVolume, storage: Storage) -> ClaimSpec:
     """`pvc` is taken as it is; `storage` is completed."""
     if volume.spec.pvc:
         return volume.spec.pvc
-    with rendering():
-        return render(volume.spec.claim, storage, archive=volume.spec.content_type == "archive")
+    return render(volume.spec.claim, storage, archive=volume.spec.content_type == "archive")
 
 
-@contextmanager
-def rendering() -> Iterator[None]:
-    try:
-        yield
-    except ProfilePendingError as error:  # virtctl gives up for good on an ErrClaimNotValid, however old.
-        raise HoldError(Reason("StorageProfilePending", f"{error} {_FROZEN}"), phase="", routine=True) from error
-    except RenderingError as error:
-        raise HoldError(Reason(NOT_VALID, f"{error} {_FROZEN}"), phase="") from error
+def not_rendered(error: RenderingError) -> BlockedError:
+    pending = isinstance(error, ProfilePendingError)  # virtctl gives up for good on an ErrClaimNotValid, however old.
+    reason = Reason("StorageProfilePending" if pending else NOT_VALID, f"{error} {_FROZEN}")
+    return BlockedError(reason, phase="", routine=pending, watched=True)
 
 
-def request(volume: DataVolume) -> dict[str, str]:
+def request_annotations(volume: DataVolume) -> dict[str, str]:
     """The annotations that get the claim filled, unless it is a clone's."""
     spec, source = volume.spec, volume.spec.source
     if spec.claim.data_source or spec.claim.data_source_ref:
@@ -67,7 +59,7 @@ def request(volume: DataVolume) -> dict[str, str]:
         return {names.UPLOAD_TARGET: ""}
     annotations = import_source.import_annotations(source) if source else {}
     if message := import_source.unsupported(annotations):
-        raise HoldError(Reason(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed")
+        raise BlockedError(Reason(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed", watched=True)
     return annotations
 
 

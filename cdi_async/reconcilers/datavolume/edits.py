@@ -4,9 +4,10 @@ from msgspec.structs import replace
 
 from cdi_async.api import names
 from cdi_async.api.core import Pod
+from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone.context import Clone
-from cdi_async.clone.request import is_clone
+from cdi_async.clone.request import expected_annotation, is_clone
 from cdi_async.clone.source import verify_pin
 from cdi_async.reconcilers.datavolume import ownership
 from cdi_async.runtime import metadata_patch
@@ -15,9 +16,9 @@ from cdi_async.transfer.claim_users import by_mounted_claim
 from cdi_async.transfer.pod_settings import settings_digest
 
 
-async def discard_if_wrongly_pinned(clone: Clone, claim: Claim) -> bool:
+async def discard_if_wrongly_pinned(clone: Clone[DataVolume], claim: Claim) -> bool:
     """Delete an unfinished clone's claim, so that it starts over from what its DataSource names. Returns whether."""
-    context, volume = clone.context, clone.volume
+    context, volume = clone.context, clone.owner
     begun = is_clone(volume) and was_made_for(volume, claim) and names.STATIC_VOLUMES not in claim.annotations
     if not begun or claim.terminating or ownership.holds_data(volume, claim) or await verify_pin(clone):
         return False
@@ -28,16 +29,17 @@ async def discard_if_wrongly_pinned(clone: Clone, claim: Claim) -> bool:
     return True
 
 
-async def restore_request(clone: Clone, claim: Claim) -> Claim:
+async def restore_request(clone: Clone[DataVolume], claim: Claim) -> Claim:
     """The claim, once it asks for what its DataVolume does."""
-    context, volume = clone.context, clone.volume
-    if not (reason := edited_request(volume, claim)):
+    context, volume = clone.context, clone.owner
+    clone_request = expected_annotation(clone.request, claim)
+    if not (reason := edited_request(volume, claim, clone_request)):
         return claim
     await context.client.verify_current(volume, unchanged=True)
-    wanted = corrections(volume, claim)
+    wanted = corrections(volume, claim, clone_request)
     annotations = {key: value for key, value in (claim.annotations | wanted).items() if value is not None}
     corrected = replace(claim, metadata=replace(claim.metadata, annotations=annotations))
-    digest = settings_digest(corrected, clone.storage.config, clone.settings)
+    digest = settings_digest(corrected, clone.storage.config, context.settings)
     # Earlier releases started workers from an edited claim. Such a one goes first, while the edit still tells of it.
     for key in context.cache.lookup(by_mounted_claim, claim.key):
         pod = context.cache.get(Pod, key)

@@ -8,11 +8,11 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolumeStatus
 from cdi_async.api.storage import Claim
 from cdi_async.clone.request import parse
-from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.reconcilers.datavolume.resize import RESIZED
 from cdi_async.reconcilers.datavolume.status import work_of
 from cdi_async.runtime import find_condition
 from cdi_async.storage.requests import Request, is_filled, pod_phase
+from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.pod_status import is_trouble
 
 _ON_ENTRY = {
@@ -45,9 +45,9 @@ def _changed(old: DataVolumeStatus, new: DataVolumeStatus, condition: str) -> Re
     return Reason(after.reason, after.message)
 
 
-def on_hold(old: DataVolumeStatus, new: DataVolumeStatus, hold: HoldError) -> Iterator[PendingEvent]:
+def on_blocked(old: DataVolumeStatus, new: DataVolumeStatus, blocked: BlockedError) -> Iterator[PendingEvent]:
     if _changed(old, new, "Bound"):
-        yield PendingEvent(hold.reason, warning=not hold.routine)
+        yield PendingEvent(blocked.reason, warning=not blocked.routine)
 
 
 def on_progress(old: DataVolumeStatus, new: DataVolumeStatus, claim: Claim) -> Iterator[PendingEvent]:

@@ -7,11 +7,11 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone.request import is_driver_clone
-from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.runtime import Json, metadata_patch
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import was_made_for
 from cdi_async.storage.requests import is_filled, is_true, is_unfinished
+from cdi_async.transfer.blockers import BlockedError
 
 
 def is_restored(volume: DataVolume, claim: Claim) -> bool:
@@ -43,16 +43,16 @@ def _belongs_to_predecessor(volume: DataVolume, claim: Claim) -> bool:
 
 
 def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
-    """The patch that makes the claim this DataVolume's. Raises `HoldError` if it may not be taken."""
+    """The patch that makes the claim this DataVolume's. Raises `BlockedError` if it may not be taken."""
     if claim.terminating or _belongs_to_predecessor(volume, claim):
         message = f'Resource "{claim.name}" marked for deletion. It is made anew once no pod uses it and it has gone.'
-        raise HoldError(Reason("ErrResourceMarkedForDeletion", message))
+        raise BlockedError(Reason("ErrResourceMarkedForDeletion", message), watched=True)
     if is_detached(volume, claim):
         message = (
             f"PVC {claim.name} was detached from this DataVolume. Delete the DataVolume, and "
             "the PVC stays; or delete the PVC, and it is made anew."
         )
-        raise HoldError(Reason("ClaimDetached", message))
+        raise BlockedError(Reason("ClaimDetached", message), watched=True)
     asked = volume.annotations.get(names.ALLOW_CLAIM_ADOPTION)
     adopt = config.enabled(names.CLAIM_ADOPTION_GATE) if asked is None else is_true(asked)
     if claim.controller or not (adopt or is_restored(volume, claim)):
@@ -63,7 +63,7 @@ def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
             f"{names.ALLOW_CLAIM_ADOPTION}=true."
         )
         message = f'Resource "{claim.name}" already exists and is not managed by DataVolume. {remedy}'
-        raise HoldError(Reason("ErrResourceExists", message))
+        raise BlockedError(Reason("ErrResourceExists", message), watched=True)
     others = [each for each in claim.metadata.owner_references if each.uid != volume.metadata.uid]
     annotations = {
         names.DATA_VOLUME_SIZE: str(volume.spec.claim.requested_bytes),

@@ -1,6 +1,7 @@
 """One pass over a DataVolume: get it a claim, then report on that claim."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
@@ -8,26 +9,27 @@ from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.clone import csi
-from cdi_async.clone.context import TEMPORARY_OBJECTS, Clone
-from cdi_async.clone.request import is_clone, is_driver_clone
-from cdi_async.clone.target import order
-from cdi_async.installation.settings import Settings
+from cdi_async.clone.context import Clone
+from cdi_async.clone.request import is_clone, is_driver_clone, request_of
+from cdi_async.clone.target import TargetPlan, plan_target
 from cdi_async.reconcilers.datavolume import edits, events, ownership, resize, status
 from cdi_async.reconcilers.datavolume.claim import (
     NOT_VALID,
     claim_manifest,
     claim_spec,
-    request,
+    not_rendered,
+    request_annotations,
     reserved_claim_spec,
     static_volumes,
 )
-from cdi_async.reconcilers.datavolume.hold import HoldError
-from cdi_async.runtime import Cache, Context, Key, Requeue, find_condition
-from cdi_async.storage.config import Config
+from cdi_async.reconcilers.datavolume.watches import TEMPORARY_OBJECTS
+from cdi_async.runtime import Cache, Key, Requeue, find_condition
 from cdi_async.storage.data_volume_request import was_made_for
-from cdi_async.storage.rendering import Storage
+from cdi_async.storage.rendering import RenderingError, Storage
 from cdi_async.transfer import blockers
-from cdi_async.transfer.event_lookup import EventLookup, look_again
+from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.context import WorkerContext
+from cdi_async.transfer.event_lookup import look_again
 
 _NO_CLAIM = Reason("NotFound", "No PVC found")
 
@@ -42,127 +44,135 @@ class _LazyVolumes:
         return iter(self._cache.list(PersistentVolume, skip_unreadable=True))
 
 
-def _storage(cache: Cache) -> Storage:
+def _storage(context: WorkerContext) -> Storage:
+    cache = context.cache
     profiles = cache.list(StorageProfile, skip_unreadable=True)  # Without its profile, a claim waits.
-    return Storage(cache.list(StorageClass), profiles, _LazyVolumes(cache), Config.cached(cache), can_wait=True)
+    return Storage(cache.list(StorageClass), profiles, _LazyVolumes(cache), context.config, can_wait=True)
 
 
-class Reconciler:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._event_lookup = EventLookup()
-
-    async def reconcile(self, context: Context, key: Key) -> Requeue | None:
-        claim = context.cache.get(Claim, key)
-        volume = await TEMPORARY_OBJECTS.tidy(
-            context, key, in_progress=_is_cloning(context.cache.get(DataVolume, key), claim)
-        )
-        if not volume or volume.terminating:
-            return None
-        storage = _storage(context.cache)
-        if claim and ownership.is_detached(volume, claim) and volume.status.phase == "Succeeded":
-            await _follow_detached(context, volume, claim, storage)
-            return None
-        if not (claim and volume.controls(claim)):
-            if volume.status.claim_name or volume.status.phase == "Succeeded":
-                return await self._start_over(context, volume)
-            volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
-        clone = Clone(context, volume, storage, self._settings, self._event_lookup)
-        try:
-            if not claim:
-                claim = await self._create(clone)
-            elif not volume.controls(claim):
-                taking = ownership.taking(volume, claim, storage.config)
-                # A deleted owner would take the claim with it.
-                await context.client.verify_current(volume, unchanged=True)
-                claim = await context.client.patch(claim, taking)
-            return await self._follow(context, clone.volume, claim, storage)
-        except HoldError as hold:
-            volume = clone.volume
-            new = status.held(volume, hold, context.now())
-            await _report(context, volume, new, events.on_hold(volume.status, new, hold))
-            return look_again(volume, context.now()) if hold.poll else None
-
-    async def _start_over(self, context: Context, volume: DataVolume) -> Requeue | None:
-        """Its claim has gone. That is written down before another is made, or an empty one would count as filled."""
-        live = await context.client.get(Claim, volume.key)
-        if live and volume.controls(live):
-            return Requeue(1)
-        new = status.held(volume, HoldError(_NO_CLAIM), context.now())
-        await _report(context, volume, new, ())
+async def reconcile(context: WorkerContext, key: Key) -> Requeue | None:
+    claim = context.cache.get(Claim, key)
+    cloning = _is_cloning(context.cache.get(DataVolume, key), claim)
+    volume = await TEMPORARY_OBJECTS.clean_up(context, key, in_progress=cloning)
+    if not volume or volume.terminating:
         return None
-
-    async def _create(self, clone: Clone) -> Claim:
-        context, volume, storage = clone.context, clone.volume, clone.storage
-        if names.PRE_POPULATED in volume.annotations:
-            message = f"No PVC found. It is to be restored with its data, as the annotation {names.PRE_POPULATED} says."
-            raise HoldError(_NO_CLAIM._replace(message=message), routine=True)
-        reserved, fallback = static_volumes(volume, storage), None
-        if not is_clone(volume):
-            asked, spec = request(volume) | reserved, claim_spec(volume, storage)
-        elif reserved:
-            asked, spec = reserved, reserved_claim_spec(volume, storage)
-        else:
-            spec, asked, fallback = await order(clone)
-        # Had it succeeded since, an empty claim would count as filled.
-        await context.client.verify_current(clone.volume, unchanged=True)
-        try:
-            body = claim_manifest(clone.volume, spec, asked, storage)
-            claim = await blockers.create(context.client, Claim, body, "ErrCreatingPVC")
-        except blockers.BlockedError as blocked:
-            raise HoldError(blocked.reason, poll=True) from blocked
-        if assumed := _assumption(volume, spec, storage):
-            context.events.normal(volume, *assumed)
-        if fallback:
-            context.events.warning(claim, *fallback)
-        return claim
-
-    async def _follow(self, context: Context, volume: DataVolume, claim: Claim, storage: Storage) -> Requeue | None:
-        client, now = context.client, context.now()
-        strayed = ownership.bound_to_reserved_volume(claim) is False
-        if strayed and was_made_for(volume, claim) and not ownership.holds_data(volume, claim):
-            if not claim.terminating:
-                await client.delete(claim, if_unchanged=True)  # Nothing was written to it.
-            return None
-        if ownership.awaits_populator(claim) and not ownership.holds_data(volume, claim):
-            message = f"PVC {claim.name} waits for one of CDI's populators, which are gone. Create the DataVolume anew."
-            raise HoldError(Reason(NOT_VALID, message))
-        clone = Clone(context, volume, storage, self._settings, self._event_lookup)
-        if await edits.discard_if_wrongly_pinned(clone, claim):
-            return None
-        claim, volume = await edits.restore_request(clone, claim), clone.volume
-        if upkeep := ownership.claim_upkeep(volume, claim):
-            await client.verify_current(volume, unchanged=True)
-            claim = await client.patch(claim, upkeep)
-        volume = await client.patch(volume, ownership.volume_upkeep(volume, claim))
-        not_grown = obstacle = None
-        if csi.has_work(volume, claim):
-            clone.volume = volume
-            claim, obstacle = await csi.advance(clone, claim)
-            volume = clone.volume
-        if resize.wants_more(volume, claim):
-            claim, not_grown = await resize.grow(client, volume, claim, storage)
-        unbound = claim.status.phase != "Lost" and not claim.bound and volume.status.phase != "Succeeded"
-        growing = claim.bound and is_driver_clone(claim) and csi.has_work(volume, claim)
-        event = await self._event_lookup.about(claim, client, now) if unbound or growing else None
-        if growing and event and event.type == "Warning":
-            obstacle = obstacle or Reason(event.reason, event.message)
-        observed = status.Observed(
-            claim=claim,
-            config=storage.config,
-            storage_class=storage.storage_class(claim.spec.storage_class_name),
-            news=event.message if event else "",
-            not_grown=not_grown,
-            obstacle=obstacle,
-        )
-        new = status.following(volume, observed, now)
-        if new.phase == "Succeeded" != volume.status.phase:
-            await client.verify_current(claim)  # An empty one may have taken its place.
-        await _report(context, volume, new, events.on_progress(volume.status, new, claim))
-        return look_again(claim, now) if unbound or growing or not_grown or obstacle else None
+    storage = _storage(context)
+    if claim and ownership.is_detached(volume, claim) and volume.status.phase == "Succeeded":
+        await _follow_detached(context, volume, claim, storage)
+        return None
+    if not (claim and volume.controls(claim)):
+        if volume.status.claim_name or volume.status.phase == "Succeeded":
+            return await _start_over(context, volume)
+        volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
+    clone = Clone(context, request_of(volume), storage, TEMPORARY_OBJECTS)  # Its owner is the volume as last written.
+    try:
+        if not claim:
+            claim = await _create_claim(clone)
+        elif not volume.controls(claim):
+            adoption = ownership.taking(volume, claim, storage.config)
+            await context.client.verify_current(volume, unchanged=True)  # A deleted owner would take the claim with it.
+            claim = await context.client.patch(claim, adoption)
+        return await _follow_claim(clone, claim)
+    except BlockedError as blocked:
+        volume = clone.owner
+        new = status.while_blocked(volume, blocked, context.now())
+        await _report(context, volume, new, events.on_blocked(volume.status, new, blocked))
+        return None if blocked.watched else look_again(volume, context.now())
 
 
-async def _follow_detached(context: Context, volume: DataVolume, claim: Claim, storage: Storage) -> None:
+async def _start_over(context: WorkerContext, volume: DataVolume) -> Requeue | None:
+    """Its claim has gone. That is written down before another is made, or an empty one would count as filled."""
+    live = await context.client.get(Claim, volume.key)
+    if live and volume.controls(live):
+        return Requeue(1)
+    await _report(context, volume, status.while_blocked(volume, BlockedError(_NO_CLAIM), context.now()), ())
+    return None
+
+
+async def _create_claim(clone: Clone[DataVolume]) -> Claim:
+    context, storage = clone.context, clone.storage
+    if names.PRE_POPULATED in clone.owner.annotations:
+        message = f"No PVC found. It is to be restored with its data, as the annotation {names.PRE_POPULATED} says."
+        raise BlockedError(_NO_CLAIM._replace(message=message), routine=True, watched=True)
+    try:
+        spec, annotations, fallback = await _plan_claim(clone)
+    except RenderingError as error:
+        raise not_rendered(error) from error
+    volume = clone.owner
+    # Had it succeeded since, an empty claim would count as filled.
+    await context.client.verify_current(volume, unchanged=True)
+    body = claim_manifest(volume, spec, annotations, storage)
+    claim = await blockers.create(context.client, Claim, body, "ErrCreatingPVC")
+    if assumed := _assumption(volume, spec, storage):
+        context.events.normal(volume, *assumed)
+    if fallback:
+        context.events.warning(claim, *fallback)
+    return claim
+
+
+async def _plan_claim(clone: Clone[DataVolume]) -> TargetPlan:
+    volume, storage = clone.owner, clone.storage
+    reserved = static_volumes(volume, storage)
+    if not is_clone(volume):
+        annotations = request_annotations(volume) | reserved
+        return TargetPlan(claim_spec(volume, storage), annotations)
+    if reserved:
+        return TargetPlan(reserved_claim_spec(volume, storage), reserved)
+    try:
+        return await plan_target(clone)
+    except BlockedError as blocked:
+        raise replace(blocked, phase=blocked.phase or "CloneScheduled") from blocked
+
+
+async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | None:
+    context, volume, storage = clone.context, clone.owner, clone.storage
+    client, now = context.client, context.now()
+    strayed = ownership.bound_to_reserved_volume(claim) is False
+    if strayed and was_made_for(volume, claim) and not ownership.holds_data(volume, claim):
+        if not claim.terminating:
+            await client.delete(claim, if_unchanged=True)  # Nothing was written to it.
+        return None
+    if ownership.awaits_populator(claim) and not ownership.holds_data(volume, claim):
+        message = f"PVC {claim.name} waits for one of CDI's populators, which are gone. Create the DataVolume anew."
+        raise BlockedError(Reason(NOT_VALID, message), watched=True)
+    if await edits.discard_if_wrongly_pinned(clone, claim):
+        return None
+    claim, volume = await edits.restore_request(clone, claim), clone.owner
+    if upkeep := ownership.claim_upkeep(volume, claim):
+        await client.verify_current(volume, unchanged=True)
+        claim = await client.patch(claim, upkeep)
+    clone.owner = volume = await client.patch(volume, ownership.volume_upkeep(volume, claim))
+    not_grown = obstacle = None
+    if _needs_driver(volume, claim):
+        claim, obstacle = await csi.advance(clone, claim)
+        volume = clone.owner
+    if resize.wants_more(volume, claim):
+        claim, not_grown = await resize.grow(client, volume, claim, storage)
+    unbound = claim.status.phase != "Lost" and not claim.bound and volume.status.phase != "Succeeded"
+    growing = claim.bound and is_driver_clone(claim) and _needs_driver(volume, claim)
+    event = await context.latest_event(claim) if unbound or growing else None
+    if growing and event and event.type == "Warning":
+        obstacle = obstacle or Reason(event.reason, event.message)
+    observed = status.Observed(
+        claim=claim,
+        config=storage.config,
+        storage_class=storage.storage_class(claim.spec.storage_class_name),
+        event_message=event.message if event else "",
+        not_grown=not_grown,
+        obstacle=obstacle,
+    )
+    new = status.following(volume, observed, now)
+    if new.phase == "Succeeded" != volume.status.phase:
+        await client.verify_current(claim)  # An empty one may have taken its place.
+    await _report(context, volume, new, events.on_progress(volume.status, new, claim))
+    return look_again(claim, now) if unbound or growing or not_grown or obstacle else None
+
+
+def _needs_driver(volume: DataVolume, claim: Claim) -> bool:
+    return volume.status.phase != "Succeeded" and csi.has_work(request_of(volume), claim)
+
+
+async def _follow_detached(context: WorkerContext, volume: DataVolume, claim: Claim, storage: Storage) -> None:
     """Machines go on using the DataVolume, so it goes on reporting. The claim is never written to again."""
     volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
     observed = status.Observed(
@@ -178,16 +188,16 @@ def _is_cloning(volume: DataVolume | None, claim: Claim | None) -> bool:
         return False
     if not claim:
         return names.PRE_POPULATED not in volume.annotations
-    return volume.controls(claim) and csi.has_work(volume, claim)
+    return volume.controls(claim) and _needs_driver(volume, claim)
 
 
 async def _report(
-    context: Context, volume: DataVolume, new: DataVolumeStatus, news: Iterable[events.PendingEvent]
+    context: WorkerContext, volume: DataVolume, new: DataVolumeStatus, pending: Iterable[events.PendingEvent]
 ) -> None:
     if volume.status == new:
         return
     await context.client.patch_status(volume, new)
-    for reason, warning in news:
+    for reason, warning in pending:
         (context.events.warning if warning else context.events.normal)(volume, *reason)
 
 

@@ -11,12 +11,12 @@ from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.clone.request import is_driver_clone
 from cdi_async.reconcilers.datavolume.claim import UNSUPPORTED
-from cdi_async.reconcilers.datavolume.hold import HoldError
 from cdi_async.reconcilers.datavolume.ownership import holds_data
 from cdi_async.reconcilers.datavolume.resize import RESIZED
 from cdi_async.storage.claim_state import condition_of, running_reason, waits_for_binding
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import Request, count, has_failed, is_filled, is_true, pod_phase, requests
+from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.pod_status import RUNNING
 
 
@@ -27,7 +27,7 @@ class Observed:
     claim: Claim
     config: Config
     storage_class: StorageClass | None = None
-    news: str = ""  # The latest Event about an unbound claim.
+    event_message: str = ""  # The latest Event about an unbound claim.
     not_grown: Reason | None = None
     obstacle: Reason | None = None  # To a step of a clone that no worker of the claim's takes.
 
@@ -36,10 +36,12 @@ def work_of(claim: Claim) -> Request | None:
     return Request.CLONE if is_driver_clone(claim) else min(requests(claim), default=None)
 
 
-def held(volume: DataVolume, hold: HoldError, now: datetime) -> DataVolumeStatus:
+def while_blocked(volume: DataVolume, blocked: BlockedError, now: datetime) -> DataVolumeStatus:
     """The status of a DataVolume that has no claim of its own."""
-    status = replace(volume.status, phase=hold.phase, progress="N/A", claim_name="")
-    reason = _with_remedy(hold.reason)
+    status = replace(
+        volume.status, phase="Pending" if blocked.phase is None else blocked.phase, progress="N/A", claim_name=""
+    )
+    reason = _with_remedy(blocked.reason)
     return _with_conditions(status, reason, reason if reason.name == UNSUPPORTED else Reason(), None, now)
 
 
@@ -122,7 +124,7 @@ def _bound(observed: Observed, phase: str) -> Reason:
 
 def _why_unbound(observed: Observed, phase: str) -> str:
     class_name = observed.claim.spec.storage_class_name
-    if phase == "WaitForFirstConsumer" and "first consumer" in (observed.news or "first consumer"):
+    if phase == "WaitForFirstConsumer" and "first consumer" in (observed.event_message or "first consumer"):
         # The annotation binds a claim by starting our worker, so without one it does nothing.
         sooner = (
             f", or bind it now with the annotation {names.BIND_IMMEDIATELY}=true" if work_of(observed.claim) else ""
@@ -132,8 +134,8 @@ def _why_unbound(observed: Observed, phase: str) -> str:
         return "there is no default StorageClass. Mark one as the default, or provide a matching PersistentVolume."
     if class_name and not observed.storage_class:
         return f"StorageClass {class_name} does not exist. Create it, or provide a PersistentVolume of that class."
-    if observed.news:
-        return observed.news
+    if observed.event_message:
+        return observed.event_message
     if not observed.storage_class or observed.storage_class.provisioner == "kubernetes.io/no-provisioner":
         return "no provisioner serves it. It binds when there is a matching PersistentVolume."
     return ""

@@ -8,17 +8,19 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.clone.context import TEMPORARY_OBJECTS
-from cdi_async.clone.request import data_source_of, source_of
+from cdi_async.clone.request import data_source_of, request_of
+from cdi_async.clone.temporary_objects import TemporaryObjects
 from cdi_async.runtime import Cache, Index, Key, Source, Watch, via
 from cdi_async.transfer.claim_users import OURS, WORKER_PODS, claims_of
+
+TEMPORARY_OBJECTS = TemporaryObjects(DataVolume, Pod, Claim, VolumeSnapshot, VolumeSnapshotContent)
 
 
 def _awaited(volume: DataVolume) -> list[Key]:
     """Kinds are not told apart: an object of the same name costs one idle pass."""
     if volume.status.phase == "Succeeded":
         return []
-    source = source_of(volume)
+    source = request_of(volume).source
     return [key for key in (source and source.key, data_source_of(volume)) if key]
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.installation.settings import Settings
 from cdi_async.runtime import Context, Controller, Key, RequestError, Requeue, find_condition
+from cdi_async.transfer.settings import Settings
 from cdi_async.transfer.worker_log import read_progress
 
 _INTERVAL_SECONDS = 2.0

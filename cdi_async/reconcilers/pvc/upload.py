@@ -1,9 +1,8 @@
 """Gives each claim that asks for an upload a server: a pod, its Service and its certificate."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -11,13 +10,11 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod, Service
 from cdi_async.api.storage import Claim
-from cdi_async.installation.settings import Settings
 from cdi_async.protocol import jobs
 from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import (
     Cache,
     Client,
-    Context,
     Controller,
     Json,
     Key,
@@ -29,14 +26,16 @@ from cdi_async.runtime import (
     owner,
 )
 from cdi_async.storage import object_names
-from cdi_async.storage.config import Config
+from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.requests import Request, count, is_true, is_unfinished, requests
-from cdi_async.transfer import blockers, upload_server
-from cdi_async.transfer.claim_updates import warn
+from cdi_async.transfer import blockers, lifecycle, scratch, upload_server
+from cdi_async.transfer.claim_updates import update_claim, warn
 from cdi_async.transfer.claim_users import OURS
+from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import PodPlan, spool_of, volume_of
-from cdi_async.transfer.pod_status import PodReport, last_failure, report
-from cdi_async.transfer.reconciler import controlling_claim
+from cdi_async.transfer.pod_status import last_failure, report
+from cdi_async.transfer.reconciler import Transfer, TransferReconciler, controlling_claim
+from cdi_async.transfer.settings import Settings
 from cdi_async.transfer.worker_log import read_attempt
 
 if TYPE_CHECKING:
@@ -88,84 +87,92 @@ def _loss(claim: Claim, pod: Pod | None) -> str:
     return f"The upload pod stopped: {cause.message.rstrip('. ') or 'it was restarted'}. {_SEND_AGAIN}"
 
 
-class UploadFiller(upload_server.Receiver):
-    serves = (Request.UPLOAD,)
-    phase_keys = (names.POD_PHASE, names.LEGACY_UPLOAD_POD_PHASE)
-    trust_exit_status = True
+async def _report_lost_server(context: WorkerContext, claim: Claim) -> None:
+    """A server that was open to uploads has ended without a whole disk. It may have answered one with 200."""
+    key = Key(claim.namespace, lifecycle.pod_name(Request.UPLOAD, claim))
+    if _loss(claim, context.cache.get(Pod, key)) and (message := _loss(claim, await context.client.get(Pod, key))):
+        annotations = {names.UPLOAD_SERVER_RUN: None, names.UPLOAD_LAST_FAILURE: message}
+        warn(context, await update_claim(context.client, claim, annotations), Reason("UploadInterrupted", message))
 
-    async def reconcile(self, context: Context, key: Key) -> Requeue | None:
+
+async def _check(context: WorkerContext, claim: Claim) -> None:
+    await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim)
+
+
+async def _pod(context: WorkerContext, claim: Claim) -> PodPlan:
+    await _ensure_service(context, claim)
+    secret, deadline = await upload_server.new_secret(context, claim, _identity(claim))
+    space, spool = spool_of(claim, scratch.name_if_needed(claim))
+    job = jobs.UploadJob(volume=volume_of(claim, context.config), scratch=space, deadline=deadline)
+    plan = upload_server.pod_plan(claim, job, secret, spool)
+    return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
+
+
+async def _resources(context: WorkerContext, claim: Claim, pod: Pod) -> Annotations:
+    await _ensure_service(context, claim)
+    await upload_server.restore_secret(context, claim, pod, _identity(claim))
+    return {names.UPLOAD_SERVER_RUN: _run_of(pod)} if report(pod).ready else {}
+
+
+async def _is_outdated(context: WorkerContext, claim: Claim, pod: Pod) -> bool:
+    # A server that has refused an image as too large looks well, and would refuse it again.
+    grown = pod.annotations.get(names.POD_SIZES) not in (None, _sizes(claim))
+    return grown or await upload_server.lacks_newest_authority(context, claim, pod)
+
+
+async def _drain(context: WorkerContext, claim: Claim) -> bool:
+    if names.UPLOAD_SERVER_RUN not in claim.annotations and not is_true(claim.annotations.get(names.POD_READY)):
+        return True  # The proxy has never been sent to it.
+    with suppress(RequestError):  # With no log, it is replaced all the same, and that is reported as a loss.
+        if await _is_busy(context.client, claim):
+            return False
+        claim = await update_claim(context.client, claim, {names.POD_READY: "false"})
+        await anyio.sleep(_IN_FLIGHT_SECONDS)
+        if await _is_busy(context.client, claim):
+            return False
+        await update_claim(context.client, claim, {names.UPLOAD_SERVER_RUN: None})
+    return True
+
+
+def _cached_service(cache: Cache, claim: Key) -> list[Resource]:
+    service = cache.get(Service, Key(claim.namespace, object_names.upload_service(claim.name)))
+    return [service] if service and claim in controlling_claim(service) else []
+
+
+async def _ensure_service(context: WorkerContext, claim: Claim) -> None:
+    if any(map(claim.controls, _cached_service(context.cache, claim.key))):
+        return
+    if not await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim):
+        await blockers.create(context.client, Service, service_manifest(claim))
+
+
+def _identity(claim: Claim) -> "Identity":
+    from cdi_async.pki.certificates import Identity
+
+    return Identity.of_service(object_names.upload_service(claim.name), claim.namespace)
+
+
+UPLOAD = Transfer(
+    request=Request.UPLOAD,
+    check=_check,
+    pod=_pod,
+    resources=_resources,
+    is_outdated=_is_outdated,
+    drain=_drain,
+    cached_resources=_cached_service,
+)
+
+
+def controller(settings: Settings) -> Controller:
+    reconciler = TransferReconciler(UPLOAD)
+
+    async def reconcile(context: WorkerContext, key: Key) -> Requeue | None:
         claim = context.cache.get(Claim, key)
         if claim and requests(claim) == {Request.CLONE}:  # Its server looks like ours, but is the clone controller's.
             return None
         if claim and is_unfinished(claim) and not claim.terminating:
-            await self._report_lost_server(context, claim)
-        return await super().reconcile(context, key)
+            await _report_lost_server(context, claim)
+        return await reconciler.reconcile(context, key)
 
-    async def _report_lost_server(self, context: Context, claim: Claim) -> None:
-        """A server that was open to uploads has ended without a whole disk. It may have answered one with 200."""
-        key = Key(claim.namespace, self.pod_name(claim))
-        if not _loss(claim, context.cache.get(Pod, key)):
-            return
-        if message := _loss(claim, await context.client.get(Pod, key)):
-            annotations = {names.UPLOAD_SERVER_RUN: None, names.UPLOAD_LAST_FAILURE: message}
-            warn(context, await self._annotate(context, claim, annotations), Reason("UploadInterrupted", message))
-
-    async def drain(self, context: Context, claim: Claim, pod: Pod) -> bool:
-        if names.UPLOAD_SERVER_RUN not in claim.annotations and not is_true(claim.annotations.get(names.POD_READY)):
-            return True  # The proxy has never been sent to it.
-        with suppress(RequestError):  # With no log, it is replaced all the same, and that is reported as a loss.
-            if await _is_busy(context.client, claim):
-                return False
-            claim = await self._annotate(context, claim, {names.POD_READY: "false"})
-            await anyio.sleep(_IN_FLIGHT_SECONDS)
-            if await _is_busy(context.client, claim):
-                return False
-            await self._annotate(context, claim, {names.UPLOAD_SERVER_RUN: None})
-        return True
-
-    async def check(self, context: Context, claim: Claim) -> None:
-        await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim)
-
-    async def prepare(self, context: Context, claim: Claim, config: Config, scratch_claim: str | None) -> PodPlan:
-        await self._ensure_service(context, claim)
-        secret, deadline = await self.new_secret(context, claim, config)
-        scratch, spool = spool_of(claim, scratch_claim)
-        job = jobs.UploadJob(volume=volume_of(claim, config), scratch=scratch, deadline=deadline)
-        plan = upload_server.pod_plan(claim, job, secret, spool)
-        return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
-
-    async def is_outdated(self, context: Context, claim: Claim, pod: Pod, observed: PodReport, config: Config) -> bool:
-        # A server that has refused an image as too large looks well, and would refuse it again.
-        grown = pod.annotations.get(names.POD_SIZES) not in (None, _sizes(claim))
-        return grown or await super().is_outdated(context, claim, pod, observed, config)
-
-    async def maintain(self, context: Context, claim: Claim, pod: Pod, config: Config) -> Mapping[str, str | None]:
-        await self._ensure_service(context, claim)
-        await self.restore_secret(context, claim, pod, config)
-        return {names.UPLOAD_SERVER_RUN: _run_of(pod)} if report(pod).ready else {}
-
-    def leftovers(self, cache: Cache, claim: Key) -> list[Resource]:
-        service = cache.get(Service, Key(claim.namespace, object_names.upload_service(claim.name)))
-        return [service] if service and claim in controlling_claim(service) else []
-
-    def announce(self, context: Context, claim: Claim, observed: PodReport) -> None:
-        if observed.outcome and observed.outcome.result is Result.COMPLETE:
-            context.events.normal(claim, "UploadSucceeded", "Upload Successful")
-        elif observed.trouble:
-            context.events.warning(claim, "ErrUploadFailed", observed.reason.message)
-
-    async def _ensure_service(self, context: Context, claim: Claim) -> None:
-        if any(map(claim.controls, self.leftovers(context.cache, claim.key))):
-            return
-        if not await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim):
-            await blockers.create(context.client, Service, service_manifest(claim))
-
-    def identity(self, claim: Claim) -> "Identity":
-        from cdi_async.pki.certificates import Identity
-
-        return Identity.of_service(object_names.upload_service(claim.name), claim.namespace)
-
-
-def controller(settings: Settings) -> Controller:
-    services: Watch[Any] = Watch(_SERVICES, owner(Claim))
-    return UploadFiller(settings).controller("upload", services)
+    bundle = upload_server.client_bundle(settings)
+    return reconciler.controller(settings, reconcile, Watch(_SERVICES, owner(Claim)), settings_in=[bundle])

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from cdi_async.api.storage import PersistentVolume, StorageClass, VolumeSnapshotClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.storageprofile.decide import (
     LABELS,
     NO_PROVISIONER,
@@ -23,6 +22,7 @@ from cdi_async.runtime import (
     metadata_patch,
     same_name,
 )
+from cdi_async.transfer.settings import Settings
 
 by_class = Index(PersistentVolume, lambda it: (it.spec.storage_class_name,))
 by_provisioner = Index(StorageClass, lambda it: (it.provisioner,))

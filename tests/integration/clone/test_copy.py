@@ -8,7 +8,6 @@ from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone import concurrency
-from cdi_async.reconcilers.pvc import host_clone
 from tests.support.clones import CLONED, pvc, storage
 from tests.support.kube import annotations, condition
 from tests.support.volumes import QUOTA, job_of, size, uid
@@ -164,7 +163,7 @@ async def test_the_source_pod_is_replaced_when_it_fails_or_its_target_or_a_write
 
 async def test_copies_take_turns_and_the_younger_gives_way_when_there_is_no_room(clones, monkeypatch):
     monkeypatch.setattr(concurrency, "AT_ONCE", 2)
-    monkeypatch.setattr(host_clone, "GIVING_WAY_SECONDS", 600)
+    monkeypatch.setattr(concurrency, "GIVING_WAY_SECONDS", 600)
     kube, volumes = clones.kube, clones.volumes
     no_room = [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "Insufficient cpu"}]
     await kube.claim("golden", bound=True)

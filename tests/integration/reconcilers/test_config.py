@@ -11,11 +11,11 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import ConfigMap, Secret
 from cdi_async.api.network import ClusterProxy, HTTPRoute, Ingress, Route
 from cdi_async.api.storage import StorageClass
-from cdi_async.installation.settings import Settings
 from cdi_async.pki.certificates import bundle_pem, issue_authority, new_ec_key
 from cdi_async.reconcilers.config import controller
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.runtime import WatchTiming
+from cdi_async.transfer.settings import Settings
 from tests.support.cluster_wide import Scratch, kubeconfig_holding
 from tests.support.kube import NAMESPACE, Kube, idle, unique, writes
 from tests.support.waiting import eventually

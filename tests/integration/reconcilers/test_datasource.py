@@ -7,9 +7,9 @@ from cdi_async.api.crds import crds
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers import datasource
 from cdi_async.runtime import WatchTiming
+from cdi_async.transfer.settings import Settings
 from tests.support.kube import CRD, condition, idle, open_crd, total, writes
 from tests.support.waiting import eventually
 

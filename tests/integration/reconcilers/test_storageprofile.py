@@ -6,10 +6,10 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.storage import PersistentVolume, StorageClass, VolumeSnapshotClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.reconcilers.storageprofile import controller
 from cdi_async.runtime import Source, WatchTiming
+from cdi_async.transfer.settings import Settings
 from tests.support.cluster_wide import Scratch, kubeconfig_holding
 from tests.support.kube import annotations, condition, idle, unique, writes
 from tests.support.structs import modes

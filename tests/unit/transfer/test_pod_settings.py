@@ -2,11 +2,11 @@ import pytest
 
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.pvc.imports import pod_plan
 from cdi_async.storage.config import Config
 from cdi_async.transfer.pod import volume_of, worker_pod
 from cdi_async.transfer.pod_settings import settings_digest
+from cdi_async.transfer.settings import Settings
 from tests.support.structs import make
 
 CONFIG, SETTINGS = Config.of(None), Settings()

@@ -3,10 +3,11 @@ from datetime import UTC, datetime
 import pytest
 
 from cdi_async.api import names
-from cdi_async.installation.settings import Settings
 from cdi_async.reconcilers.dataimportcron import manifests
 from cdi_async.reconcilers.dataimportcron.imports import Placement, desired
 from cdi_async.storage.config import Config
+from cdi_async.transfer import one_shot
+from cdi_async.transfer.settings import Settings
 from tests.support.crons import cron_value, digest
 from tests.support.structs import plain
 from tests.support.volumes import HTTP, job_of, size
@@ -55,11 +56,17 @@ def test_a_plain_claim_gets_the_default_class_for_virtual_machines():
     assert made["spec"]["pvc"]["storageClassName"] == "virt"
 
 
+def poller_pod(cron):
+    config = Config.of(None)
+    plan = manifests.poller(cron, "", None, config)
+    return plain(one_shot.manifest(cron.key, plan, manifests.as_pod_owner(cron), config, Settings()))
+
+
 def test_a_poller_stands_where_the_importer_will():
     metadata = {"labels": {"egress": "web"}, "annotations": {"k8s.v1.cni.cncf.io/networks": "outside"}}
     template = {"metadata": metadata, "spec": {"source": HTTP, "serviceAccountName": "images"}}
     cron = cron_value(template=template, notes={names.CHECKSUM_URL: "https://example.com/SUMS\n"})
-    pod = plain(manifests.poller(cron, "", None, Config.of(None), Settings()))
+    pod = poller_pod(cron)
     assert (pod["metadata"]["name"], pod["spec"]["serviceAccountName"]) == ("poller-cron-01234567", "images")
     assert all(pod["metadata"][part].items() >= metadata[part].items() for part in metadata)
     assert job_of(pod)["checksumUrl"] == "https://example.com/SUMS"
@@ -68,5 +75,5 @@ def test_a_poller_stands_where_the_importer_will():
 @pytest.mark.parametrize(("method", "minutes"), [("pod", 5), ("node", 60)])
 def test_a_node_has_time_to_pull_a_whole_disk(method, minutes):
     cron = cron_value(source={"registry": {"url": "docker://example.com/windows", "pullMethod": method}})
-    pod = plain(manifests.poller(cron, "", None, Config.of(None), Settings()))
+    pod = poller_pod(cron)
     assert pod["spec"]["activeDeadlineSeconds"] == minutes * 60

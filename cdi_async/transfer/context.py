@@ -1,0 +1,46 @@
+"""The context of the controllers that run worker pods."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import anyio
+
+from cdi_async.api.core import Event, Pod
+from cdi_async.runtime import Context, Key, Requeue, Resource
+from cdi_async.storage.config import Config
+from cdi_async.transfer.event_lookup import EventLookup
+from cdi_async.transfer.pod_status import PodReport, report
+from cdi_async.transfer.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerContext(Context):
+    """The controller must cache CDIConfig, CDI and `WORKER_PODS`."""
+
+    settings: Settings
+    event_lookup: EventLookup
+    signing: anyio.Lock  # So that a burst of claims creates each certificate authority once.
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.cached(self.cache)
+
+    async def latest_event(self, item: Resource) -> Event | None:
+        return await self.event_lookup.about(item, self.client, self.now())
+
+    async def report_on(self, pod: Pod, *, trust_exit_status: bool = False) -> PodReport:
+        """What the pod's status means, together with the kubelet's warning if there is one."""
+        return report(pod, trust_exit_status=trust_exit_status, warning=await self.latest_event(pod), now=self.now())
+
+
+Reconcile = Callable[[WorkerContext, Key], Awaitable[Requeue | None]]
+
+
+def with_worker_context(
+    reconcile: Reconcile, settings: Settings
+) -> Callable[[Context, Key], Awaitable[Requeue | None]]:
+    lookup, signing = EventLookup(), anyio.Lock()
+    return lambda context, key: reconcile(
+        WorkerContext(**vars(context), settings=settings, event_lookup=lookup, signing=signing), key
+    )
