@@ -15,7 +15,6 @@ import msgspec
 from cdi_async.images.allocator import reuse_freed_chunks
 from cdi_async.images.checksum import Digest, parse_checksum, verified
 from cdi_async.images.chunks import MIB, Chunk, Reader
-from cdi_async.images.container_disk import NO_DISK
 from cdi_async.images.errors import (
     ChecksumError,
     InvalidImageError,
@@ -30,6 +29,7 @@ from cdi_async.images.formats.compression import decompressed, without_encodings
 from cdi_async.images.formats.job import Job
 from cdi_async.images.formats.qcow2 import stream as qcow2
 from cdi_async.images.sources.base import ImageSource, Stream
+from cdi_async.images.sources.container_disk import NO_DISK
 from cdi_async.images.spool import Spool
 from cdi_async.images.targets.directory import open_tree
 from cdi_async.images.targets.opening import open_disk

@@ -22,11 +22,11 @@ from cdi_async.runtime.cache.informers import SharedInformers
 from cdi_async.runtime.client.client import Client
 from cdi_async.runtime.client.transport import no_fence, open_transport
 from cdi_async.runtime.controller.controller import Context, Controller, Task, sources_of
+from cdi_async.runtime.controller.metrics import Metrics
 from cdi_async.runtime.controller.worker import WorkerPool
 from cdi_async.runtime.events import EventSink, Recorder
 from cdi_async.runtime.health import metrics_route, probe_routes
 from cdi_async.runtime.leader_election import LeaderElection, Lease
-from cdi_async.runtime.metrics import Metrics
 from cdi_async.runtime.objects import Key, Kind
 from cdi_async.tasks import background, task_group
 

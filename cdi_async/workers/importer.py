@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 
 from cdi_async import images
-from cdi_async.images import container_disk
+from cdi_async.images.sources import container_disk
 from cdi_async.protocol.jobs import NODE_PULL_ADDRESS, SHARED_DIRECTORY, ImportJob
 from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.workers import job as common

@@ -12,9 +12,9 @@ from cdi_async.errors import UserError, leaves
 from cdi_async.runtime.cache.cache import InformersByType
 from cdi_async.runtime.cache.source import as_source
 from cdi_async.runtime.controller.controller import Context, Controller, Requeue, Watch, triggers_of
+from cdi_async.runtime.controller.metrics import Metrics
 from cdi_async.runtime.controller.queue import Priority, Work, WorkQueue
 from cdi_async.runtime.errors import ConflictError, LeaseLostError, NotFoundError, TerminalError
-from cdi_async.runtime.metrics import Metrics
 from cdi_async.runtime.objects import Key, Resource
 from cdi_async.runtime.redaction import redacted
 from cdi_async.tasks import background, task_group

@@ -4,10 +4,10 @@ import posixpath
 from collections.abc import Iterator
 from tarfile import TarInfo
 
-from cdi_async.images import container_disk
 from cdi_async.images.chunks import Chunk, Reader
-from cdi_async.images.container_disk import Likeness
 from cdi_async.images.formats import tar
+from cdi_async.images.sources import container_disk
+from cdi_async.images.sources.container_disk import Likeness
 
 _DIRECTORY = "/disk"
 _WHITEOUT = ".wh."

@@ -10,9 +10,9 @@ from typing import TypeVar
 import msgspec
 from yarl import URL
 
-from cdi_async.images import container_disk
 from cdi_async.images.checksum import verified
 from cdi_async.images.errors import HttpStatusError, InvalidImageError, SourceError, TlsError, TransferError
+from cdi_async.images.sources import container_disk
 from cdi_async.images.sources.base import Stream, Version
 from cdi_async.images.sources.client import Client, connect
 from cdi_async.images.sources.download import Download
