@@ -5,6 +5,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.reconcilers.dataimportcron import manifests
 from cdi_async.reconcilers.dataimportcron.imports import Placement, desired
+from cdi_async.runtime import Key
 from cdi_async.storage.config import Config
 from cdi_async.transfer import one_shot
 from cdi_async.transfer.settings import Settings
@@ -59,7 +60,11 @@ def test_a_plain_claim_gets_the_default_class_for_virtual_machines():
 def poller_pod(cron):
     config = Config.of(None)
     plan = manifests.poller(cron, "", None, config)
-    return plain(one_shot.manifest(cron.key, plan, manifests.as_pod_owner(cron), config, Settings()))
+    return plain(
+        one_shot.manifest(
+            Key(cron.namespace, manifests.poller_name(cron)), plan, manifests.as_pod_owner(cron), config, Settings()
+        )
+    )
 
 
 def test_a_poller_stands_where_the_importer_will():
