@@ -13,7 +13,7 @@ from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
 from cdi_async.installation import CONTROLLER, OPERATOR
 from cdi_async.installation.discovery import install_namespace, read_marker
-from cdi_async.installation.orphan import disown
+from cdi_async.installation.orphan import orphan
 from cdi_async.installation.ownership import installed_resource, some_of
 from cdi_async.runtime import Client, Json, Key, Resource, metadata_only
 from cdi_async.transfer.settings import DEFAULT_NAMESPACE
@@ -51,7 +51,7 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
         await _check_nothing_is_under_way(client)
 
     async def cut_loose() -> None:
-        for each in await disown(client, namespace):
+        for each in await orphan(client, namespace):
             say(f"{'Would cut' if client.dry_run else 'Cut'} {each.kind.name} {each.key} loose from the CDI resource.")
 
     await cut_loose()

@@ -10,63 +10,67 @@ from cdi_async.runtime.crd.schema import attach
 
 _EMPTY = {"string": "''", "boolean": "false", "integer": "-1", "array": "[]", "object": "{}"}
 # Go clients add or drop these when they are empty, so only what is in them counts.
-_TRANSPARENT = frozenset({"resources", "requests", "limits", "platform", "selector", "metadata"})
+_COMPARED_BY_CONTENT = frozenset({"resources", "requests", "limits", "platform", "selector", "metadata"})
 
 
 def add_rule(schema: Json, field: str, rule: str, message: str) -> None:
-    """Have the object that `schema` describes refused, with `field` named, unless `rule` holds."""
+    """Add a validation rule to `schema`. Its error names `field`."""
     attach(Rule(rule, message, field), schema)
 
 
-def part(schema: Json, path: str) -> Json:
+def subschema(schema: Json, path: str) -> Json:
+    """The schema of the field at a dotted path."""
     for name in path.split("."):
         schema = schema["properties"][name]
     return schema
 
 
 def select(path: str, root: str = "self") -> str:
+    """CEL for the field at a dotted path. `namespace` is a reserved word, and must be escaped."""
     return ".".join([root, *("__namespace__" if name == "namespace" else name for name in path.split("."))])
 
 
 def has(path: str, root: str = "self") -> str:
-    """Whether a nested field exists. Optional chaining is shorter, but older servers cannot estimate its cost."""
+    """CEL for whether a nested field exists. Older servers cannot estimate the cost of optional chaining."""
     names = path.split(".")
     steps = [f"has({select('.'.join(names[: index + 1]), root)})" for index in range(len(names))]
     return steps[0] if len(steps) == 1 else f"({' && '.join(steps)})"
 
 
 def value(path: str, empty: str = "''", root: str = "self") -> str:
+    """CEL for a field's value, or `empty` if it is absent."""
     return f"({has(path, root)} ? {select(path, root)} : {empty})"
 
 
-def filled(*paths: str) -> str:
+def not_empty(*paths: str) -> str:
+    """CEL for whether all these strings are set."""
     return " && ".join(f"{has(path)} && {select(path)} != ''" for path in paths)
 
 
 def quantity(path: str, root: str = "self") -> str:
-    """The quantity in a map of resources."""
+    """CEL for an entry in a map of resources, as a quantity."""
     # `.name`, string() and `== int` would be simpler, but the cost estimate takes them for unbounded.
     resources, _, name = path.rpartition(".")
     field = f"{select(resources, root)}['{name}']"
     return f"(type({field}) in [int] ? quantity('0').add({field}) : quantity({field}))"
 
 
-def freeze(schema: Json, message: str, *, but: frozenset[str] = frozenset(), at: str = "") -> None:
-    """Refuse every change of meaning below `schema`, except at the paths in `but`.
+def freeze(schema: Json, message: str, *, except_for: frozenset[str] = frozenset(), at: str = "") -> None:
+    """Make every field below `schema` immutable, apart from the paths in `except_for`.
 
     `self == oldSelf` would not do: Go clients respell quantities, drop empty values and add empty objects.
     """
     for path, field in _fields(schema):
-        if at + path in but:
+        if at + path in except_for:
             continue
         add_rule(schema, path, _unchanged(path, field), message)
         if "properties" in field:
-            freeze(field, message, but=but, at=f"{at}{path}.")
+            freeze(field, message, except_for=except_for, at=f"{at}{path}.")
 
 
 def _fields(schema: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
     for name, field in schema.get("properties", {}).items():
-        if name not in _TRANSPARENT:
+        if name not in _COMPARED_BY_CONTENT:
             yield prefix + name, field
         elif "properties" in field:
             yield from _fields(field, f"{prefix}{name}.")

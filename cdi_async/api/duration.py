@@ -11,11 +11,11 @@ _LONGEST_SECONDS = 2**63 / 1e9
 
 
 class DurationError(UserError, ValueError):
-    pass
+    """The text is not a duration."""
 
 
 def parse_duration(text: str) -> timedelta:
-    """Negative durations are refused: none of our fields has a use for one."""
+    """Parse a Go duration. A negative one is refused: none of our fields has a use for it."""
     parts = text.removeprefix("+")
     if parts == "0":
         return timedelta()

@@ -1,4 +1,4 @@
-"""Well-known labels, annotations and object names. Other programs rely on every one, letter for letter."""
+"""Well-known labels, annotations and object names. Other programs rely on their exact spelling."""
 
 GROUP = "cdi.kubevirt.io"
 API_VERSION = f"{GROUP}/v1beta1"
@@ -50,7 +50,7 @@ CLONE_SOURCE_LABEL = f"{GROUP}/cloneSourceUID"
 OWNER_UID_LABEL = f"{GROUP}/ownerUID"
 FILLING_UP_ALERT_LABEL = "alerts.k8s.io/KubePersistentVolumeFillingUp"
 
-# Annotations that ask for work on a claim.
+# Annotations that request a transfer into a claim.
 UPLOAD_TARGET = f"{GROUP}/storage.upload.target"
 IMPORT_SOURCE = f"{GROUP}/storage.import.source"
 IMPORT_ENDPOINT = f"{GROUP}/storage.import.endpoint"
@@ -75,7 +75,7 @@ RETAIN_POD = f"{GROUP}/storage.pod.retainAfterCompletion"
 POD_PRIORITY_CLASS = f"{GROUP}/storage.pod.priorityclassname"
 POD_SERVICE_ACCOUNT = f"{GROUP}/storage.pod.serviceAccountName"
 
-# Annotations that say how the work on a claim stands. A condition's key also exists with `.reason` and `.message`.
+# Annotations that report the state of a transfer. A condition's key also exists with `.reason` and `.message`.
 POD_PHASE = f"{GROUP}/storage.pod.phase"
 LEGACY_UPLOAD_POD_PHASE = f"{GROUP}/storage.upload.pod.phase"
 POD_READY = f"{GROUP}/storage.pod.ready"
@@ -126,16 +126,16 @@ DATA_VOLUME_FINALIZER = f"{GROUP}/dataVolumeFinalizer"
 
 # Annotations of a DataImportCron, which also has IMPORT_VALIDATOR; and of its poller and imports.
 DESIRED_DIGEST = f"{GROUP}/storage.import.sourceDesiredDigest"
-POLLED_DIGEST = f"{GROUP}/storage.import.sourcePolledDigest"  # The one that the validator or checksum is for.
+POLLED_DIGEST = f"{GROUP}/storage.import.sourcePolledDigest"  # The digest that the validator or checksum is for.
 SOURCE_CHECKSUM = f"{GROUP}/storage.import.sourceChecksum"
 CHECKSUM_URL = f"{GROUP}/storage.import.checksumURL"
 LAST_POLL = f"{GROUP}/storage.import.lastCronTime"
 NEXT_POLL = f"{GROUP}/storage.import.nextCronTime"
 POLL_FAILURES = f"{GROUP}/storage.import.pollFailures"
 POLL_ERROR = f"{GROUP}/storage.import.pollError"
-POLL_TURN = f"{GROUP}/storage.import.pollTurn"
+POLL_ID = f"{GROUP}/storage.import.pollTurn"  # On a poller: which poll it was started for.
 CRON_STORAGE_CLASS = f"{GROUP}/storage.import.storageClass"
-RESTRICTED_PINS = f"{GROUP}/storage.import.restrictedPins"
+RESTRICTED_PINS = f"{GROUP}/storage.import.restrictedPins"  # Only those who may clone it keep it from deletion.
 LAST_USE = f"{GROUP}/storage.import.lastUseTime"
 SOURCE_VOLUME_MODE = f"{GROUP}/storage.import.sourceVolumeMode"
 ADVISED_RESTORE_SIZE = f"{GROUP}/storage.import.advisedRestoreSize"

@@ -1,4 +1,4 @@
-"""The kinds that lead into and out of a cluster, with only the fields that we read."""
+"""Ingresses, routes and OpenShift's egress proxy, with only the fields that we read."""
 
 from cdi_async.api.common import LocalReference
 from cdi_async.api.conditions import Condition

@@ -12,7 +12,7 @@ _FORM = re.compile(r"([+-]?(?:[0-9]{1,64}(?:\.[0-9]{0,64})?|\.[0-9]{1,64}))(?:[e
 
 
 class QuantityError(UserError, ValueError):
-    pass
+    """The text is not a Kubernetes quantity."""
 
 
 def parse(quantity: str | int) -> Fraction:

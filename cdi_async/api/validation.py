@@ -3,7 +3,7 @@
 Scripts match on CDI's messages, so each of ours begins with the same words.
 """
 
-from cdi_async.api.cel import add_rule, filled, freeze, has, part, quantity, value
+from cdi_async.api.cel import add_rule, freeze, has, not_empty, quantity, subschema, value
 from cdi_async.runtime.objects import Json
 
 _ACCESS_MODES = ["ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod"]
@@ -16,13 +16,15 @@ _SCHEDULE = rf"^((CRON_)?TZ=\S* +)?\s*({_CRON_WORD}|({_CRON_FIELD}\s+){{4}}{_CRO
 
 
 def data_volume(schema: Json) -> None:
-    spec = part(schema, "spec")
+    spec = subschema(schema, "spec")
     _volume_spec(spec)
     message = "Cannot update DataVolume Spec"
     stages = {"checkpoints": "[]", "finalCheckpoint": "false"}
     sizes = {f"{api}.{_SIZE}" for api in ("pvc", "storage")}
     freeze(
-        spec, f"{message}: only the size can be raised; recreate it to change this", but=frozenset({*stages, *sizes})
+        spec,
+        f"{message}: only the size can be raised; recreate it to change this",
+        except_for=frozenset({*stages, *sizes}),
     )
     for field, empty in stages.items():
         staged = f"{has('source.imageio')} || {has('source.vddk')}"
@@ -31,17 +33,17 @@ def data_volume(schema: Json) -> None:
     for api in ("pvc", "storage"):
         not_less = f"!{quantity(_SIZE)}.isLessThan({quantity(_SIZE, 'oldSelf')})"
         rule = f"!{has(_SIZE, 'oldSelf')} || {has(_SIZE)} && {not_less}"
-        add_rule(part(spec, api), _SIZE, rule, f"{message}: the size can grow, but not shrink")
+        add_rule(subschema(spec, api), _SIZE, rule, f"{message}: the size can grow, but not shrink")
 
 
 def data_import_cron(schema: Json) -> None:
     too_long = "Name cannot be longer than 63 characters"
-    part(schema, "metadata")["properties"] = {"name": {"type": "string"}}
+    subschema(schema, "metadata")["properties"] = {"name": {"type": "string"}}
     add_rule(schema, "metadata.name", "size(self.metadata.name) <= 63", too_long)
 
-    spec = part(schema, "spec")
+    spec = subschema(schema, "spec")
     add_rule(spec, "managedDataSource", "size(self.managedDataSource) <= 63", too_long)
-    add_rule(spec, "managedDataSource", filled("managedDataSource"), "Illegal ManagedDataSource value: it is empty")
+    add_rule(spec, "managedDataSource", not_empty("managedDataSource"), "Illegal ManagedDataSource value: it is empty")
     add_rule(
         spec,
         "schedule",
@@ -58,7 +60,7 @@ def data_import_cron(schema: Json) -> None:
         "Illegal GarbageCollect value: use Outdated or Never",
     )
 
-    template = part(spec, "template.spec")
+    template = subschema(spec, "template.spec")
     _volume_spec(template)
     pollable = " || ".join(has(f"source.{member}") for member in ("registry", "pvc", "http", "s3"))
     add_rule(template, "source", pollable, "Missing source: only registry, http, s3 and pvc can be polled")
@@ -71,19 +73,21 @@ def data_import_cron(schema: Json) -> None:
         add_rule(template, field, unset, "Unsettable fields: SourceRef, ContentType, Checkpoints, FinalCheckpoint")
 
     ignored = frozenset({"template.status", "template.apiVersion", "template.kind"})
-    freeze(spec, "Cannot update DataImportCron Spec: recreate it to change this; its imports are kept", but=ignored)
+    freeze(
+        spec, "Cannot update DataImportCron Spec: recreate it to change this; its imports are kept", except_for=ignored
+    )
 
 
 def storage_profile(schema: Json) -> None:
     for section in ("spec", "status"):
-        entry = part(schema, f"{section}.claimPropertySets")["items"]
+        entry = subschema(schema, f"{section}.claimPropertySets")["items"]
         rule = f"self.accessModes.all(mode, mode in {_ACCESS_MODES})"
         add_rule(entry, "accessModes", rule, f"Illegal AccessMode: use {', '.join(_ACCESS_MODES)}")
 
 
 def cdi(schema: Json) -> None:
     for name, default in {"ca": "48h", "server": "24h", "client": "24h"}.items():
-        lifetime = part(schema, f"spec.certConfig.{name}")
+        lifetime = subschema(schema, f"spec.certConfig.{name}")
         well_formed = {}
         for field in ("duration", "renewBefore"):
             well_formed[field] = f"(!has(self.{field}) || self.{field}.matches(r'^(0|{_DURATION})$'))"
@@ -114,12 +118,12 @@ def _volume_spec(spec: Json) -> None:
         "Storage size is missing",
     )
 
-    pvc = part(spec, "pvc")
+    pvc = subschema(spec, "pvc")
     modes = f"size({value('accessModes', '[]')})"
     add_rule(pvc, "accessModes", f"{modes} >= 1", "Required value: at least 1 access mode is required")
     add_rule(pvc, "accessModes", f"{modes} <= 1", "PVC multiple accessModes: give one, or use storage in place of pvc")
     _claim(pvc, "PVC")
-    _claim(part(spec, "storage"), "Storage")
+    _claim(subschema(spec, "storage"), "Storage")
 
     external = " || ".join(has(f"{api}.{ref}") for api in ("pvc", "storage") for ref in ("dataSource", "dataSourceRef"))
     add_rule(
@@ -140,11 +144,11 @@ def _volume_spec(spec: Json) -> None:
     }.items():
         add_rule(spec, "contentType", f"!{has(f'source.{member}')} || {value('contentType')} != 'archive'", message)
 
-    reference = part(spec, "sourceRef")
-    add_rule(reference, "kind", filled("kind"), "Missing sourceRef kind: use DataSource")
+    reference = subschema(spec, "sourceRef")
+    add_rule(reference, "kind", not_empty("kind"), "Missing sourceRef kind: use DataSource")
     add_rule(reference, "kind", "self.kind in ['', 'DataSource']", "Unsupported sourceRef kind: use DataSource")
-    add_rule(reference, "name", filled("name"), "Missing sourceRef name")
-    _source(part(spec, "source"))
+    add_rule(reference, "name", not_empty("name"), "Missing sourceRef name")
+    _source(subschema(spec, "source"))
 
 
 def _claim(claim: Json, title: str) -> None:
@@ -176,17 +180,17 @@ def _claim(claim: Json, title: str) -> None:
     rule = f"!has(self.dataSource) || !has(self.dataSourceRef) || {agree}"
     add_rule(claim, "dataSourceRef", rule, "DataSourceRef and DataSource must match")
     for field, name in {"dataSource": "DataSource", "dataSourceRef": "DataSourceRef"}.items():
-        origin = part(claim, field)
-        add_rule(origin, "name", filled("name"), f"Required value: {name} name")
-        add_rule(origin, "kind", filled("kind"), f"Required value: {name} kind")
+        origin = subschema(claim, field)
+        add_rule(origin, "name", not_empty("name"), f"Required value: {name} name")
+        add_rule(origin, "kind", not_empty("kind"), f"Required value: {name} kind")
         add_rule(
             origin,
             "apiGroup",
-            f"self.kind == 'PersistentVolumeClaim' || {filled('apiGroup')}",
+            f"self.kind == 'PersistentVolumeClaim' || {not_empty('apiGroup')}",
             f"Required value: {name} apiGroup when kind is not 'PersistentVolumeClaim'",
         )
     add_rule(
-        part(claim, "dataSourceRef"),
+        subschema(claim, "dataSourceRef"),
         "namespace",
         f"{value('namespace')} == ''",
         "Invalid value: DataSourceRef namespace not supported",
@@ -200,8 +204,8 @@ def _source(source: Json) -> None:
     add_rule(source, "", f"{count} <= 1", "Multiple Data volume sources: set only one")
 
     for member in ("http", "s3", "gcs", "imageio", "vddk"):
-        download, unset = part(source, member), f"!({filled('url')})"
-        add_rule(download, "url", filled("url"), "source URL is empty")
+        download, unset = subschema(source, member), f"!({not_empty('url')})"
+        add_rule(download, "url", not_empty("url"), "source URL is empty")
         add_rule(download, "url", f"{unset} || isURL(self.url)", "Invalid source URL: write it like https://host/path")
         add_rule(
             download,
@@ -210,23 +214,23 @@ def _source(source: Json) -> None:
             "Invalid source URL scheme: use http, https or gs",
         )
     add_rule(
-        part(source, "http"),
+        subschema(source, "http"),
         "checksum",
-        f"!({filled('checksum')}) || self.checksum.matches(r'{_CHECKSUM.format('[0-9a-f]')}')",
+        f"!({not_empty('checksum')}) || self.checksum.matches(r'{_CHECKSUM.format('[0-9a-f]')}')",
         "Invalid checksum format: write md5:, sha1:, sha256: or sha512: and then 32, 40, 64 or 128 hex digits",
     )
 
-    registry = part(source, "registry")
+    registry = subschema(source, "registry")
     add_rule(
         registry,
         "url",
-        f"({filled('url')}) != ({filled('imageStream')})",
+        f"({not_empty('url')}) != ({not_empty('imageStream')})",
         "Source registry should have either URL or ImageStream",
     )
     add_rule(
         registry,
         "url",
-        f"!({filled('url')}) || self.url.matches('(?i)^(docker|oci-archive):')",
+        f"!({not_empty('url')}) || self.url.matches('(?i)^(docker|oci-archive):')",
         "Illegal registry source URL scheme: write it like docker://registry/repository:tag",
     )
     add_rule(
@@ -235,7 +239,7 @@ def _source(source: Json) -> None:
     add_rule(
         registry,
         "pullMethod",
-        f"!({filled('imageStream')}) || {value('pullMethod')} == 'node'",
+        f"!({not_empty('imageStream')}) || {value('pullMethod')} == 'node'",
         "Source registry ImageStream is supported only with node pull import method",
     )
 
@@ -246,10 +250,12 @@ def _source(source: Json) -> None:
         ("vddk", "VDDK", ("secretRef", "uuid", "backingFile", "thumbprint")),
     ):
         for field in needed:
-            add_rule(part(source, member), field, filled(field), f"source {title} is not valid: {field} is empty")
+            add_rule(
+                subschema(source, member), field, not_empty(field), f"source {title} is not valid: {field} is empty"
+            )
     add_rule(
-        part(source, "imageio"),
+        subschema(source, "imageio"),
         "certConfigMap",
-        f"{filled('certConfigMap')} || {value('insecureSkipVerify', 'false')}",
+        f"{not_empty('certConfigMap')} || {value('insecureSkipVerify', 'false')}",
         "source Imageio requires CertConfigMap or InsecureSkipVerify",
     )

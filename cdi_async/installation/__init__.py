@@ -1,4 +1,4 @@
-"""The kinds that an installation is made of, and the marks that the operator leaves on them."""
+"""The kinds and objects of an installation, and the labels and annotations that the operator puts on them."""
 
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Secret, Service

@@ -6,14 +6,14 @@ from cdi_async.runtime import Client, Key, Resource, metadata_only
 
 
 async def install_namespace(client: Client) -> str | None:
-    """Where the upload APIService points, if there is one."""
+    """The namespace of the Service behind the upload APIService, if that exists."""
     api_service = await client.get_json(installation.API_SERVICE, Key("", installation.UPLOAD_API)) or {}
     namespace: str | None = (api_service.get("spec", {}).get("service") or {}).get("namespace")
     return namespace
 
 
 async def installed_elsewhere(client: Client, namespace: str) -> str:
-    """Why this namespace cannot have an installation, if the cluster's one is in another."""
+    """An error message if CDI is installed in another namespace; otherwise empty."""
     if (theirs := await install_namespace(client)) in (None, namespace):
         return ""
     return (

@@ -1,4 +1,4 @@
-"""Cuts what must outlive an installation loose from the CDI resource.
+"""Removes the CDI resource's owner references from the objects that must outlive it.
 
 Upstream's CDI resource owns its CRDs. Deleting it deletes them, their DataVolumes, and the claims that those own.
 """
@@ -16,7 +16,7 @@ from cdi_async.runtime import Client, ConflictError, NotFoundError, Resource, me
 
 
 async def still_owned(client: Client, namespace: str, crd_labels: str = "") -> list[Resource]:
-    """`crd_labels` spares the reading of every CRD in the cluster."""
+    """The CRDs, StorageProfiles and signing key that a CDI resource owns. `crd_labels` limits the CRDs read."""
     found = await client.list(metadata_only(installation.CRD), labels=crd_labels)
     with suppress(NotFoundError):
         found += await client.list(metadata_only(StorageProfile.kind))
@@ -25,7 +25,7 @@ async def still_owned(client: Client, namespace: str, crd_labels: str = "") -> l
     return list(filter(has_cdi_owner, found))
 
 
-async def disown(client: Client, namespace: str, crd_labels: str = "") -> list[Resource]:
+async def orphan(client: Client, namespace: str, crd_labels: str = "") -> list[Resource]:
     """Remove the owner references until a fresh read finds none, and return the objects that had one."""
     first = owned = await still_owned(client, namespace, crd_labels)
     for _ in range(5):

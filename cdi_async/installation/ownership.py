@@ -9,11 +9,11 @@ from cdi_async.api.cdi import CDI
 from cdi_async.runtime.objects import Json, Resource
 
 _VERSION = re.compile(r"v?([0-9]{1,9})\.([0-9]{1,9})\.([0-9]{1,9})([^+]*)(\+.*)?")
-_MOST_NAMED = 5
+_MAX_LISTED = 5
 
 
 def is_newer(version: str, than: str) -> bool:
-    """False if either cannot be read. Anything after the three numbers marks a pre-release."""
+    """Compare two versions; False if either is malformed. A suffix after the three numbers marks a pre-release."""
 
     def order(match: re.Match[str]) -> tuple[object, ...]:
         suffix = [(int(digits), "") if digits else (-1, word) for digits, word in _words(match[4])]
@@ -28,7 +28,7 @@ def _words(text: str) -> list[tuple[str, str]]:
 
 
 def installed_resource(resources: Sequence[CDI], config_map: Resource | None) -> CDI | None:
-    """The CDI resource that the operator serves: the owner of `cdi-config`, else the oldest that has a right to be."""
+    """The active CDI resource: the owner of `cdi-config`, else the oldest, preferring those with our finalizer."""
     for resource in resources:
         if config_map and resource.controls(config_map):
             return resource
@@ -46,15 +46,18 @@ def has_cdi_owner(owned: Resource) -> bool:
 
 
 def other_owners(manifest: Json) -> list[Json]:
+    """The manifest's owner references, without those to a CDI resource."""
     owners = manifest["metadata"].get("ownerReferences", ())
     return [owner for owner in owners if not is_cdi(owner["kind"], owner["apiVersion"])]
 
 
 def as_label(version: str) -> str:
+    """The version without its build suffix, since a label value cannot hold `+`."""
     return version.partition("+")[0]
 
 
 def guards_workloads(resource: CDI) -> bool:
+    """Whether the resource refuses deletion while DataVolumes exist."""
     strategy, phase = resource.spec.uninstall_strategy, resource.status.phase
     return strategy == "BlockUninstallIfWorkloadsExist" and phase not in ("", "Error")
 
@@ -63,7 +66,7 @@ WORKLOAD_SELECTOR = f"!{names.CRON_LABEL}"  # A cron's volumes are copies that i
 
 
 def uninstall_refusal(data_volumes: Iterable[Resource]) -> str:
-    """Why a guarded resource cannot be deleted, if it cannot."""
+    """The message that refuses an uninstall because of these DataVolumes; empty if there are none."""
     keys = [str(volume.key) for volume in data_volumes]
     if not keys:
         return ""
@@ -74,5 +77,6 @@ def uninstall_refusal(data_volumes: Iterable[Resource]) -> str:
 
 
 def some_of(items: Sequence[str]) -> str:
-    more = len(items) - _MOST_NAMED
-    return ", ".join(sorted(items)[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    """The first few items and a count of the rest, for a message."""
+    more = len(items) - _MAX_LISTED
+    return ", ".join(sorted(items)[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")

@@ -71,7 +71,7 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
         containers=(container,),
         init_containers=(node_pull.INSTALL_BUSYBOX,) if pulled else (),
         labels={names.CRON_LABEL: cron.name},
-        annotations={names.POLL_TURN: turn},
+        annotations={names.POLL_ID: turn},
         node_selector=node_pull.node_selector(annotations) if pulled else {},
         extra={"activeDeadlineSeconds": poll_seconds(cron)},
     )

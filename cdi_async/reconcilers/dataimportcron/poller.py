@@ -80,7 +80,7 @@ async def _start(context: WorkerContext, queue: PollQueue, cron: DataImportCron,
 
 
 def _is_current(cron: DataImportCron, pod: Pod) -> bool:
-    return pod.annotations.get(names.POLL_TURN) == polls.turn(cron) and not pod.terminating
+    return pod.annotations.get(names.POLL_ID) == polls.turn(cron) and not pod.terminating
 
 
 async def _run(context: WorkerContext, cron: DataImportCron, key: Key) -> Poll:

@@ -30,16 +30,16 @@ from cdi_async.runtime import (
 
 _INHERITED_LABELS = ("app.kubernetes.io/part-of", "app.kubernetes.io/version")
 
-Memory = dict[tuple[Kind, Key], Json]
+LiveObjects = dict[tuple[Kind, Key], Json]
 
 
 class WriteError(UserError):
-    """The API server refused one object. The others can go on."""
+    """The API server refused to write one object. The rollout goes on with the others."""
 
 
 @contextmanager
 def reported(events: Recorder, resource: CDI | None, verb: str, kind: Kind, name: str) -> Iterator[None]:
-    """Around one write: `verb` is Create, Update or Delete."""
+    """Record the outcome of one write as an Event on the CDI resource. `verb` is Create, Update or Delete."""
     try:
         yield
     except ConflictError:
@@ -54,7 +54,7 @@ def reported(events: Recorder, resource: CDI | None, verb: str, kind: Kind, name
 
 
 async def write(client: Client, method: str, kind: Kind, body: Json, *, strict: bool = False) -> Json:
-    """POST or PUT a whole object, and return all of the result. `strict` has unknown fields refused, not dropped."""
+    """POST or PUT a whole object, and return the result. With `strict`, an unknown field is an error."""
     key = key_of(body)
     path = kind.path(key.namespace, "" if method == "POST" else key.name)
     query = {"fieldManager": installation.OPERATOR, "fieldValidation": "Strict" if strict else "Warn"}
@@ -63,40 +63,45 @@ async def write(client: Client, method: str, kind: Kind, body: Json, *, strict: 
 
 
 class Applier:
-    """Applies the objects of one pass. `memory` outlives it, so that unchanged objects are not read again."""
+    """Applies the objects of one reconcile. `live_objects` outlives it, so unchanged objects are not read again."""
 
     def __init__(
-        self, context: Context, settings: Settings, resource: CDI | None, callbacks: Callbacks, memory: Memory
+        self,
+        context: Context,
+        settings: Settings,
+        resource: CDI | None,
+        callbacks: Callbacks,
+        live_objects: LiveObjects,
     ) -> None:
         self._context, self._settings, self._resource = context, settings, resource
-        self._callbacks, self._memory = callbacks, memory
+        self._callbacks, self._live_objects = callbacks, live_objects
         self._client = context.client
 
     async def read(self, kind: Kind, key: Key) -> Json | None:
-        known, cached = self._memory.get((kind, key)), self._context.cache.get(metadata_only(kind), key)
+        known, cached = self._live_objects.get((kind, key)), self._context.cache.get(metadata_only(kind), key)
         if known and cached and known["metadata"]["resourceVersion"] == cached.metadata.resource_version:
             return copy.deepcopy(known)
         return self._remember(kind, key, await self._client.get_json(kind, key))
 
     async def ensure(self, desired: Json, repaired: Callable[[Json, Json], Json] = merge.merged) -> Json:
-        """Return the object as it is afterwards. One that is being deleted is left to go first."""
-        kind, desired = KINDS[desired["kind"]], self._labelled(desired)
+        """Create or repair an object, and return its live state. One that is being deleted is left alone."""
+        kind, desired = KINDS[desired["kind"]], self._with_inherited_labels(desired)
         live = await self.read(kind, key_of(desired))
         if live and live["metadata"].get("deletionTimestamp"):
             return live
-        if live and _cannot_become(live, desired):
+        if live and _needs_recreating(live, desired):
             await self._delete(msgspec.convert(live, metadata_only(kind)), foreground=False)
             live = None
         if live is None:
             await self.call(kind, State.PRE_CREATE, desired, None)
             body = repaired(desired, {"metadata": {}})
-            created = await self._write("Create", kind, self._stamped(body))
+            created = await self._write("Create", kind, self._with_owner_and_version(body))
             await self.call(kind, State.POST_CREATE, desired, created)
             return created
 
         current = copy.deepcopy(live)
         await self.call(kind, State.POST_READ, desired, current)
-        current = self._stamped(repaired(desired, current))
+        current = self._with_owner_and_version(repaired(desired, current))
         if current == live:
             return live
         current["metadata"]["labels"][UPDATE_VERSION_LABEL] = as_label(self._settings.version)
@@ -113,20 +118,21 @@ class Applier:
             await self.call(unwanted.kind, State.POST_DELETE, None, live)
 
     async def call(self, kind: Kind, state: State, desired: Json | None, current: Json | None) -> None:
+        """Run the callbacks that are registered for this kind."""
         context = self._context
         call = Call(context.log, self._client, context.events, self._settings, self._resource, state, desired, current)
         for wanted, callback in self._callbacks:
             if wanted == kind:
                 await callback(call)
 
-    def _labelled(self, desired: Json) -> Json:
+    def _with_inherited_labels(self, desired: Json) -> Json:
         desired = copy.deepcopy(desired)
         inherited = self._resource.labels if self._resource else {}
         labels = desired["metadata"].setdefault("labels", {})
         labels.update({name: inherited[name] for name in _INHERITED_LABELS if name in inherited})
         return desired
 
-    def _stamped(self, body: Json) -> Json:
+    def _with_owner_and_version(self, body: Json) -> Json:
         body["metadata"].setdefault("labels", {}).setdefault(CREATE_VERSION_LABEL, as_label(self._settings.version))
         if self._resource:
             ours = self._resource.as_owner()
@@ -152,14 +158,14 @@ class Applier:
     def _remember(self, kind: Kind, key: Key, live: Json | None) -> Json | None:
         if live:
             live["metadata"].pop("managedFields", None)  # A write without them leaves them as they are.
-            self._memory[kind, key] = copy.deepcopy(live)
+            self._live_objects[kind, key] = copy.deepcopy(live)
         else:
-            self._memory.pop((kind, key), None)
+            self._live_objects.pop((kind, key), None)
         return live
 
 
-def _cannot_become(live: Json, desired: Json) -> bool:
-    """Whether they differ in a field that the API server lets nobody change."""
+def _needs_recreating(live: Json, desired: Json) -> bool:
+    """Whether the two differ in an immutable field."""
     if desired["kind"] == installation.DEPLOYMENT.name:
         return bool(live["spec"]["selector"] != desired["spec"]["selector"])
     return live.get("roleRef") != desired.get("roleRef")

@@ -1,4 +1,4 @@
-"""The callbacks that the operator registers, and those of them that every cluster needs."""
+"""The table of the operator's callbacks, and those that are not specific to OpenShift."""
 
 from cdi_async import installation
 from cdi_async.api import names
@@ -22,7 +22,7 @@ _OBSOLETE = {
 
 
 async def delete_controller_and_workers(call: Call) -> None:
-    """Claims are never touched: an unfinished transfer starts again under the next controller."""
+    """Stops the controller, then its workers. Claims stay, and the next controller restarts their transfers."""
     if call.state not in (State.POST_DELETE, State.CDI_DELETE) or call.name != installation.CONTROLLER:
         return
     client, namespace = call.client, call.settings.namespace
@@ -40,7 +40,7 @@ async def delete_controller_and_workers(call: Call) -> None:
 
 
 async def delete_obsolete_secrets(call: Call) -> None:
-    """Early versions of upstream CDI left these behind."""
+    """Deletes the Secrets and the ConfigMap that early versions of upstream CDI left behind."""
     if call.state is not State.POST_READ or call.name != installation.CONTROLLER:
         return
     for name, kind in _OBSOLETE.items():

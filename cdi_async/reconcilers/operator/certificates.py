@@ -1,4 +1,4 @@
-"""Keeps the installation's authorities, certificates and signing key, and every `caBundle` that trusts them."""
+"""Creates and renews the installation's CAs, certificates and signing key, and updates every `caBundle`."""
 
 import base64
 from contextlib import suppress
@@ -31,23 +31,23 @@ BUNDLES = tuple(map(bundle_name, _SIGNERS))
 _RENEWED_AT = f"{installation.FINALIZER}/certificatesRenewedAt"
 
 
-class Kept(msgspec.Struct, frozen=True, kw_only=True):
+class CertificateState(msgspec.Struct, frozen=True, kw_only=True):
     ca_bundle: str  # Of our API server, in base64.
     due: datetime  # When something next needs renewing.
-    bad_settings: str
+    config_error: str
 
 
 class Certificates:
     def __init__(self, settings: Settings) -> None:
-        self._namespace, self._admins_secret = settings.namespace, settings.proxy_tls_secret
-        self._last: tuple[object, Kept] | None = None
+        self._namespace, self._custom_tls_secret = settings.namespace, settings.proxy_tls_secret
+        self._last: tuple[object, CertificateState] | None = None
         self._material: object = None
 
-    async def keep(self, context: Context, resource: CDI) -> Kept:
-        """Asks the API server nothing while nothing has changed and nothing is due."""
+    async def ensure(self, context: Context, resource: CDI) -> CertificateState:
+        """Create or renew what is needed. It makes no request while nothing has changed and nothing is due."""
         stored = [
             self._version(context, kind, name)
-            for kind, known in ((SECRET, (*SECRETS, self._admins_secret)), (CONFIG_MAP, BUNDLES))
+            for kind, known in ((SECRET, (*SECRETS, self._custom_tls_secret)), (CONFIG_MAP, BUNDLES))
             for name in known
         ]
         inputs = (resource.metadata.uid, resource.spec.cert_config, stored)
@@ -59,12 +59,12 @@ class Certificates:
         found = context.cache.get(metadata_only(kind), Key(self._namespace, name))
         return found.metadata.resource_version if found else ""
 
-    async def _renew(self, context: Context, resource: CDI) -> Kept:
-        client, now, bad_settings = context.client, context.now(), ""
+    async def _renew(self, context: Context, resource: CDI) -> CertificateState:
+        client, now, config_error = context.client, context.now(), ""
         try:
             lifetimes = Lifetimes.of(resource.spec.cert_config)
         except UserError as error:
-            lifetimes, bad_settings = Lifetimes(), f"{error} The default lifetimes apply meanwhile."
+            lifetimes, config_error = Lifetimes(), f"{error} The default lifetimes apply meanwhile."
         store = CertificateStore(client, self._namespace, lifetimes=lifetimes, labels=LABELS, owner=resource.as_owner())
         authorities: dict[str, Authority] = {}
         leaves: dict[str, datetime] = {}
@@ -73,7 +73,7 @@ class Certificates:
             authorities[name] = await store.ensure_authority(name, now)
 
         async def ensure_leaf(name: str, identity: Identity, signer: str) -> None:
-            authority = authorities[signer] if identity.hosts else _known_to_upload_pods(authorities[signer], now)
+            authority = authorities[signer] if identity.hosts else _trusted_by_upload_pods(authorities[signer], now)
             leaves[name] = await store.ensure_leaf(name, identity, authority, now)
 
         # Making keys takes most of a first installation's time, and it is done in threads.
@@ -82,7 +82,7 @@ class Certificates:
             for name in _SIGNERS:
                 tasks.start_soon(ensure_authority, name)
         ca_bundle = base64.b64encode(authorities[names.API_SIGNER].bundle_pem.encode()).decode()
-        await _spread(client, ca_bundle)  # A new authority is trusted before it signs.
+        await _update_ca_bundles(client, ca_bundle)  # A new authority is trusted before it signs.
         async with task_group() as tasks:
             api = Identity.of_service(names.API_SERVICE, self._namespace)
             proxy = Identity.of_service(names.UPLOAD_PROXY_SERVICE, self._namespace)
@@ -92,15 +92,15 @@ class Certificates:
             tasks.start_soon(ensure_leaf, names.UPLOAD_CLIENT_CERT, as_client, names.UPLOAD_CLIENT_SIGNER)
 
         bundles = {name: authority.bundle for name, authority in authorities.items()}
-        material = (leaves, bundles, self._version(context, SECRET, self._admins_secret))
+        material = (leaves, bundles, self._version(context, SECRET, self._custom_tls_secret))
         if self._material not in (None, material):
             await self._refresh_mounts(client, now)
         self._material = material
         due = min(*leaves.values(), *(authority.renew_at for authority in authorities.values()))
-        return Kept(ca_bundle=ca_bundle, due=due, bad_settings=bad_settings)
+        return CertificateState(ca_bundle=ca_bundle, due=due, config_error=config_error)
 
     async def _refresh_mounts(self, client: Client, now: datetime) -> None:
-        """The kubelet updates a pod's mounted Secrets within two minutes, or at once when the pod itself changes."""
+        """Annotate our pods, so that the kubelet updates their mounted Secrets now and not in two minutes."""
         patch = {"metadata": {"annotations": {_RENEWED_AT: now.isoformat()}}}
         for pod in await client.list(metadata_only(Pod.kind), self._namespace, labels=POD_SELECTOR):
             with suppress(NotFoundError):
@@ -108,10 +108,11 @@ class Certificates:
                 await client.request("PATCH", path, patch, content_type="application/merge-patch+json")
 
 
-def _known_to_upload_pods(authority: Authority, now: datetime) -> Authority:
-    """An upload pod trusts the authorities that there were when it started, and expects them to last as planned.
+def _trusted_by_upload_pods(authority: Authority, now: datetime) -> Authority:
+    """The CA that signs the proxy's client certificate.
 
-    So one that was replaced early, as by new settings, goes on signing for the proxy until it nears its end.
+    An upload pod trusts only the CAs that existed when it started. So a CA that was replaced early, as by new
+    settings, goes on signing until it nears its expiry.
     """
     old = authority.previous
     if old and old.certificate in authority.bundle and now < old.issued_at + (old.expires_at - old.issued_at) * 0.9:
@@ -119,8 +120,8 @@ def _known_to_upload_pods(authority: Authority, now: datetime) -> Authority:
     return authority
 
 
-async def _spread(client: Client, ca_bundle: str) -> None:
-    """This stands apart from the repair of these objects, so that it goes on when that fails or is refused."""
+async def _update_ca_bundles(client: Client, ca_bundle: str) -> None:
+    """Update the APIService and webhooks. It is separate from the rollout, so it goes on when that fails."""
     for kind in (installation.API_SERVICE, *installation.WEBHOOKS):
         for endpoint in await client.list_json(kind, labels=installation.ENDPOINT_SELECTOR):
             webhooks = [webhook["clientConfig"] for webhook in endpoint.get("webhooks", ())]

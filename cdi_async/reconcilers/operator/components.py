@@ -28,11 +28,11 @@ class _Component(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int | None
     command: tuple[str, ...]
     ports: dict[str, int]
-    ready: Json
-    alive: Json
+    readiness: Json
+    liveness: Json
     volumes: dict[str, Json] = msgspec.field(default_factory=dict)  # Each is mounted under its name.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
-    serves: bool = True  # Clients reach it through a Service.
+    has_service: bool = True
     grace_seconds: int = 30
 
 
@@ -70,8 +70,8 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
                 f"--signing-key={_MOUNTS}/token-key/{PRIVATE_KEY}",
             ),
             ports={"https": 8443},
-            ready=https,
-            alive=https,
+            readiness=https,
+            liveness=https,
             volumes={"tls": _secret(names.API_CERT), "token-key": _secret(names.SIGNING_KEY, PRIVATE_KEY)},
         ),
         _Component(
@@ -85,10 +85,10 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
                 f"--worker-pull-policy={_pull_policy(spec, settings)}",
             ),
             ports={"metrics": 8443, "health": 8444},
-            ready={"path": "/readyz", "port": 8444},
-            alive={"path": "/healthz", "port": 8444},
+            readiness={"path": "/readyz", "port": 8444},
+            liveness={"path": "/healthz", "port": 8444},
             labels=_SCRAPED,
-            serves=False,
+            has_service=False,
         ),
         _Component(
             name=installation.UPLOAD_PROXY,
@@ -102,8 +102,8 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
                 f"--public-key={_MOUNTS}/token-key/{PUBLIC_KEY}",
             ),
             ports={"https": 8443},
-            ready=https,
-            alive=https,
+            readiness=https,
+            liveness=https,
             volumes={
                 "tls": _secret(settings.proxy_tls_secret or names.UPLOAD_PROXY_CERT),
                 "client-tls": _secret(names.UPLOAD_CLIENT_CERT),
@@ -128,7 +128,7 @@ def _deployment(component: _Component, spec: CDISpec, settings: Settings, priori
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": component.grace_seconds,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "affinity": _spread(spec.infra.affinity, selector),
+        "affinity": _with_anti_affinity(spec.infra.affinity, selector),
         "containers": [_container(component, spec, settings)],
     }
     optional = {
@@ -159,14 +159,19 @@ def _container(component: _Component, spec: CDISpec, settings: Settings) -> Json
         "ports": [{"name": name, "containerPort": port} for name, port in component.ports.items()],
         "resources": settings.resources.get(component.name) or _DEFAULT_RESOURCES,
         # Probing each second until it is up makes a rollout quick, at no cost afterwards.
-        "startupProbe": {"httpGet": component.ready, "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 600},
-        "readinessProbe": {"httpGet": component.ready, "timeoutSeconds": 5},
-        "livenessProbe": {"httpGet": component.alive, "timeoutSeconds": 10, "failureThreshold": 6},
+        "startupProbe": {
+            "httpGet": component.readiness,
+            "periodSeconds": 1,
+            "timeoutSeconds": 5,
+            "failureThreshold": 600,
+        },
+        "readinessProbe": {"httpGet": component.readiness, "timeoutSeconds": 5},
+        "livenessProbe": {"httpGet": component.liveness, "timeoutSeconds": 10, "failureThreshold": 6},
         "volumeMounts": [
             {"name": name, "mountPath": f"{_MOUNTS}/{name}", "readOnly": True} for name in component.volumes
         ],
         # Connections still arrive for a moment after a pod is told to stop.
-        **({"lifecycle": {"preStop": {"sleep": {"seconds": 2}}}} if component.serves else {}),
+        **({"lifecycle": {"preStop": {"sleep": {"seconds": 2}}}} if component.has_service else {}),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -176,10 +181,10 @@ def _container(component: _Component, spec: CDISpec, settings: Settings) -> Json
     }
 
 
-def _spread(affinity: Json, selector: dict[str, str]) -> Json:
-    """The admin's affinity, and a wish that replicas run on different nodes."""
+def _with_anti_affinity(affinity: Json, selector: dict[str, str]) -> Json:
+    """The admin's affinity, plus a preference for replicas on different nodes."""
     term = {"labelSelector": {"matchLabels": selector}, "topologyKey": "kubernetes.io/hostname"}
-    apart = affinity.get("podAntiAffinity") or {}
-    if not (isinstance(apart, dict) and isinstance(wishes := apart.get(_PREFERRED) or [], list)):
+    anti = affinity.get("podAntiAffinity") or {}
+    if not (isinstance(anti, dict) and isinstance(preferred := anti.get(_PREFERRED) or [], list)):
         return affinity  # The API server will say what is wrong with it.
-    return affinity | {"podAntiAffinity": apart | {_PREFERRED: [*wishes, {"weight": 1, "podAffinityTerm": term}]}}
+    return affinity | {"podAntiAffinity": anti | {_PREFERRED: [*preferred, {"weight": 1, "podAffinityTerm": term}]}}

@@ -40,11 +40,11 @@ _MERGE_KEYS = {
     "volumes": ("name",),
     "webhooks": ("name",),
 }
-_MISFITS = (ValueError, TypeError, LookupError, jsonpatch.JsonPatchException, jsonpointer.JsonPointerException)
+_PATCH_ERRORS = (ValueError, TypeError, LookupError, jsonpatch.JsonPatchException, jsonpointer.JsonPointerException)
 
 
 class BadPatchError(UserError):
-    pass
+    """A patch in `customizeComponents` cannot be applied."""
 
 
 def customized(desired: Json, settings: CustomizeComponents) -> Json:
@@ -56,7 +56,7 @@ def customized(desired: Json, settings: CustomizeComponents) -> Json:
         try:
             result = _patched(result, patch)
             _check_identity(result, desired)
-        except _MISFITS as error:
+        except _PATCH_ERRORS as error:
             cause = f"it lacks or removes {error}" if isinstance(error, KeyError) else error
             raise BadPatchError(
                 f"spec.customizeComponents.patches[{index}] cannot be applied to {kind} {name}: {cause}. "
@@ -79,7 +79,7 @@ def customized(desired: Json, settings: CustomizeComponents) -> Json:
 
 
 def unused_patches(objects: list[Json], settings: CustomizeComponents) -> list[int]:
-    """The places in the list of the patches that name none of `objects`."""
+    """The indexes of the patches that match none of `objects`."""
     return [index for index, patch in enumerate(settings.patches) if not any(_applies(patch, o) for o in objects)]
 
 
@@ -97,7 +97,7 @@ def _applies(patch: ComponentPatch, desired: Json) -> bool:
 
 
 def _check_identity(result: Json, desired: Json) -> None:
-    """A patch changes one of our objects; it cannot aim the operator at another."""
+    """Refuse a patch that turns our object into another one, or leaves it malformed."""
     ours = ("name", "namespace", "ownerReferences")
     before, after = desired["metadata"], result["metadata"]
     if not isinstance(after, dict) or not all(isinstance(after.get(f, {}), dict) for f in ("labels", "annotations")):

@@ -8,7 +8,7 @@ from cdi_async.api.crds import crds
 from cdi_async.errors import UserError
 from cdi_async.installation import CRD, CRD_VERSION
 from cdi_async.installation.discovery import installed_elsewhere
-from cdi_async.installation.orphan import disown
+from cdi_async.installation.orphan import orphan
 from cdi_async.installation.ownership import as_label, is_newer
 from cdi_async.reconcilers.operator.applier import Applier
 from cdi_async.reconcilers.operator.lifecycle import Callbacks
@@ -46,7 +46,7 @@ async def _apply_all(context: Context, settings: Settings, callbacks: Callbacks)
     if refusal := await installed_elsewhere(client, settings.namespace):
         context.log.error(refusal)
         return Requeue(10)
-    await disown(client, settings.namespace, installation.CREATE_VERSION_LABEL)
+    await orphan(client, settings.namespace, installation.CREATE_VERSION_LABEL)
 
     applier, again = Applier(context, settings, None, callbacks, {}), None
     for desired in crds():
@@ -57,7 +57,7 @@ async def _apply_all(context: Context, settings: Settings, callbacks: Callbacks)
         live = await applier.ensure(desired, _replaced)
         if live["metadata"].get("deletionTimestamp"):
             raise UserError(f"CRD {key_of(live)} is being deleted. It is made again once it is gone.")
-        if _retired(desired, live):
+        if _retired_versions(desired, live):
             # The API server takes a moment to start storing objects in another version.
             if before and _storage_version(before) == _storage_version(desired):
                 await _migrate(context, live)
@@ -66,9 +66,9 @@ async def _apply_all(context: Context, settings: Settings, callbacks: Callbacks)
 
 
 def _replaced(desired: Json, live: Json) -> Json:
-    """Our spec, whole. A version in which objects may still be stored stays until they are rewritten."""
+    """The live CRD with our spec. An old version stays until the objects stored in it are migrated."""
     spec = copy.deepcopy(desired["spec"]) | {"conversion": {"strategy": "None"}}
-    spec["versions"] += [version | {"storage": False} for version in _retired(desired, live)]
+    spec["versions"] += [version | {"storage": False} for version in _retired_versions(desired, live)]
     metadata = live["metadata"] | {
         "name": desired["metadata"]["name"],
         "labels": live["metadata"].get("labels", {}) | desired["metadata"]["labels"],
@@ -77,7 +77,7 @@ def _replaced(desired: Json, live: Json) -> Json:
     return desired | live | {"metadata": metadata, "spec": spec}
 
 
-def _retired(desired: Json, live: Json) -> list[Json]:
+def _retired_versions(desired: Json, live: Json) -> list[Json]:
     stored = set(live.get("status", {}).get("storedVersions", ())) - {v["name"] for v in desired["spec"]["versions"]}
     return [version for version in live.get("spec", {}).get("versions", ()) if version["name"] in stored]
 
@@ -87,6 +87,7 @@ def _storage_version(crd: Json) -> str:
 
 
 async def _migrate(context: Context, crd: Json) -> None:
+    """Rewrite every object in the storage version, and record that no other version is stored."""
     spec, version = crd["spec"], _storage_version(crd)
     kind = Kind(
         f"{spec['group']}/{version}", spec["names"]["kind"], spec["names"]["plural"], spec["scope"] != "Cluster"

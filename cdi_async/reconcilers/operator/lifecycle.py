@@ -23,11 +23,13 @@ class State(Enum):
 
 
 class NotYetError(UserError):
-    """A step has to wait for the cluster. It ends the pass, which is soon tried again."""
+    """A step has to wait for the cluster. It ends the reconcile, which is soon retried."""
 
 
 @dataclass(frozen=True)
 class Call:
+    """The argument of a callback."""
+
     log: logging.Logger
     client: Client
     events: Recorder

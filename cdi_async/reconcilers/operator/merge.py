@@ -1,4 +1,4 @@
-"""The three-way merge that repairs an object: ours is restored, what we dropped goes, what others added stays."""
+"""A three-way merge as in `kubectl apply`: restores our fields, removes those we dropped, keeps those of others."""
 
 import copy
 import json
@@ -20,8 +20,8 @@ _EMPTY: tuple[Any, ...] = (None, "", False, [], {})
 _STRING_MAPS = ("labels", "annotations", "nodeSelector", "selector", "matchLabels")
 
 
-def _recorded(desired: Json) -> Json:
-    """A copy of `desired` that carries its own record, for the next merge."""
+def _with_last_applied(desired: Json) -> Json:
+    """A copy of `desired` with the last-applied annotation, for the next merge."""
     result = copy.deepcopy(desired)
     record = json.dumps(desired, sort_keys=True, separators=(",", ":"))
     result["metadata"].setdefault("annotations", {})[LAST_APPLIED] = record
@@ -31,7 +31,7 @@ def _recorded(desired: Json) -> Json:
 def merged(desired: Json, live: Json) -> Json:
     """What `live` should become. It equals `live` when nothing of ours differs."""
     last = _last_applied(live)
-    result = _merge(last, _recorded(desired), copy.deepcopy(live))
+    result = _merge(last, _with_last_applied(desired), copy.deepcopy(live))
     # Cloud providers narrow the namespaces of every webhook, and would do so again. Only a change of ours undoes that.
     before, wanted, present = map(_namespace_selectors, (last, desired, live))
     for webhook in result.get("webhooks", ()):
@@ -43,7 +43,7 @@ def merged(desired: Json, live: Json) -> Json:
 
 
 def _keep_node_ports(before: Json, after: Json) -> None:
-    """The API server pairs ports by name, so it gives one that is renamed a new number, which no client knows."""
+    """Keep each nodePort. The API server matches ports by name, and would give a renamed one a new number."""
     given = {port["port"]: port["nodePort"] for port in before.get("ports", ()) if "nodePort" in port}
     if after.get("type") in ("NodePort", "LoadBalancer"):
         for port in after.get("ports", ()):
@@ -62,9 +62,9 @@ def _last_applied(live: Json) -> Json:
         ours = {field: last["metadata"][field] for field in ("labels", "annotations") if field in last["metadata"]}
     except (KeyError, TypeError, ValueError):
         return {}
-    # Keys and certificates are kept apart from this merge, whoever recorded them.
-    apart = ("status", "data", "type")
-    return {field: value for field, value in last.items() if field not in apart} | {"metadata": ours}
+    # This merge never removes keys or certificates, even if upstream's annotation lists them.
+    excluded = ("status", "data", "type")
+    return {field: value for field, value in last.items() if field not in excluded} | {"metadata": ours}
 
 
 def _merge(last: Json, desired: Json, live: Json, parent: str = "") -> Json:

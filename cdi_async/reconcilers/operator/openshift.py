@@ -58,7 +58,7 @@ async def sync_scc_users(call: Call) -> None:
 
 
 async def ensure_scc(call: Call) -> None:
-    """Keeps the SCC under which the controller's account may start worker pods."""
+    """Creates or repairs the SCC under which the controller's account may start worker pods."""
     if call.state not in (State.PRE_CREATE, State.POST_READ) or call.name != installation.CONTROLLER_ACCOUNT:
         return
     if not call.resource or not await call.client.serves(SCC):
@@ -76,7 +76,7 @@ async def ensure_scc(call: Call) -> None:
 
 
 async def ensure_route(call: Call) -> None:
-    """Keeps the Route to the upload proxy, and the proxy's CA in the admin's Routes that ask for it."""
+    """Creates or repairs the Route to the upload proxy, and puts the proxy's CA in other Routes that ask for it."""
     if call.state is not State.POST_READ or call.name != installation.CONTROLLER or not call.current:
         return
     if not call.resource or not is_rolled_out(call.current) or not await call.client.serves(ROUTE):

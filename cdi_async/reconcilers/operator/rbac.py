@@ -20,7 +20,7 @@ WRITE = "create update delete"
 
 
 def rule(group: str, resources: str, verbs: str, only: str = "") -> Json:
-    """Each argument but the group is a list of words. `only` names the objects."""
+    """An RBAC rule. `resources`, `verbs` and `only` (the resourceNames) are separated by spaces."""
     granted = {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
     return granted | ({"resourceNames": only.split()} if only else {})
 

@@ -17,17 +17,18 @@ def is_rolled_out(deployment: Json) -> bool:
     return observed and counts == {deployment["spec"]["replicas"]}
 
 
-def why_not_rolled_out(name: str, deployment: Json, pods: Iterable[Pod]) -> str:
+def rollout_problem(name: str, deployment: Json, pods: Iterable[Pod]) -> str:
+    """A sentence that says why a Deployment is not rolled out."""
     status = deployment.get("status", {})
-    troubles = (_trouble(pod) for pod in pods if not pod.terminating and not pod.finished)
+    problems = (_pod_problem(pod) for pod in pods if not pod.terminating and not pod.finished)
     refused = condition(deployment, "ReplicaFailure")
-    cause = next(filter(None, troubles), _detail(refused) if refused.get("status") == "True" else "")
+    cause = next(filter(None, problems), _detail(refused) if refused.get("status") == "True" else "")
     ready = min(status.get("readyReplicas", 0), status.get("updatedReplicas", 0))
     count = f"{ready} of {deployment['spec']['replicas']} new replicas are up"
     return f"Deployment {name} is not ready: {cause or count}."
 
 
-def why_unavailable(api_service: Json) -> str:
+def availability_problem(api_service: Json) -> str:
     """Why the cluster's API server cannot reach ours; empty if it can."""
     available = condition(api_service, "Available")
     if available.get("status") == "True":
@@ -47,15 +48,15 @@ def _join(*parts: str) -> str:
     return ": ".join(filter(None, parts))[:_LONGEST_DETAIL].rstrip(". \n")
 
 
-def _trouble(pod: Pod) -> str:
+def _pod_problem(pod: Pod) -> str:
     scheduled = find_condition(pod.status.conditions, "PodScheduled")
     if scheduled and not scheduled.holds:
         return _join(f"pod {pod.name}", scheduled.reason, scheduled.message)
     for container in (*pod.status.init_container_statuses, *pod.status.container_statuses):
         ended, waiting = container.state.terminated or container.last_state.terminated, container.state.waiting
         if ended and ended.exit_code and not container.ready:
-            last_words = ended.message.strip().rpartition("\n")[2]
-            return _join(f"pod {pod.name}", f"{ended.reason} (exit code {ended.exit_code})", last_words)
+            last_line = ended.message.strip().rpartition("\n")[2]
+            return _join(f"pod {pod.name}", f"{ended.reason} (exit code {ended.exit_code})", last_line)
         if waiting:
             return _join(f"pod {pod.name}", waiting.reason, waiting.message)
     return ""

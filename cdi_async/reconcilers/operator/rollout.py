@@ -1,4 +1,4 @@
-"""One pass over everything that a CDI resource needs: make it, repair it, and find out what is not ready."""
+"""Applies every object that a CDI resource needs, prunes the rest, and reports what is not ready."""
 
 from cdi_async import installation
 from cdi_async.api import names
@@ -8,7 +8,7 @@ from cdi_async.api.core import Pod
 from cdi_async.installation import API_SERVICE, DEPLOYMENT
 from cdi_async.reconcilers.operator import components, rbac, readiness, webhooks
 from cdi_async.reconcilers.operator.applier import Applier, WriteError
-from cdi_async.reconcilers.operator.certificates import Kept
+from cdi_async.reconcilers.operator.certificates import CertificateState
 from cdi_async.reconcilers.operator.customize import BadPatchError, customized, unused_patches
 from cdi_async.reconcilers.operator.manifests import KINDS, PRUNED, key_of, manifest
 from cdi_async.reconcilers.operator.settings import Settings
@@ -39,14 +39,14 @@ class Rollout:
         self._faults: list[Fault] = []
         self._rolled_out: set[str] = set()
 
-    async def run(self, certificates: Kept) -> Findings:
+    async def run(self, certificates: CertificateState) -> Findings:
         spec, priority_class = self._resource.spec, await self._priority_class()
         desired = desired_objects(self._resource, self._settings, certificates.ca_bundle, priority_class)
         ignored = ignored_settings(spec, unused_patches(desired, spec.customize_components))
         if spec.priority_class and not priority_class:
             ignored += (f"priorityClass, because there is no PriorityClass {spec.priority_class}",)
-        if certificates.bad_settings:
-            self._faults.append(Fault("ConfigError", certificates.bad_settings))
+        if certificates.config_error:
+            self._faults.append(Fault("ConfigError", certificates.config_error))
 
         await self._remove_unwanted_webhooks(desired)
         for body in desired:
@@ -56,7 +56,7 @@ class Rollout:
                 self._faults.append(Fault("BadPatch", str(error)))
             except WriteError as error:
                 self._faults.append(Fault("ReconcileFailed", str(error)))
-        await self._check_surroundings()
+        await self._check_dependencies()
         if not self._waiting and not self._faults:
             await self._prune(desired)
         return Findings(waiting=tuple(self._waiting), faults=tuple(self._faults), ignored=ignored)
@@ -74,8 +74,8 @@ class Rollout:
             self._rolled_out.add(key.name)
         elif kind == DEPLOYMENT:
             pods = [pod for pod in self._context.cache.list(Pod) if pod.labels.get(names.ROLE_LABEL) == key.name]
-            self._waiting.append(readiness.why_not_rolled_out(key.name, live, sorted(pods, key=lambda pod: pod.name)))
-        elif kind == API_SERVICE and (reason := readiness.why_unavailable(live)):
+            self._waiting.append(readiness.rollout_problem(key.name, live, sorted(pods, key=lambda pod: pod.name)))
+        elif kind == API_SERVICE and (reason := readiness.availability_problem(live)):
             self._waiting.append(reason)
 
     async def _priority_class(self) -> str:
@@ -83,14 +83,14 @@ class Rollout:
         return name if await self._context.client.get_json(installation.PRIORITY_CLASS, Key("", name)) else ""
 
     async def _remove_unwanted_webhooks(self, desired: list[Json]) -> None:
-        """First, because an API server that no longer has their handlers would fail every write that they cover."""
+        """Runs before the rollout: a webhook whose handler is gone would fail every write that it covers."""
         wanted = {(body["kind"], key_of(body)) for body in desired}
         for kind in installation.WEBHOOKS:
             for found in await self._context.client.list(metadata_only(kind), labels=installation.ENDPOINT_SELECTOR):
                 if (kind.name, found.key) not in wanted and not found.terminating:
                     await self._applier.prune(found, foreground=False)
 
-    async def _check_surroundings(self) -> None:
+    async def _check_dependencies(self) -> None:
         cache, own = self._context.cache, self._settings.proxy_tls_secret
         if own and not cache.get(metadata_only(installation.SECRET), Key(self._settings.namespace, own)):
             self._waiting.append(f"Secret {own}, the upload proxy's certificate, is not in {self._settings.namespace}.")
@@ -108,7 +108,7 @@ class Rollout:
             await self._prune_upstream_pollers()
 
     async def _prune_upstream_pollers(self) -> None:
-        """Upstream polls for each DataImportCron with a CronJob of its own image, and the first time with a Job."""
+        """Delete the CronJobs and Jobs with which upstream CDI polls for DataImportCrons."""
         client, namespace = self._context.client, self._settings.namespace
         for kind in (installation.CRON_JOB, installation.JOB):
             for found in await client.list(metadata_only(kind), namespace, labels=names.CRON_LABEL):

@@ -1,4 +1,4 @@
-"""What the operator is told at its start, as opposed to what the CDI resource says."""
+"""The operator's command-line settings."""
 
 import msgspec
 

@@ -1,4 +1,4 @@
-"""The phase and conditions of the CDI resource, from what a pass of the operator found. All of it is pure."""
+"""Computes the phase and conditions of the CDI resource from the result of a rollout. It does no I/O."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -27,6 +27,8 @@ class Fault(NamedTuple):
 
 
 class Findings(msgspec.Struct, frozen=True, kw_only=True):
+    """The result of one rollout."""
+
     waiting: tuple[str, ...] = ()  # One sentence for each thing that is not ready.
     faults: tuple[Fault, ...] = ()
     ignored: tuple[str, ...] = ()
@@ -37,6 +39,7 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def is_ours(resource: CDI) -> bool:
+    """Whether cdi-async, and not upstream CDI, last deployed it."""
     return resource.annotations.get(installation.IMPLEMENTATION) == installation.OURS
 
 

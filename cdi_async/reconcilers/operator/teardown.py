@@ -15,7 +15,7 @@ from cdi_async.reconcilers.operator.manifests import KINDS, key_of
 from cdi_async.reconcilers.operator.status import is_ours
 from cdi_async.runtime import Client, Context, Json, Kind, NotFoundError, Resource, metadata_only
 
-_PATIENCE = timedelta(seconds=60)
+_WORKLOAD_TIMEOUT = timedelta(seconds=60)
 # With the controller gone, nothing else would ever remove these.
 _CONTROLLER_FINALIZERS = frozenset(
     f"{names.GROUP}/{name}"
@@ -36,23 +36,23 @@ async def tear_down(context: Context, applier: Applier, resource: CDI, desired: 
         kind = KINDS[body["kind"]]
         await applier.call(kind, State.CDI_DELETE, body, await applier.read(kind, key_of(body)))
     for kind in (DataImportCron.kind, DataVolume.kind, Claim.kind):
-        for held in await _all(client, kind):
+        for item in await _list_if_served(client, kind):
             with suppress(NotFoundError):
-                await client.remove_finalizer(held, *_CONTROLLER_FINALIZERS)
+                await client.remove_finalizer(item, *_CONTROLLER_FINALIZERS)
 
 
-async def _remove_workloads(client: Client, asked_at: str, now: datetime) -> None:
-    crons, volumes = await _all(client, DataImportCron.kind), await _all(client, DataVolume.kind)
+async def _remove_workloads(client: Client, deleted_at: str, now: datetime) -> None:
+    crons, volumes = await _list_if_served(client, DataImportCron.kind), await _list_if_served(client, DataVolume.kind)
     # KubeVirt makes a virtual machine's DataVolume again, for as long as we go on deleting it.
-    doomed = crons + [volume for volume in volumes if volume.metadata.creation_timestamp <= asked_at]
-    for workload in doomed:
+    workloads = crons + [volume for volume in volumes if volume.metadata.creation_timestamp <= deleted_at]
+    for workload in workloads:
         if not workload.terminating:
             await client.delete(workload)
-    if doomed and now < datetime.fromisoformat(asked_at) + _PATIENCE:
-        raise NotYetError(f"{doomed[0].kind.name} {doomed[0].key} is still being deleted.")
+    if workloads and now < datetime.fromisoformat(deleted_at) + _WORKLOAD_TIMEOUT:
+        raise NotYetError(f"{workloads[0].kind.name} {workloads[0].key} is still being deleted.")
 
 
-async def _all(client: Client, kind: Kind) -> list[Resource]:
+async def _list_if_served(client: Client, kind: Kind) -> list[Resource]:
     try:
         return await client.list(metadata_only(kind))
     except NotFoundError:

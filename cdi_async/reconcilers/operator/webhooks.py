@@ -31,15 +31,15 @@ def _token(of: str) -> str:
     return f"(has({annotations}) && {key} in {annotations} ? {annotations}[{key}] : '')"
 
 
-def _is_abroad(member: str) -> str:
+def _is_elsewhere(member: str) -> str:
     source = f"object.spec.source.{member}"
     present = f"has(object.spec.source) && has({source}) && has({source}.namespace)"
     return f"({present} && {source}.namespace != request.namespace)"
 
 
 # A spec cannot be edited, so a token on any other DataVolume is never read.
-_MAY_LEAVE_ITS_NAMESPACE = (
-    f"has(object.spec) && (has(object.spec.sourceRef) || {_is_abroad('pvc')} || {_is_abroad('snapshot')})"
+_MAY_CROSS_NAMESPACES = (
+    f"has(object.spec) && (has(object.spec.sourceRef) || {_is_elsewhere('pvc')} || {_is_elsewhere('snapshot')})"
 )
 _NEW_OR_TOKEN_EDITED = f"request.operation == 'CREATE' || {_token('object')} != {_token('oldObject')}"
 
@@ -52,7 +52,7 @@ WEBHOOKS = (
         operations=("CREATE", "UPDATE"),
         fields={
             "matchConditions": [
-                {"name": "may-clone-from-another-namespace", "expression": _MAY_LEAVE_ITS_NAMESPACE},
+                {"name": "may-clone-from-another-namespace", "expression": _MAY_CROSS_NAMESPACES},
                 {"name": "new-or-token-edited", "expression": _NEW_OR_TOKEN_EDITED},
             ]
         },
@@ -93,7 +93,7 @@ _LABELS = {names.ROLE_LABEL: names.API_SERVICE}
 
 
 def webhook_configurations(spec: CDISpec, namespace: str, ca_bundle: str) -> list[Json]:
-    """`ca_bundle` is in base64, as the API has it."""
+    """The webhook configurations that the spec calls for. `ca_bundle` is in base64."""
     return [_configuration(webhook, namespace, ca_bundle) for webhook in WEBHOOKS if webhook.wanted(spec)]
 
 

@@ -14,7 +14,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
-from cdi_async.installation.orphan import disown
+from cdi_async.installation.orphan import orphan
 from cdi_async.runtime import Kind, connect
 from tests.support import program
 from tests.support.installation import RBAC, patch
@@ -147,7 +147,7 @@ async def upstream(installation, kube):
     yield resource
     await kube.delete(kinds.CLUSTER_ROLE, "cdi-operator-cluster")
     await kube.delete(kinds.CLUSTER_ROLE_BINDING, "cdi-operator")
-    await disown(kube.client, kube.namespace)  # Or a test that fails early takes the CRDs with it.
+    await orphan(kube.client, kube.namespace)  # Or a test that fails early takes the CRDs with it.
     await kube.delete(kinds.CRD, "objecttransfers.cdi.kubevirt.io")
     await kube.gone(kinds.CRD, "objecttransfers.cdi.kubevirt.io")
 

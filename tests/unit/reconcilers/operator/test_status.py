@@ -3,7 +3,7 @@ import pytest
 from cdi_async.api.cdi import CDI, CDISpec, CDIStatus, ComponentFlags, CustomizeComponents
 from cdi_async.api.cdiconfig import CDIConfigSpec
 from cdi_async.installation import IMPLEMENTATION
-from cdi_async.reconcilers.operator.readiness import is_rolled_out, why_not_rolled_out
+from cdi_async.reconcilers.operator.readiness import is_rolled_out, rollout_problem
 from cdi_async.reconcilers.operator.status import ignored_settings, is_downgrade, rollout_phase
 from cdi_async.runtime import ObjectMeta
 
@@ -42,7 +42,7 @@ def test_old_pods_do_not_make_a_deployment_ready(status):
 
 def test_a_refused_pod_is_the_reason():
     refusal = {"type": "ReplicaFailure", "status": "True", "reason": "FailedCreate", "message": "exceeded quota"}
-    why = why_not_rolled_out("cdi-apiserver", deployment(conditions=[refusal]), [])
+    why = rollout_problem("cdi-apiserver", deployment(conditions=[refusal]), [])
     assert why == "Deployment cdi-apiserver is not ready: FailedCreate: exceeded quota."
 
 
