@@ -1,4 +1,4 @@
-"""The root of every error that is meant for a person to read."""
+"""The base class of errors that are shown to users, and helpers for showing them."""
 
 
 class UserError(Exception):
@@ -6,7 +6,7 @@ class UserError(Exception):
 
 
 def printable(text: str) -> str:
-    """Control characters as escapes: what users and servers wrote must not move the cursor or forge a line."""
+    """Escape control characters, so that untrusted text cannot move the cursor or forge a log line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

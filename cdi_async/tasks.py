@@ -1,4 +1,4 @@
-"""A task group for callers who should not have to know that there is one."""
+"""Task groups that raise a task's error itself, not an exception group."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,7 +11,7 @@ from cdi_async.errors import leaves
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
-    """Like anyio's, but a failure comes out as itself, not in a group. Of several, the first is the cause."""
+    """An anyio task group that raises its first failure unwrapped."""
     first = None
     try:
         async with anyio.create_task_group() as tasks:

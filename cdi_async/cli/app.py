@@ -27,7 +27,7 @@ def _root(
     """Import, upload and clone virtual machine disks into Kubernetes volumes."""
 
 
-# In the order of the help: what a person runs, then what the chart and the pods do.
+# In the order of the help: commands for people, then those that the chart and the pods run.
 _MODULES = ("explain", "upload", "import_disk", "run", "crds", "install", "operator", "serve", "worker")
 
 

@@ -1,6 +1,6 @@
 """Reads the flags of upstream CDI's components, which a CDI resource can pass on through `customizeComponents`.
 
-They follow `--cdi-flags`. None of them can keep a component from starting: what is not understood is ignored.
+They come after `--cdi-flags`. An unknown or malformed flag is ignored, so that the component still starts.
 """
 
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def translate(arguments: list[str]) -> list[str]:
-    """The command line with those flags replaced by ours."""
+    """Replace upstream's flags in a command line with our equivalents."""
     if MARKER not in arguments:
         return arguments
     at = arguments.index(MARKER)

@@ -17,7 +17,7 @@ from cdi_async.net.connections import Listener
 async def probes(
     routes: Sequence[web.RouteDef], health: str | None, metrics: str | None, *, local: bool = False
 ) -> AsyncIterator[str]:
-    """Yields the URL of `health`, which shows the port that was chosen for port 0. `local` is never taken for a pod."""
+    """Serve `routes`, and yield the health URL with its real port. `local` keeps the default on loopback in a pod."""
     default = ":8444" if "KUBERNETES_SERVICE_HOST" in os.environ and not local else "127.0.0.1:8444"
     async with AsyncExitStack() as stack:
         url = await stack.enter_async_context(_listening(routes, health or default, "--health-address"))

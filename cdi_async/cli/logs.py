@@ -47,7 +47,7 @@ class TerminalFormatter(logging.Formatter):
 
 
 def _mark_dry_run(record: logging.LogRecord) -> bool:
-    """A controller says what it has done, and cannot tell that its writes went nowhere."""
+    """Label every record, since controllers log their writes without knowing that they are dry runs."""
     record.dry_run = True
     return True
 

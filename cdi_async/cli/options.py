@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def checked_by(check: Callable[[str], object]) -> Callable[[T], T]:
-    """An option's callback, for a function that raises `UserError`."""
+    """Make an option callback that reports a `UserError` from `check` as a usage error."""
 
     def callback(value: T) -> T:
         try:
@@ -29,7 +29,7 @@ def checked_by(check: Callable[[str], object]) -> Callable[[T], T]:
 
 
 def host_and_port(address: str) -> tuple[str | None, int]:
-    """The host is None for every address, as in `:8444`."""
+    """Parse HOST:PORT. The host is None for all interfaces, as in `:8444`."""
     host, colon, port = address.strip().rpartition(":")
     if not (colon and port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
         raise UserError(f"{address!r} is not an address. Write it as HOST:PORT, such as 127.0.0.1:8444.")
@@ -49,7 +49,7 @@ def parse_size(text: str) -> int:
 
 
 def namespace_option(meaning: str, *, required: bool = False) -> object:
-    """Unless a name is `required`, an empty one stands for the default, as with kubectl."""
+    """A --namespace option. Unless `required`, an empty name means the default, as with kubectl."""
     check = checked_by(lambda name: (name or required) and reconcilers.checked_namespace(name))
     return typer.Option("--namespace", "-n", metavar="NAME", callback=check, help=meaning)
 
@@ -59,7 +59,7 @@ def address_option(meaning: str) -> object:
 
 
 def choice_option(choices: type[StrEnum], meaning: str) -> object:
-    """Any case is taken, and the help shows the one that Kubernetes uses."""
+    """A case-insensitive choice, whose help shows the spelling that Kubernetes uses."""
     return typer.Option(case_sensitive=False, metavar="|".join(choices), help=meaning)
 
 

@@ -26,7 +26,7 @@ def serve(main: Callable[[], Awaitable[None]]) -> None:
 
 
 def report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """uvloop calls it fatal when we abandon a TLS connection just as its handshake ends. That is no failure."""
+    """Report an event loop error, except uvloop's harmless one for a TLS connection closed as its handshake ends."""
     closed = "the handler is closed" in str(context.get("exception"))
     if not (closed and context.get("message") == "Fatal error on SSL protocol"):
         loop.default_exception_handler(context)

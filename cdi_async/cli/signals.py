@@ -1,6 +1,6 @@
-"""Stopping a process that has no event loop to do it.
+"""Signal handlers for when no event loop is running.
 
-In a pod we are process 1, and the kernel drops any signal for which that has no handler.
+In a pod we are process 1, to which the kernel delivers only the signals that have a handler.
 """
 
 import os
@@ -9,11 +9,11 @@ from typing import NoReturn
 
 
 def exit_at_once(number: int, _frame: object) -> NoReturn:
-    """What the default action does to any other process."""
+    """Exit without cleaning up, as the signal's default action would."""
     os._exit(128 + number)
 
 
 def exit_on_sigterm() -> None:
-    """The image starts us with SIGTERM blocked, so one that came while Python was loading is delivered now."""
+    """Handle SIGTERM and unblock it. The image blocks it, so that one sent while Python loads is not lost."""
     signal.signal(signal.SIGTERM, exit_at_once)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})

@@ -37,9 +37,9 @@ class Digest:
 
 
 def verified(chunks: Iterable[Chunk], checksum: str, as_sent: Digest | None = None) -> Iterator[Chunk]:
-    """The same chunks, and an error in place of their end if they do not match.
+    """Pass the chunks through, and raise ChecksumError at their end if they do not match.
 
-    as_sent: of the same bytes before their Content-Encoding was undone. It may match instead.
+    as_sent: the digest of the bytes before their Content-Encoding was undone. A match with either is enough.
     """
     digest = Digest(checksum)
     yield from digest.of(chunks)

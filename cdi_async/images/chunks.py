@@ -1,4 +1,4 @@
-"""Reads a sequence of chunks like a file, with few copies, and finds the zeros in them."""
+"""Chunks of bytes: reading a sequence of them like a file with few copies, and finding their zeros."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -27,7 +27,7 @@ def zeros(size: int) -> Iterator[Chunk]:
 
 
 def data_runs(view: memoryview, offset: int, block: int) -> Iterator[tuple[int, int]]:
-    """The ranges of `view` that are left without its all-zero blocks. Blocks are aligned as if it lay at `offset`."""
+    """The (start, end) ranges of `view` between its all-zero blocks. `offset` is its position, for alignment."""
     if view.obj is ZEROS or is_zero(view):
         return
     first = -offset % block
@@ -79,7 +79,7 @@ class Reader:
         return chunk
 
     def pieces(self, size: int, what: str | None = None) -> Iterator[memoryview]:
-        """The next `size` bytes. If there are fewer and `what` names the content, it is truncated."""
+        """The next `size` bytes. If there are fewer and `what` names the content, raise TruncatedError."""
         while size > 0 and (chunk := self.read_some(size)):
             size -= len(chunk)
             yield chunk

@@ -121,7 +121,7 @@ class HttpStatusError(SourceError):
 
 
 class RestartError(SourceError):
-    """A download cannot go on from where it stopped. The engine starts over a few times before it raises this."""
+    """A download cannot be resumed. `import_image` starts over a few times before it raises this."""
 
 
 class VersionGoneError(SourceError):
@@ -131,7 +131,7 @@ class VersionGoneError(SourceError):
 
 
 class NoVersionError(SourceError):
-    """The source offers nothing that tells one of its versions from the next."""
+    """The source has no checksum, ETag or date by which to tell its versions apart."""
 
 
 class StoppedError(Exception):
@@ -140,7 +140,7 @@ class StoppedError(Exception):
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """Word the system's errors as failures to write `path`."""
+    """Turn an OSError into a TargetError that names `path`."""
     try:
         yield
     except OSError as error:

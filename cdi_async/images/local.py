@@ -1,4 +1,4 @@
-"""An import on a person's own machine: what SOURCE and DEST mean, and where credentials come from."""
+"""The work of `cdi-async import`: turns its arguments and environment into a source and a target."""
 
 import os
 import re

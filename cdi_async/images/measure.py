@@ -48,7 +48,7 @@ def _measure(path: Path, archive: bool, verbatim: bool, threads: ThreadPool) -> 
 async def virtual_size(path: Path, *, archive: bool = False, verbatim: bool = False) -> int:
     """The size of the raw disk in a local image, or about the room that an archive's files take.
 
-    Headers tell it at once. Compressed raw disks and archives have none, so they are read through. With `verbatim`, as
+    Most formats have it in a header. Compressed raw disks and archives are read to their end. With `verbatim`, as
     on a target, it is the size of the file itself.
     """
     threads = ThreadPool()

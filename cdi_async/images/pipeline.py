@@ -45,7 +45,7 @@ _DIAGNOSIS_BYTES = 16 * MIB
 
 
 class Progress(msgspec.Struct, frozen=True, kw_only=True):
-    """How far an import is. The bytes are the source's, before decompression; they go back if it starts over."""
+    """An import's progress, in the source's bytes before decompression. It goes back if the import starts over."""
 
     stage: Literal["transfer", "convert"]  # "convert" follows when everything has been received.
     done_bytes: int
@@ -54,7 +54,7 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Imported(msgspec.Struct, frozen=True, kw_only=True):
-    """A target that is whole and synced."""
+    """The result of an import, whose target is whole and synced."""
 
     format: str  # raw, qcow2, vmdk, vdi, vhd, vhdx, tar or blank.
     compressions: tuple[str, ...] = ()
@@ -74,7 +74,7 @@ class _Request(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _Transfer:
-    """One stream on its way to the target. `later` are the source's streams after it."""
+    """Writes one stream to the target. `later` are the source's remaining streams."""
 
     def __init__(self, stream: Stream, later: Iterator[Stream], request: _Request) -> None:
         self._stream, self._later, self._request = stream, later, request
@@ -97,7 +97,7 @@ class _Transfer:
         return imported
 
     async def search(self) -> None:
-        """Only look through the stream, since the image was found in an earlier one."""
+        """Check the stream for a second image, after one was found in an earlier stream."""
         async with background() as self._tasks:
             self._tasks.start_soon(self._pipe.fill, self._counted())
             await in_thread(self._search, self._stop)
@@ -132,7 +132,7 @@ class _Transfer:
         self._threads.stopped.set()
         self._pipe.close()
 
-    # The rest runs in a thread.
+    # The methods below run in a thread.
 
     def _on_loop(self, call: Callable[[], object]) -> object:
         """Run `call`, and await what it returns if that is a coroutine, as a child task of this transfer."""
@@ -185,7 +185,7 @@ class _Transfer:
         return reader
 
     def _open_stream(self) -> tuple[Reader, list[str]]:
-        """The stream without its Content-Encoding. A checksum may be of that, or of the bytes as they were sent."""
+        """A reader that undoes the Content-Encoding. A checksum may match the bytes before or after that."""
         chunks: Iterable[Chunk] = self._pipe
         if not self._stream.encodings:
             for checksum in self._checksums:
@@ -233,7 +233,7 @@ class _Transfer:
             self._threads.dismiss()
 
     def _blame_checksum(self, error: InvalidImageError) -> None:
-        """Damage in transit is better told as a mismatch, if little is left to download to find that out."""
+        """Raise ChecksumError instead if the checksum explains the damage, and little is left to download."""
         length = self._stream.length
         if not self._checksums or isinstance(error, NotADiskError) or not self._readers or self._is_received:
             return

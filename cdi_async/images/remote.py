@@ -1,4 +1,4 @@
-"""The sources that are reached over a network. They are apart from the rest because they load the HTTP client."""
+"""The network sources. The package does not export them, because they load the HTTP client."""
 
 from cdi_async.images.sources.gcs import GcsSource
 from cdi_async.images.sources.http import HttpSource

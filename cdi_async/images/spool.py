@@ -1,4 +1,4 @@
-"""Room on disk for what cannot be converted as it arrives."""
+"""The spool: temporary disk space for images that cannot be converted as they arrive."""
 
 import os
 import tempfile
@@ -63,7 +63,7 @@ class SpoolFile:
 
 @contextmanager
 def open_spool(spool: Spool, wanted_bytes: int | None) -> Iterator[SpoolFile]:
-    """`wanted_bytes` is what to ask for if the room runs out."""
+    """Open a temporary file in the spool. `wanted_bytes` is the size that SpoolFullError will ask for."""
     with writing(f"the spool in {spool.directory}"):
         file = tempfile.TemporaryFile(dir=spool.directory)  # noqa: SIM115
     with file, closing(Writer(file.fileno(), keep_cache=True)) as writer:

@@ -1,4 +1,4 @@
-"""Shows an import to a person."""
+"""The progress bar and summary line of an import on a terminal."""
 
 import sys
 from collections.abc import Callable, Iterator

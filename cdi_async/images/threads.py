@@ -1,4 +1,4 @@
-"""The threads of one import, and the way from the event loop to them."""
+"""The threads of one import, and the pipe that feeds them from the event loop."""
 
 import asyncio
 import threading
@@ -120,11 +120,11 @@ class ThreadPool:
 
     def release(self, pool: ThreadPoolExecutor) -> None:
         pool.shutdown()
-        with suppress(ValueError):  # The crew is being dismissed.
+        with suppress(ValueError):  # `shutdown` has taken it already.
             self._pools.remove(pool)
 
     def ahead(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """The same chunks, made a few in advance by a thread of their own where there is a core for it."""
+        """Yield `chunks`, produced a few in advance by another thread if there is a core for it."""
         source = iter(chunks)
 
         def fetch() -> Chunk | None:
@@ -141,7 +141,7 @@ class ThreadPool:
             yield chunk
 
     def dismiss(self) -> None:
-        """Wait for every thread. Whatever they read from must be closed first."""
+        """Stop every thread and wait for it. Close their input first, or they may block."""
         self.stopped.set()
         while self._pools:
             self._pools.pop(0).shutdown()

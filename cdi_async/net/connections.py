@@ -1,4 +1,4 @@
-"""A listener that bounds what clients can make a server hold before it knows who they are.
+"""A listener that limits the connections and memory that unauthenticated clients can take.
 
 aiohttp limits one header and one body, but neither their sum nor the number of connections. A full listener closes an
 old connection and never refuses a new one, or whoever had filled it would keep everyone else out.
@@ -32,7 +32,7 @@ class _Tls(SSLProtocol):
 
 
 class Connection(asyncio.BufferedProtocol):
-    """Stands between a socket and TLS, so that it counts a handshake's bytes too. It is anonymous until `trust`."""
+    """A client connection, anonymous until `trust`. It sits below TLS, so that it counts the handshake's bytes."""
 
     _socket: asyncio.Transport
 
@@ -49,7 +49,7 @@ class Connection(asyncio.BufferedProtocol):
         )
         self._next = self._tls or http
         self.address = ""
-        self.busy = False  # Its request has arrived, and the next move is ours.
+        self.busy = False  # Its request has arrived, and we have not answered yet.
         self._received, self._allowed = 0, HEAD_BYTES
         self._body_bytes = 0  # aiohttp keeps a request, with its body, until the next one.
         self._trusted = self._discarding = self._in_request = False
@@ -178,7 +178,7 @@ class Listener:
         return await loop.create_server(lambda: Connection(self, http(), tls), host, port, backlog=_BACKLOG)
 
     def close_idle(self) -> None:
-        """At the end, nobody waits for a client that has no request under way."""
+        """Close the connections that have no request under way, so that shutdown does not wait for them."""
         for connection in [each for each in self._anonymous if not each.busy]:
             connection.abort()
 
@@ -192,7 +192,7 @@ class Listener:
         self.exempt(connection)
 
     def admit(self, connection: Connection, held_bytes: int) -> None:
-        """Count it as the newest of the anonymous connections."""
+        """Count a connection as the newest of the anonymous ones."""
         self.exempt(connection)
         if connection.http in self._open:
             self._anonymous[connection] = 0
@@ -217,7 +217,7 @@ class Listener:
             self._evict(self._anonymous)
 
     def _evict(self, shares: dict[Connection, int]) -> None:
-        """Close the oldest connection of the address with the largest share, if possible one that we owe nothing."""
+        """Close the oldest connection of the address with the largest share, preferring an idle one."""
         by_address: Counter[str] = Counter()
         for connection, share in shares.items():
             by_address[connection.address] += share

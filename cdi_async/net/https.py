@@ -1,4 +1,4 @@
-"""What our three HTTPS servers share: limits, probes, metrics, a graceful end, and bodies that outlive their sender."""
+"""The HTTPS server under the API server, upload proxy and upload pod: limits, probes, metrics and shutdown."""
 
 import asyncio
 import logging
@@ -60,7 +60,7 @@ class Server:
         self.app.add_routes([web.get("/healthz", self._health), web.get("/metrics", self._metrics)])
 
     def add_streaming_route(self, path: str, handler: Handler) -> None:
-        """For every method. A client that asks first is told to send only when the handler reads its `Body`."""
+        """Add a route for every method. `100 Continue` is sent only when the handler reads its `Body`."""
         self._streamed_paths.add(path)
         self.app.router.add_route("*", path, handler, expect_handler=_defer_continue)
 
@@ -134,7 +134,7 @@ class Server:
 
 
 class Body:
-    """A request's body as a stream. Make it before the handler first waits, and read it only from a known sender.
+    """A request's body as a stream. Create it before the handler's first await; read it only after authentication.
 
     Reading lifts the limits on anonymous connections.
     When a connection ends, aiohttp discards what it has buffered. This keeps it if the body had arrived whole.
@@ -176,7 +176,7 @@ class Body:
 
 
 async def _receive_whole(request: web.Request) -> None:
-    """aiohttp keeps it for the handler. Left to itself, it waits for ever, and logs a traceback if the client goes."""
+    """Read a body, which aiohttp keeps for the handler. Alone it has no timeout, and logs a traceback on a reset."""
     limit = _WHOLE_BODY_BYTES if request.method == hdrs.METH_POST else 0
     if not limit or (request.content_length or 0) > limit:
         raise web.HTTPRequestEntityTooLarge(limit, 0, text=f"The body of this request may have at most {limit} bytes.")
@@ -201,5 +201,5 @@ def _protocol_log() -> logging.Logger:
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp's report of a malformed request quotes its headers, and so perhaps a token."""
+    """A log filter that drops aiohttp's reports of malformed requests, which may quote a token."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

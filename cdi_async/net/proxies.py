@@ -13,7 +13,7 @@ _LOOPBACK = ("localhost", "127.0.0.0/8", "::1")
 
 
 def proxy_setting(url: URL, environment: Mapping[str, str]) -> str | None:
-    """As it is written, with a scheme. `no_proxy` takes `*`, CIDRs, and hosts and suffixes with an optional port."""
+    """The proxy for `url`, with a scheme. `no_proxy` takes `*`, CIDRs, and hosts and suffixes with optional ports."""
 
     def setting(name: str) -> str:
         return (environment.get(name) or environment.get(name.upper()) or "").strip()
@@ -25,7 +25,7 @@ def proxy_setting(url: URL, environment: Mapping[str, str]) -> str | None:
 
 
 def proxy_for(url: URL, environment: Mapping[str, str] = os.environ) -> URL | None:
-    """As kubectl chooses it: loopback gets none."""
+    """The proxy for `url` as kubectl chooses it: loopback addresses get none."""
     if not (proxy := proxy_setting(url, environment)) or any(_covers(entry, url) for entry in _LOOPBACK):
         return None
     with suppress(ValueError):

@@ -22,7 +22,7 @@ _PEM_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFI
 
 
 class Identity(msgspec.Struct, frozen=True):
-    """Who a leaf is for: a server if it has host names, else a client."""
+    """The subject of a leaf certificate: a server if it has host names, else a client."""
 
     common_name: str
     hosts: tuple[str, ...] = ()
@@ -64,7 +64,7 @@ class KeyPair(msgspec.Struct, frozen=True):
 
     @classmethod
     def load(cls, files: Mapping[str, bytes], stem: str = "tls") -> "KeyPair | None":
-        """None unless both entries can be read and belong together."""
+        """Read a TLS Secret's entries. None unless the certificate and key are readable and match."""
         certificates = read_bundle(files.get(f"{stem}.crt", b"").decode(errors="replace"))
         key = read_key(files.get(f"{stem}.key", b""))
         if not certificates or key is None or certificates[0].public_key() != key.public_key():
@@ -73,12 +73,12 @@ class KeyPair(msgspec.Struct, frozen=True):
 
 
 def new_rsa_key() -> rsa.RSAPrivateKey:
-    """Takes up to a second: call it in a thread."""
+    """Generate an RSA key. It takes up to a second, so call it in a thread."""
     return rsa.generate_private_key(public_exponent=65537, key_size=2048)
 
 
 def new_ec_key() -> ec.EllipticCurvePrivateKey:
-    """Takes well under a millisecond, which suits a certificate for one pod."""
+    """Generate a P-256 key. It takes under a millisecond, which suits a certificate for one pod."""
     return ec.generate_private_key(ec.SECP256R1())
 
 
@@ -146,7 +146,7 @@ def issue_leaf(identity: Identity, key: PrivateKey, signer: KeyPair, duration: t
     if identity.hosts:
         builder = builder.add_extension(x509.SubjectAlternativeName(map(x509.DNSName, identity.hosts)), critical=False)
     with suppress(x509.ExtensionNotFound):
-        # It must repeat what the signer says of itself, however that was derived.
+        # Copied from the signer, which may have derived its identifier in another way.
         own = signer.certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value
         builder = builder.add_extension(
             x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(own), critical=False

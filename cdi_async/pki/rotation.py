@@ -1,4 +1,4 @@
-"""When certificates are renewed, and which authority signs meanwhile. All of it is pure."""
+"""Pure rules for when certificates are renewed, and which authority signs during a rotation."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -22,7 +22,7 @@ class Lifetime(msgspec.Struct, frozen=True):
 
     @property
     def settling(self) -> timedelta:
-        """How old an authority must be before a leaf of this lifetime moves to it without need."""
+        """How long a routine renewal waits after a new authority is issued, so that peers trust it first."""
         return self.renew_after / 10
 
     def overridden(self, settings: CertLifetime, field: str) -> "Lifetime":
@@ -49,7 +49,7 @@ class Lifetimes(msgspec.Struct, frozen=True):
 
 
 class Authority(msgspec.Struct, frozen=True, kw_only=True):
-    """A signer, and the bundle by which its leaves and those of its predecessors verify."""
+    """A certificate authority: its current signer, and the bundle that also holds its unexpired predecessors."""
 
     signer: KeyPair
     bundle: tuple[x509.Certificate, ...]
@@ -61,7 +61,7 @@ class Authority(msgspec.Struct, frozen=True, kw_only=True):
         return bundle_pem(self.bundle)
 
     def issue_for_pod(self, identity: Identity, lifetime: Lifetime, now: datetime) -> KeyPair:
-        """A leaf that is used at once: while the signer is too new for every peer to know, its predecessor signs."""
+        """Issue a leaf for immediate use. The previous signer signs until all peers can know the new one."""
         signer, previous = self.signer, self.previous
         if (
             previous
@@ -85,7 +85,7 @@ def renewal_time(pair: KeyPair, lifetime: Lifetime) -> datetime:
 def leaf_renewal_time(
     leaf: KeyPair, identity: Identity, authority: Authority, lifetime: Lifetime, now: datetime
 ) -> datetime:
-    """`now`, if the leaf is of no use. A routine renewal gives a new authority time to reach those who verify."""
+    """When to renew a leaf: `now` if it is unusable, else not before peers can know a new authority."""
     if not (leaf.valid_at(now) and identity.matches(leaf.certificate)):
         return now
     if not signed_by_any(leaf.certificate, authority.bundle):
@@ -103,7 +103,7 @@ def next_bundle(old: Iterable[x509.Certificate], signer: KeyPair, now: datetime)
 def server_credentials(
     identity: Identity, servers: Authority, clients: Authority, lifetimes: Lifetimes, now: datetime
 ) -> ServerCredentials:
-    """What an upload pod needs. It ends before its clients can move to an authority that it has never heard of."""
+    """An upload pod's TLS files, with a deadline before its clients can move to an authority unknown to it."""
     leaf = servers.issue_for_pod(identity, lifetimes.server, now)
     clients_move = max(clients.renew_at, now) + lifetimes.client.settling
     return ServerCredentials(

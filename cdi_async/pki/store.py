@@ -1,6 +1,6 @@
 """Keeps authorities, leaves and the signing key in the install namespace.
 
-Every write is guarded, and whoever loses a race reads again and takes what the winner wrote.
+Every write is conditional. The loser of a race reads again and uses what the winner wrote.
 """
 
 import logging
@@ -55,7 +55,7 @@ def bundle_name(signer: str) -> str:
 
 @dataclass(frozen=True)
 class CertificateStore:
-    """What it ensures gets `labels`, and `owner` as its controller. A call that finds all in order writes nothing."""
+    """Creates and renews certificate Secrets, with `labels` and `owner`. It writes only what has to change."""
 
     client: Client
     namespace: str
@@ -74,7 +74,7 @@ class CertificateStore:
 
     @_again_if_raced
     async def obtain_authority(self, name: str, now: datetime) -> Authority:
-        """For a controller that signs: the operator's authority if an operator keeps it, else `ensure_authority`."""
+        """The authority to sign with: the operator's if it manages this Secret, else as `ensure_authority`."""
         secret = await self._get(name)
         if not (secret and _kept_by_operator(secret)):
             return await self._ensure_authority(name, secret, now)

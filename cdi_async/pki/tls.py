@@ -23,7 +23,7 @@ class TlsSettings(NamedTuple):
 
 
 class Reloading(Generic[T]):
-    """A value that is made again whenever what it is made from has changed.
+    """A value that is rebuilt whenever its inputs change.
 
     The first attempt must work. A later failure, as from a half-written file, leaves the last good value in use.
     """
@@ -68,7 +68,7 @@ def server_context(
     client_authorities: Callable[[], str] = str,
     settings: Callable[[], TlsSettings] = TlsSettings,
 ) -> ssl.SSLContext:
-    """Serves tls.crt and tls.key. A client may show no certificate, as a probe does, but not an untrusted one."""
+    """A server context with tls.crt and tls.key. A client certificate is optional, for probes, but must verify."""
 
     def make() -> ssl.SSLContext:
         context = _context(ssl.PROTOCOL_TLS_SERVER, directory, client_authorities(), settings())
@@ -85,7 +85,7 @@ def server_context(
 
 
 def client_context(directory: Path, server_authorities: Path) -> ssl.SSLContext:
-    """Shows tls.crt and tls.key, and trusts only the given bundle."""
+    """A client context that presents tls.crt and tls.key, and trusts only the given bundle."""
     context = _ReloadingContext(ssl.PROTOCOL_TLS_CLIENT)
     context.current = Reloading(
         f"the client certificate in {directory} with the authorities in {server_authorities}",

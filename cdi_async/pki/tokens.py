@@ -21,7 +21,7 @@ _LEEWAY_SECONDS = 10
 
 
 class InvalidTokenError(UserError):
-    """The message never quotes the token."""
+    """A token was rejected. The message never quotes it."""
 
 
 class ExpiredTokenError(InvalidTokenError):
@@ -72,7 +72,7 @@ def sign(grant: Grant, key: rsa.RSAPrivateKey, now: datetime, lifetime: timedelt
 
 
 def verify(token: str, key: rsa.RSAPublicKey, at: datetime) -> Grant:
-    """What the token allowed at that moment. Raises `InvalidTokenError` if nothing."""
+    """The token's grant, if it was valid at `at`. Otherwise raises `InvalidTokenError`."""
     try:
         payload = jwt.PyJWS().decode(token, key, algorithms=[_ALGORITHM])
         validity = msgspec.json.decode(payload, type=_Validity)

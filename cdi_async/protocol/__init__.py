@@ -1,1 +1,1 @@
-"""What a controller and a worker pod say to each other. Workers import it, so it must not import `runtime`."""
+"""The messages between controllers and worker pods. Workers import this, so it must not import `runtime`."""

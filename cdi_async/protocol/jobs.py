@@ -1,4 +1,4 @@
-"""What a controller and a worker pod say to each other.
+"""The jobs that controllers give to worker pods, and the paths and ports that both sides agree on.
 
 The controller puts a job, as JSON, in the environment variable `CDI_JOB`. The worker logs `Progress` lines and ends
 with an `Outcome` as its termination message. A running worker outlives an upgrade, so fields are only ever added.
@@ -21,7 +21,7 @@ BLOCK_DEVICE = "/dev/cdi-block-volume"
 SCRATCH_DIRECTORY = "/scratch"
 TLS_DIRECTORY = "/etc/tls"
 
-# Between an importer and the container that serves the image which the kubelet pulled.
+# Shared by an importer and the container that serves an image which the kubelet pulled.
 SHARED_DIRECTORY = "/shared"
 NODE_PULL_ADDRESS = "127.0.0.1:8100"
 
@@ -55,10 +55,10 @@ class UploadJob(Message, frozen=True, kw_only=True):
     scratch: Scratch = Scratch()
     tls_directory: str = TLS_DIRECTORY  # Holds tls.crt, tls.key and ca.crt, the authorities of clients.
     client_name: str = PROXY_CLIENT_NAME  # The only common name that may send.
-    host: str = ""  # Every address.
+    host: str = ""  # Empty: all interfaces.
     port: int = UPLOAD_PORT
     deadline: datetime | None = None
-    clone: bool = False  # It takes a source pod's stream, and no image.
+    clone: bool = False  # Receive a clone's stream instead of an image.
 
 
 class SendJob(Message, frozen=True, kw_only=True):
@@ -82,7 +82,7 @@ class Origin(Message, frozen=True, kw_only=True):
     kind: str  # http, s3, gcs, registry, none for a blank disk, or node for an image that the kubelet has pulled.
     url: str = ""
     checksum: str = ""
-    pin: str = ""  # The version that a poll saw.
+    pin: str = ""  # Import only this version, which a poll found.
     headers: tuple[str, ...] = ()
     architecture: str = ""
     insecure: bool = False

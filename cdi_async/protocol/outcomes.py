@@ -6,7 +6,7 @@ from cdi_async.protocol.jobs import Message
 
 
 class Version(Message, frozen=True, kw_only=True):
-    """What a poll found, and how an import can insist on it."""
+    """The source's version that a poll found, with what an import needs to pin it."""
 
     digest: str
     validator: str = ""

@@ -1,4 +1,4 @@
-"""How much of a filesystem a disk may take. Floating point, in this order, gives the very bytes that CDI gives."""
+"""Disk and claim sizes under filesystem overhead. The floating-point steps give exactly CDI's results."""
 
 import math
 
@@ -14,16 +14,16 @@ def round_down(size: int) -> int:
 
 
 def required(size: int, overhead: float) -> int:
-    """The claim that holds a disk of this size."""
+    """The size of the claim that a disk of `size` bytes needs."""
     return math.ceil(round_up(size) * (1 + overhead))
 
 
 def usable(size: int, overhead: float) -> int:
-    """The disk that a claim of this size holds."""
+    """The size of the largest disk that a claim of `size` bytes holds."""
     return round_down(math.ceil(size / (1 + overhead)))
 
 
 def readable(size: float) -> str:
-    """For messages: rounded up, so that it can be pasted into a manifest and be enough."""
+    """A size as a quantity for messages, rounded up so that it can be pasted into a manifest."""
     mebibytes = math.ceil(size / MIB)
     return f"{mebibytes}Mi" if mebibytes < 10240 and mebibytes % 1024 else f"{math.ceil(mebibytes / 1024)}Gi"

@@ -10,7 +10,7 @@ from cdi_async.sandbox.programs import SandboxError
 
 # The guard waits on a pipe from us, which closes however we die, and then kills its own process group.
 _GUARD = ("/bin/sh", "-c", "read -r _; kill -KILL 0")
-# How a Go program trades memory for time.
+# Go's garbage collector settings.
 _INHERITED = ("GOGC", "GOMEMLIMIT")
 
 
@@ -40,7 +40,7 @@ class Daemon:
         return self._process.pid
 
     def failure(self) -> str | None:
-        """The end of its log, if it has exited."""
+        """Its exit status and last log line, or None while it runs."""
         if self._process.poll() is None:
             return None
         last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]

@@ -9,7 +9,7 @@ from cdi_async.runtime import Client, Json, MissingApiError, NotFoundError, Reso
 
 
 async def unknown_fields(client: Client, resource: type[Resource]) -> list[str]:
-    """A sentence for each, by the server's OpenAPI document."""
+    """A message for each field of `resource` that the server's OpenAPI document lacks."""
     kind = resource.kind
     try:
         document = msgspec.json.decode(await client.request("GET", f"/openapi/v3{kind.path().rpartition('/')[0]}"))

@@ -15,7 +15,7 @@ _HERE = "default"
 
 
 class Sample(NamedTuple):
-    """Objects to create, and the object on which `outcome` then finds the controllers' answer."""
+    """Objects to create, and the object to watch. `outcome` describes that once a controller has acted."""
 
     controllers: tuple[str, ...]
     story: str

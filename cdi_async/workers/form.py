@@ -21,7 +21,7 @@ class _Scanner:
         self._held = b"\r\n"  # So that the first boundary looks like the others.
 
     async def until(self, mark: bytes) -> AsyncIterator[bytes]:
-        """Everything before `mark`, which is then passed over."""
+        """Yield everything before `mark`, and skip `mark` itself."""
         while (found := self._held.find(mark)) < 0:
             ready, self._held = self._held[: -len(mark)], self._held[-len(mark) :]
             if ready:

@@ -19,7 +19,7 @@ _MARK = "KUBEVIRT_IO_"
 
 
 async def fetch(job: ImportJob) -> Outcome:
-    """A failure that is not an outcome of its own is raised, and the kubelet tries again."""
+    """Run an import. A failure without an outcome of its own is raised, so that the kubelet retries."""
     try:
         imported, environment = await _import(job)
     except images.ChecksumError as error:
@@ -38,7 +38,7 @@ async def fetch(job: ImportJob) -> Outcome:
 
 @contextmanager
 def _loading_quickly() -> Iterator[None]:
-    """On import, aiohttp parses the system's roots twice, for two TLS contexts that our sources never verify with."""
+    """Hide the system's CA roots while aiohttp loads: it would parse them twice, for contexts that we never use."""
     roots = os.environ.get(_ROOTS)
     os.environ[_ROOTS] = os.devnull
     try:
@@ -98,7 +98,7 @@ def release_disk_server() -> None:
 
 
 def labels_from(environment: Mapping[str, str]) -> dict[str, str]:
-    """`INSTANCETYPE_KUBEVIRT_IO_DEFAULT_PREFERENCE` names the label `instancetype.kubevirt.io/default-preference`."""
+    """Labels from an image's environment: `INSTANCETYPE_KUBEVIRT_IO_A_B` names `instancetype.kubevirt.io/a-b`."""
     labels = {}
     for name, value in environment.items():
         domain, found, rest = name.partition(_MARK)

@@ -1,4 +1,4 @@
-"""What every worker does: read its job, aim the engine at its volume, log progress, and leave an outcome."""
+"""What all workers share: reading the job, the volume as an image target, progress lines and the outcome."""
 
 import logging
 import os
@@ -37,7 +37,7 @@ def read_job(kind: type[J]) -> J:
 
 
 def disk_target(volume: Volume) -> images.DiskTarget:
-    """Old content goes first: it is a killed run's, and would count against the room."""
+    """The volume as a disk target. Old content, left by a killed run, is removed first to free its space."""
     path, request = Path(volume.path), volume.requested_bytes or None
     if volume.block:
         return images.DeviceTarget(path, max_size=request, preallocate=volume.preallocate)
@@ -52,7 +52,7 @@ def disk_target(volume: Volume) -> images.DiskTarget:
 
 
 def target(volume: Volume) -> images.Target:
-    """Where an image goes, and how its bytes are taken."""
+    """The volume as the target of an import or upload, after checking its format and content type."""
     if volume.format not in ("", "auto", "raw"):
         raise images.SettingError(
             f"The PVC's annotation {names.IMPORT_FORMAT} cannot be {volume.format!r}. "
@@ -93,7 +93,7 @@ def too_small(error: images.TooLargeError | images.OutOfSpaceError, volume: Volu
 
 
 def spool_full(error: images.SpoolFullError, scratch: Scratch) -> Outcome:
-    """Asks for a scratch claim, unless the spool is one already."""
+    """The outcome of a full spool: ask for a scratch claim or, if there is one, tell the user to enlarge it."""
     if scratch.limit_bytes is not None:
         return Outcome(result=Result.NEEDS_SCRATCH, message=str(error), scratch_bytes=error.wanted_bytes)
     remedy = f"Put a larger number of bytes in the PVC's annotation {names.SCRATCH_SIZE}."
@@ -101,7 +101,7 @@ def spool_full(error: images.SpoolFullError, scratch: Scratch) -> Outcome:
 
 
 class ProgressLog:
-    """An `on_progress` for the engine that prints `Progress` lines, at most one a second."""
+    """An `on_progress` callback that prints `Progress` lines, at most one a second."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -123,7 +123,7 @@ class ProgressLog:
 
 
 def termination_message(outcome: Outcome) -> bytes:
-    """JSON that the kubelet will not cut: the message is shortened first, and then labels are dropped."""
+    """The outcome as JSON within the kubelet's limit. The message is shortened first, then labels are dropped."""
     while len(encoded := msgspec.json.encode(outcome)) > _TERMINATION_BYTES:
         if len(outcome.message) > 256 or not outcome.labels:
             outcome = msgspec.structs.replace(outcome, message=outcome.message[: len(outcome.message) * 3 // 4] + "...")

@@ -21,7 +21,7 @@ def _values(directory: str) -> dict[str, str]:
 
 
 def _credentials(directory: str) -> dict[str, str]:
-    """Blank values are empty, and a Secret that has only such values is none."""
+    """A mounted Secret's keys, with blank values as empty strings. Empty if all of them are blank."""
     secret = {key: value if value.strip() else "" for key, value in _values(directory).items()}
     return secret if any(secret.values()) else {}
 

@@ -1,4 +1,4 @@
-"""The poller: which version a source has now, asked with the tenant's credentials and from the tenant's network."""
+"""The poller: looks up a source's current version, with the tenant's credentials and from the tenant's network."""
 
 from cdi_async.images.errors import ImageError, SettingError
 from cdi_async.images.remote import GcsSource, HttpSource
@@ -10,7 +10,7 @@ _LONGEST_VALIDATOR = 1024
 
 
 async def look_up(job: PollJob) -> Outcome:
-    """Every failure is final for this pod: the controller decides when to ask again."""
+    """Run a poll. Every failure is final for this pod: the controller decides when to poll again."""
     try:
         version = await _version(job)
     except ImageError as error:
@@ -26,7 +26,7 @@ async def _version(job: PollJob) -> Version:
         found = await source.version(checksum_url=job.checksum_url, checksum=job.origin.checksum)
     else:
         found = await source.version()
-    # One that would not survive the way to the importer still tells versions apart, but pins nothing.
+    # A validator that cannot be passed on to the importer still changes the digest, but pins nothing.
     validator = found.validator or ""
     fits = len(validator) <= _LONGEST_VALIDATOR and validator.isascii() and validator.isprintable()
     return Version(digest=found.digest, validator=validator if fits else "", checksum=found.checksum or "")

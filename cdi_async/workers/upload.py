@@ -55,7 +55,7 @@ class UploadServer:
                 self.server.add_streaming_route(f"/{version}/{route}", partial(self._handle, route))
 
     async def outcome(self) -> Outcome:
-        """Wait for the end. An upload that is running at the deadline may still finish."""
+        """Wait for the outcome. An upload that is running at the deadline may still finish."""
         deadline = self._job.deadline
         with anyio.move_on_after((deadline - datetime.now(UTC)).total_seconds() if deadline else None):
             await self._ended.wait()
@@ -130,7 +130,7 @@ class UploadServer:
         except UserError as error:
             log.warning("The upload failed: %s", error)
             status, text = _failure(error)
-            # A lack of room is not the sender's to mend. Ending the pod puts it on the DataVolume.
+            # The sender cannot fix a lack of space. Ending the pod reports it on the DataVolume.
             if isinstance(error, images.OutOfSpaceError):
                 self._outcome = too_small(error, self._job.volume)
             elif isinstance(error, images.SpoolFullError):
@@ -138,7 +138,7 @@ class UploadServer:
                 text = f"Saving stream failed: {self._outcome.message}"
                 if self._outcome.result is Result.NEEDS_SCRATCH:
                     status, text = 503, "This image needs scratch space, which is being added. Send it again."
-            elif answer.done():  # The sender heard 200, so only a restart can tell anyone.
+            elif answer.done():  # The sender already got 200, so only a restart can report the failure.
                 self._outcome = Outcome(result=Result.RETRY, message=text)
             send(status, text)
         finally:
@@ -159,7 +159,7 @@ def _failure(error: UserError) -> tuple[int, str]:
 
 
 def _require_writable(volume: Volume) -> None:
-    """A pod that fails at its start shows on the DataVolume. A failed upload shows only to its sender."""
+    """Fail at start if the volume is not writable: that shows on the DataVolume, unlike a failed upload."""
     if os.access(volume.path, os.W_OK):
         return
     if volume.block and os.path.exists(volume.path):

@@ -1,4 +1,4 @@
-"""`cdi-async explain` and `status`: how volumes are getting on, and why not."""
+"""`cdi-async explain` and `status`: the progress of volumes, and what blocks them."""
 
 from typing import Annotated
 

@@ -72,7 +72,7 @@ def import_disk(
     log_level: LogLevel = Level.WARNING,
 ) -> None:
     """Convert a disk image to a raw file or onto a block device. It needs no cluster."""
-    gc.freeze()  # Searching all that is loaded for cycles would take a tenth of a second, here and at exit.
+    gc.freeze()  # Spares the collector a scan of all loaded modules: 0.1 s, here and at exit.
     from cdi_async.images.local import LocalImport, import_locally
     from cdi_async.images.terminal import progress_bar, summary
 

@@ -90,7 +90,7 @@ def run(
                 probes(manager.routes(), health_address, metrics_address, local=sandbox)
             )
 
-            async def announce() -> None:  # Only now, so that a failure to start is the one line that is printed.
+            async def announce() -> None:  # After the sync, so that a failed start prints only its error.
                 await manager.synced()
                 log.info("Caches are filled", extra={"health": url})
                 if demo:

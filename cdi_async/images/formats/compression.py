@@ -12,7 +12,7 @@ _MAX_NESTING = 2
 
 
 def members(reader: Reader, name: str, member: Callable[[], Iterator[Chunk]]) -> Iterator[Chunk]:
-    """Every member of a stream. Zeros may lie between and after them; anything else may be a lost member."""
+    """Decompress a file's concatenated members. Only zeros may lie between and after them."""
     while True:
         yield from member()
         while reader.peek(1) == b"\0":
@@ -52,7 +52,7 @@ def _unpacked(name: str, reader: Reader, threads: ThreadPool) -> Reader:
 
 
 def without_encodings(reader: Reader, encodings: Sequence[str], threads: ThreadPool) -> tuple[Reader, list[str]]:
-    """Undo a Content-Encoding, and tell what that took. Object stores repeat whatever an uploader claimed."""
+    """Undo a Content-Encoding, and list the steps taken. It is checked, since object stores repeat any label."""
     names = []
     for name in reversed(encodings):
         if name in ("deflate", compression_of(reader)):
@@ -62,7 +62,7 @@ def without_encodings(reader: Reader, encodings: Sequence[str], threads: ThreadP
 
 
 def decompressed(reader: Reader, threads: ThreadPool) -> tuple[Reader, list[str]]:
-    """What is inside, and the compressions around it from the outside in. With none, it is the same reader."""
+    """A reader of the decompressed content, and the compressions, outermost first. With none, the same reader."""
     names: list[str] = []
     while name := compression_of(reader):
         if len(names) == _MAX_NESTING:

@@ -1,4 +1,4 @@
-"""What the decompressors share: a bounded window, bounded output, and the words for their failures."""
+"""What the decompressors share: limits on window and output size, and error messages."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -31,7 +31,7 @@ def window_too_large(name: str) -> InvalidImageError:
 
 
 def decode(reader: Reader, name: str, decoder: Decompressor, failure: type[Exception]) -> Iterator[Chunk]:
-    """One member, leaving the reader just past it."""
+    """Decompress one member, and leave the reader just past it."""
     while not decoder.eof:
         starved = decoder.needs_input
         data = reader.read_some(_INPUT_BYTES) if starved else b""

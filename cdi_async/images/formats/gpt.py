@@ -12,7 +12,7 @@ _ENTRY = struct.Struct("<16s24xQ")  # A partition's type, and its last sector.
 def partitions_end(reader: Reader) -> int:
     """The offset where the last partition ends, or 0 without an intact table.
 
-    The backup table is not asked for: images are often cut after their last partition on purpose.
+    The backup table is not required: images are often cut after their last partition on purpose.
     """
     for sector in (SECTOR, 4 * KIB):
         head = reader.peek(2 * sector)

@@ -15,7 +15,7 @@ _HEADER_CRC, _EXTRA, _NAME, _COMMENT = 2, 4, 8, 16
 
 
 def _skip_header(reader: Reader) -> None:
-    """ISA-L can read headers too, but some of its versions misread one that is split between two chunks."""
+    """Skip the gzip header, which some versions of ISA-L misread when it is split between two chunks."""
     flags = reader.read(10, _WHAT)[3]
     if flags & _EXTRA:
         reader.skip(int.from_bytes(reader.read(2, _WHAT), "little"), _WHAT)
@@ -35,7 +35,7 @@ def member(reader: Reader) -> Iterator[Chunk]:
 
 
 def deflated(reader: Reader) -> Iterator[Chunk]:
-    """HTTP's deflate is a zlib stream, but some servers leave out its header and checksum."""
+    """Inflate HTTP's `deflate` encoding: a zlib stream, whose header and checksum some servers leave out."""
     header = int.from_bytes(reader.peek(2))
     is_zlib = header & 0x8F20 == 0x0800 and header % 31 == 0
     reader.skip(2 if is_zlib else 0)

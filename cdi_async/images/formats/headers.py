@@ -1,4 +1,4 @@
-"""The headers of the formats that qemu-img converts. Links to other files are refused before it can follow them."""
+"""Checks the headers of the formats that qemu-img converts, to refuse links to other files before it follows them."""
 
 import re
 import struct
@@ -54,7 +54,7 @@ def _vmdk(head: bytes) -> int:
 
 
 def stated_size(name: str, head: bytes) -> int | None:
-    """Check the start of an image, and return its disk's size if that is told there."""
+    """Check an image's header, and return the disk's size if the header has it."""
     if len(head) < SECTOR:
         raise TruncatedError(f"{name} image")
     match name:

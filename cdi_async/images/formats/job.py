@@ -1,4 +1,4 @@
-"""What a format's converter is given."""
+"""The input, output and callbacks that a format's converter is given."""
 
 from collections.abc import Callable
 
@@ -15,10 +15,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     disk: Disk
     spool: Spool
     threads: ThreadPool
-    # To be called once, when only conversion remains. It reads and checks the rest of the source.
+    # Call once, when only conversion remains. It reads and checks the rest of the source.
     received: Callable[[], None]
     # Reads the rest of the source and checks it, for a converter that must trust the bytes before it goes on.
     verify: Callable[[], None]
-    converting: Callable[[float], None]  # Takes the share of a spooled image that is converted.
-    read_at: Callable[[int, int], bytes | None] | None = None  # Offset and size; None if the source will not.
+    converting: Callable[[float], None]  # Reports the fraction of a spooled image that is converted.
+    read_at: Callable[[int, int], bytes | None] | None = None  # (offset, size); None without range support.
     local_fd: int | None = None  # The same bytes as `reader`, as a regular file.

@@ -52,7 +52,7 @@ def _path(fd: int) -> str:
 
 def _source(name: str, fd: int) -> str:
     driver = name
-    if name == "vhd":  # Left to itself, an older qemu-img goes by the geometry for every creator that it does not know.
+    if name == "vhd":  # By default, an older qemu-img sizes a VHD from an unknown creator by its geometry.
         by_geometry = os.pread(fd, 4, _VHD_CREATOR) in _SIZED_BY_GEOMETRY
         driver = f"vpc,force_size_calc={'chs' if by_geometry else 'current_size'}"
     return f"driver={driver},file.driver=file,file.locking=off,file.filename={_path(fd)}"
@@ -122,7 +122,7 @@ def _run(
 
 
 def virtual_size(name: str, fd: int, threads: ThreadPool) -> int:
-    """Call this only after `headers.stated_size` has passed the image."""
+    """Ask qemu-img for the disk's size. Call `headers.stated_size` first, to refuse links to other files."""
     arguments = ["info", "--output=json", "--image-opts", _source(name, fd)]
     limits = [_INSPECT_MEMORY, f"--cpu={_INSPECT_SECONDS}"]
     output = b"".join(_run(name, arguments, limits, [fd], threads, _INSPECT_SECONDS))
@@ -139,7 +139,7 @@ def virtual_size(name: str, fd: int, threads: ThreadPool) -> int:
 
 
 def _refuse_truncated(name: str, fd: int, threads: ThreadPool) -> None:
-    """qemu-img reads zeros past a file's end, and would convert half an image without a word."""
+    """Refuse a file that is cut short, which qemu-img would silently pad with zeros."""
     length = os.fstat(fd).st_size
     if name == "vhd" and b"conectix" not in os.pread(fd, 9, length - 512):  # Old footers are a byte shorter.
         raise TruncatedError("vhd image")
@@ -151,7 +151,7 @@ def _refuse_truncated(name: str, fd: int, threads: ThreadPool) -> None:
 
 
 def _cache_mode(fd: int) -> str:
-    """A way of writing that leaves no dirty pages behind."""
+    """The qemu-img cache mode that leaves no dirty pages behind."""
     try:
         os.close(os.open(_path(fd), os.O_RDWR | os.O_DIRECT))
     except OSError:

@@ -12,7 +12,7 @@ _FIXED_VHD = 2
 
 
 def disk_size(length: int, last_sector: bytes, partitions_end: int) -> int:
-    """How much of a file that starts like a raw disk is the disk. Some things show only at its end."""
+    """The size of a raw disk without any VHD footer. Refuses a truncated one, or another format's trailer."""
     if signature := signatures.by_trailer(last_sector):
         raise sniff.refusal(signature)
     if len(last_sector) == SECTOR and last_sector.startswith(b"conectix"):

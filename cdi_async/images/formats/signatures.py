@@ -167,7 +167,7 @@ def matches(pattern: bytes, data: bytes) -> bool:
 
 
 def _is_zlib(head: bytes) -> bool:
-    """Its magic is too short to go by, so the start must inflate too."""
+    """Whether this starts a zlib stream. The magic is only two bytes, so the data must inflate too."""
     try:
         return matches(rb"\x78[\x01\x5e\x9c\xda]", head) and bool(zlib.decompressobj().decompress(head[:4096]))
     except zlib.error:

@@ -1,4 +1,4 @@
-"""Tells formats by their first bytes, and refuses what is not a disk."""
+"""Detects formats by their first bytes, and refuses what is not a disk."""
 
 import re
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ _FORMATS = {
 _WEB_PAGE = re.compile(
     r"\s*<(!doctype\s|!--|\?xml\s|(html|head|body|title|meta|script|div|h1|a|p|error)[\s>])", re.IGNORECASE
 )
-# Texts that stand for a disk which lies elsewhere: the pattern, and the remedy.
+# Text files that only point to a disk: the pattern, and the remedy.
 _POINTERS = {
     "vmdk descriptor": (
         r"(?im)^[ \t]*(# Disk DescriptorFile|createType[ \t]*=)",
@@ -90,7 +90,7 @@ def _refuse_text(reader: Reader, secrets: Iterable[str], wanted: str, *remedies:
 
 
 def require_tar(reader: Reader, secrets: Iterable[str] = ()) -> None:
-    """Refuse by name what is known not to be a tar archive."""
+    """Refuse content that is known not to be a tar archive, naming its format."""
     refuse_empty(reader)
     signature = signature_of(reader)
     name = signature.name if signature else converted_format_of(reader)

@@ -21,7 +21,7 @@ def _damaged(cause: object) -> InvalidImageError:
 
 
 class _Headers:
-    """The file that `tarfile` sees. It would read a header of any size, and take a damaged one for the end."""
+    """The file object for `tarfile`, which alone would read headers of any size and take a damaged one for the end."""
 
     def __init__(self, reader: Reader) -> None:
         self.allowance = _MAX_HEADER_BYTES
@@ -47,7 +47,7 @@ class _Headers:
 
 
 def _correct_sparse(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
-    """From 8 GiB of data on, a sparse entry has a `size` record too, which `tarfile` takes for the file's size."""
+    """Fix a sparse entry of 8 GiB or more, whose extra `size` record `tarfile` mistakes for the file's size."""
     fields = entry.pax_headers
     real_size = fields.get("GNU.sparse.realsize") or fields.get("GNU.sparse.size")
     if entry.sparse is None or not real_size:

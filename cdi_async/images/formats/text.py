@@ -23,7 +23,7 @@ _LIKELY_SECRET = re.compile(
 
 
 def _decoded(data: bytes) -> str:
-    """Empty if no encoding fits."""
+    """Decode text in whichever encoding fits. Empty if none does."""
     for encoding, marks in _BYTE_ORDER_MARKS.items():
         if data.startswith(marks):
             text = data.decode(encoding, "replace")
@@ -42,7 +42,7 @@ def leading(reader: Reader) -> str:
 
 
 def is_text(reader: Reader) -> bool:
-    """A disk that was filled with one letter is not text, and nor is a label on a disk of zeros."""
+    """Whether the content is text. One repeated character is not, and nor is a label followed by zeros."""
     if not leading(reader):
         return False
     data = reader.peek(LOOK_AHEAD)
@@ -57,7 +57,7 @@ def _masked(match: re.Match[str]) -> str:
 
 
 def quoted(text: str, secrets: Iterable[str] = ()) -> str:
-    """The start of a text, on one line. A server's error may repeat our request, or hand out a token."""
+    """Quote the start of a text on one line, with secrets masked: an error page may repeat our request."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "...")
     line = "".join(filter(str.isprintable, _LIKELY_SECRET.sub(_masked, " ".join(text.split()))))

@@ -1,4 +1,4 @@
-"""xz streams. Blocks that state their sizes, as `xz -T` writes them, are decoded side by side.
+"""Decodes xz streams. Blocks that state their sizes, as `xz -T` writes them, are decoded in parallel.
 
 liblzma checks each block, wrapped as a stream of its own; the real stream's index and footer are checked here.
 """
@@ -61,7 +61,7 @@ class _Sizes(msgspec.Struct, frozen=True):
 
 
 def _stated_sizes(reader: Reader) -> _Sizes | None:
-    """What the next block's header says, if it says it all."""
+    """The sizes in the next block's header, or None if it leaves them out."""
     start = reader.peek(2)
     if len(start) < 2 or not start[0] or start[1] & _HAS_SIZES != _HAS_SIZES:
         return None
@@ -137,7 +137,7 @@ def _consume(chunks: deque[Chunk]) -> Iterable[Chunk]:
 
 
 def _decode_whole(block: deque[Chunk], threads: ThreadPool) -> deque[Chunk]:
-    """The input is let go as the output grows, so that a block takes its size in memory only once."""
+    """Decode one block, freeing the input as the output grows so that they are never both in memory."""
     output: deque[Chunk] = deque()
     for chunk in _decode(Reader(_consume(block))):
         threads.check()

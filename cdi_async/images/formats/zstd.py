@@ -1,4 +1,4 @@
-"""Zstandard frames. The library cannot bound its output, so it is fed a few blocks at a time."""
+"""Decodes Zstandard frames. The library cannot bound its output, so it is fed a few blocks at a time."""
 
 from collections.abc import Iterator
 
@@ -51,7 +51,7 @@ class ClusterDecoder:
         self._context = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW)
 
     def __call__(self, data: memoryview, size: int) -> tuple[bytes, int]:
-        """Up to `size` bytes, and how much of `data` their first frame took. Damaged data gives none."""
+        """Up to `size` decoded bytes, and the length of the first frame in `data`. Empty if it is damaged."""
         try:
             output = self._context.stream_reader(data, read_across_frames=True).read(size)
             used, last = zstandard.frame_header_size(data), False

@@ -1,4 +1,4 @@
-"""What the pipeline asks of a source, and the two sources that need no network."""
+"""The interface of a source, and the two sources that need no network."""
 
 import errno
 import os
@@ -16,15 +16,15 @@ from cdi_async.images.errors import ImageError, SourceError, TransferError
 
 
 class Stream(msgspec.Struct, frozen=True, kw_only=True):
-    """One run of bytes that may hold the image."""
+    """A stream of bytes that may hold the image, such as a file or a container image's layer."""
 
     chunks: AsyncIterable[Chunk]
     length: int | None = None
-    read_at: Callable[[int, int], Awaitable[bytes | None]] | None = None  # Offset and size; None if it will not.
+    read_at: Callable[[int, int], Awaitable[bytes | None]] | None = None  # (offset, size); None if refused.
     local_fd: int | None = None
-    checksum: str | None = None  # One that the source itself vouches for.
+    checksum: str | None = None  # The source's own, such as a layer's digest.
     encodings: tuple[str, ...] = ()  # Compressions that a server says it has applied, in that order.
-    secrets: tuple[str, ...] = ()  # What the server was told, and an error that quotes the stream must not show.
+    secrets: tuple[str, ...] = ()  # Credentials that were sent, to be masked when an error quotes the stream.
     # Finds the image in the decompressed stream, in a thread. None: it is not in this one. Once it is found, the
     # streams that are left are searched too, so that this can refuse a second image.
     find_image: Callable[[Reader], Reader | None] | None = None
@@ -37,7 +37,7 @@ class ImageSource(Protocol):
 
 
 class Version(msgspec.Struct, frozen=True):
-    """What a remote source holds now."""
+    """Identifies the current content of a remote source."""
 
     digest: str  # `sha256:<hex>`; it changes when the content does.
     validator: str | None = None  # As the `pin` of an HTTP or S3 source, it fetches this version or fails.

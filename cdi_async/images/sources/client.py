@@ -50,26 +50,26 @@ _REMEDIES = {
 
 
 class Access:
-    """How to be let in at one origin. Its headers are never sent to another."""
+    """The credentials for one origin. Its headers are never sent to another."""
 
     def __init__(self, home: URL, headers: Headers | None = None) -> None:
         self.home = home
         self._headers = headers or []
 
     def locate(self, url: URL) -> URL:
-        """Where to ask for `url`, after all that was learned."""
+        """The URL to request in place of `url`, if the server has moved."""
         return url
 
     async def headers(self, client: "Client", method: str, url: URL) -> Headers:
         return self._headers
 
     async def learn(self, client: "Client", refusal: Response) -> URL | None:
-        """Take what a refusal teaches. Returns where to ask again, if that is worth it."""
+        """React to an error response, as by fetching a token. Returns the URL to retry, or None to give up."""
         return None
 
 
 class _MirrorError(HttpStatusError):
-    """A server that a redirect led to has failed. Asked again, the redirector may name another."""
+    """The target of a redirect has failed. A retry may be redirected to another mirror."""
 
 
 class _BusyError(HttpStatusError):
@@ -93,7 +93,7 @@ def _read_authorities(network: Network) -> str:
 
 
 async def read_small(response: Response, limit: int) -> bytes:
-    """A whole body that is expected to be short."""
+    """Read a whole body of at most `limit` bytes."""
     body = bytearray()
     async with response:
         try:
@@ -107,7 +107,7 @@ async def read_small(response: Response, limit: int) -> bytes:
 
 
 async def _error_code(response: Response) -> str:
-    """The one word by which S3, GCS, OAuth and registries name an error. The rest may quote our request."""
+    """The error code in an S3, GCS, OAuth or registry response. The rest of the body may quote our secrets."""
     with suppress(*BROKEN):
         body = await response.content.read(4 * KIB)
         if code := re.search(rb'(?:<Code>|"code": ?"|"error": ?")([A-Za-z_]{1,40})[<"]', body):
@@ -131,7 +131,7 @@ async def _refusal(response: Response, *, redirected: bool) -> SourceError:
 
 
 def _connection_failure(error: Exception, url: URL, proxy: URL | None) -> SourceError:
-    """aiohttp's own messages quote whole URLs, so only the system's words are passed on."""
+    """Describe a failed connection without aiohttp's message, which quotes the whole URL."""
     where = f"{url.origin()}" + (f" through the proxy {proxy.origin()}" if proxy else "")
     match error:
         case aiohttp.ClientConnectorDNSError():
@@ -173,7 +173,7 @@ class Client:
         return context
 
     async def retrying(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Call again, a few times, after failures that tend to pass."""
+        """Await `call`, with retries and backoff after transient failures."""
         backoff = tenacity.wait_random_exponential(self.network.first_pause_seconds * 2, _LONGEST_PAUSE)
 
         def pause(state: tenacity.RetryCallState) -> float:
@@ -218,7 +218,7 @@ class Client:
         headers: Sequence[tuple[str, str]] = (),
         form: Mapping[str, str] | None = None,
     ) -> Response:
-        """One try, through redirects, to a successful response. The caller closes it."""
+        """Send a request and follow its redirects, without retries. The caller closes the response."""
         url = access.locate(url) if access else url
         redirects, may_learn, first = 0, True, url
         own_host = (access.home if access else url).host
@@ -249,7 +249,7 @@ class Client:
         headers: Sequence[tuple[str, str]] = (),
         form: Mapping[str, str] | None = None,
     ) -> bytes:
-        """A short document, with retries. With a form, it is a POST."""
+        """GET a short document, with retries; POST if there is a form."""
 
         async def once() -> bytes:
             return await read_small(await self.request("POST" if form else "GET", url, access, headers, form), 4 * MIB)
@@ -259,7 +259,7 @@ class Client:
 
 @asynccontextmanager
 async def connect(network: Network) -> AsyncIterator[Client]:
-    # The environment is not trusted to aiohttp, which would take credentials from ~/.netrc.
+    # No `trust_env`: aiohttp would take credentials from ~/.netrc.
     async with aiohttp.ClientSession(
         headers={"User-Agent": f"cdi-async/{__version__}", "Accept-Encoding": "identity"},
         timeout=aiohttp.ClientTimeout(total=None, connect=network.stall_seconds, sock_read=network.stall_seconds),

@@ -17,7 +17,7 @@ HEAD_BYTES = 2 * MIB  # More than a block of bzip2.
 MAX_FILES = 1000
 NO_DISK = "Failed to find VM disk image file in the container image."
 
-# They cannot be imported, but to pass over one could be to take a base without its changes.
+# These cannot be imported, but ignoring one might import a base image without its changes.
 _DISK_KINDS = (Kind.DELTA, Kind.QEMU_DISK, Kind.OTHER_DISK)
 
 
@@ -30,7 +30,7 @@ class Likeness(IntEnum):
 
 
 def likeness(head: bytes) -> Likeness:
-    """By a file's first HEAD_BYTES."""
+    """Classify a file by its first HEAD_BYTES."""
     try:
         content, _ = decompressed(Reader([head]), ThreadPool(1))
         if sniff.converted_format_of(content):
@@ -72,7 +72,7 @@ async def _head(source: ImageSource) -> bytes:
 
 
 async def disk_among(files: Mapping[str, ImageSource]) -> ImageSource:
-    """For an image whose files can each be read by themselves. There must be at least one."""
+    """Pick the disk among one or more files that can each be opened, as in an image that the node has pulled."""
     if len(files) > MAX_FILES:
         raise too_many_files()
     looks = {path: await anyio.to_thread.run_sync(likeness, await _head(source)) for path, source in files.items()}

@@ -1,4 +1,4 @@
-"""One resource, downloaded to its end through breaks and stalls, and never joined from two versions."""
+"""Downloads one URL, resuming after breaks and stalls, and never joins bytes from two versions."""
 
 import hashlib
 import logging
@@ -51,7 +51,7 @@ def _supported_encodings(response: Response) -> tuple[str, ...]:
 
 
 def _secrets(response: Response) -> tuple[str, ...]:
-    """The words of the request that may be secret."""
+    """The parts of the request's headers and query that may be secret."""
     sent = [value for name, value in response.request_info.headers.items() if name.lower() not in _PUBLIC_HEADERS]
     return tuple(re.findall(r"[^\s;,=]{4,}", " ".join((*sent, *response.url.query.values()))))
 
@@ -62,7 +62,7 @@ def _strong_etag(headers: Mapping[str, str]) -> str | None:
 
 
 def validator_of(response: Response) -> str | None:
-    """What tells this version from the next: `etag:<tag>`, or `modified:<date>;<length>`."""
+    """The response's version validator: `etag:<tag>`, or `modified:<date>;<length>`."""
     if etag := _strong_etag(response.headers):
         return f"{ETAG}:{etag}"
     if modified := response.headers.get("Last-Modified"):
@@ -101,7 +101,7 @@ async def look_at(client: Client, url: URL, access: Access, headers: Headers) ->
 
 
 def _require_clean_close(response: Response) -> None:
-    """A body with neither a length nor chunks ends with its connection, and aiohttp takes a reset for that end too."""
+    """Raise if a body without a length or chunking ended in a reset, which aiohttp takes for a normal end."""
     if response.content_length is None and "Transfer-Encoding" not in response.headers:
         ending = cast(ResponseHandler, response.content._protocol).exception()
         if ending and not isinstance(ending, aiohttp.ServerDisconnectedError):
@@ -109,7 +109,7 @@ def _require_clean_close(response: Response) -> None:
 
 
 async def _body(response: Response) -> AsyncIterator[bytes]:
-    """Everything that arrived, and only then the error that ended it."""
+    """Yield every byte that arrived, and only then raise the error that ended the body."""
     try:
         async for chunk, _ in response.content.iter_chunks():  # Unlike iter_any, it does not join what is waiting.
             if chunk:
@@ -123,7 +123,7 @@ async def _body(response: Response) -> AsyncIterator[bytes]:
 
 
 class Download:
-    """`is_verified` says that a checksum covers the bytes, so that they may be joined without a validator."""
+    """A resumable download. With `is_verified`, a checksum covers the bytes, so resuming needs no validator."""
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ class Download:
         return response
 
     async def _range(self, start: int, last: int | None = None) -> Response | None:
-        """A part of the same version; None if the server sends anything else."""
+        """Request a byte range of the same version. None if the server sends anything else."""
         headers = [*self._headers, ("Range", f"bytes={start}-{'' if last is None else last}")]
         if self._mark:
             headers.append(("If-Range", self._mark[1]))
@@ -186,7 +186,7 @@ class Download:
         return None
 
     async def read_at(self, offset: int, size: int) -> bytes | None:
-        """This needs no validator, because the caller compares the bytes with the stream when it reaches them."""
+        """Read a range out of order. No validator is needed: the caller later compares it with the stream."""
 
         async def once() -> bytes | None:
             response = await self._range(offset, offset + size - 1)
@@ -198,7 +198,7 @@ class Download:
         return await self._client.retrying(once)
 
     async def _resume(self, position: int) -> tuple[bytes, AsyncIterator[bytes]]:
-        """The first bytes and the rest. A server that answers and then sends nothing uses up an attempt."""
+        """Resume, and return the first chunk and the rest. A response without data counts as a failed attempt."""
         self.close()
         self._response = await self._range(position) if self._mark or self._is_verified else None
         if not self._response:

@@ -1,4 +1,4 @@
-"""An object in Google Cloud Storage. Credentials are only ever those given."""
+"""An object in Google Cloud Storage. Credentials are never taken from the environment."""
 
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -33,7 +33,7 @@ class _Token(msgspec.Struct, frozen=True):
 
 
 def _grant(text: str) -> tuple[URL, dict[str, str]]:
-    """Where to ask for a token, and with what."""
+    """The token endpoint, and the form to post to it."""
     try:
         key = msgspec.json.decode(text.lstrip("\ufeff"), type=_Credentials)
     except msgspec.DecodeError:

@@ -42,7 +42,7 @@ def checksum_in(listing: str, name: str) -> str | None:
 
 
 class HttpSource(msgspec.Struct, frozen=True):
-    """Headers are lines of `Name: value`. The login and `secret_headers` do not follow a redirect to another origin."""
+    """An http(s) URL. Headers are `Name: value` lines. `login` and `secret_headers` never go to another origin."""
 
     url: str
     login: Login | None = None
@@ -68,7 +68,7 @@ class HttpSource(msgspec.Struct, frozen=True):
             yield [stream]
 
     async def version(self, *, checksum_url: str | None = None, checksum: str | None = None) -> Version:
-        """By the first there is: a listing of checksums, a fixed checksum, a strong ETag, or Last-Modified."""
+        """The current version, from the first of: a checksum listing, a fixed checksum, an ETag, Last-Modified."""
         url, access, headers = self._request()
         async with connect(self.network) as client:
             if checksum_url:

@@ -18,7 +18,7 @@ _OUR_HEADERS = frozenset({"range", "if-range", "accept-encoding", "content-lengt
 
 
 class Network(msgspec.Struct, frozen=True, kw_only=True):
-    """Whom to trust, which proxy to use, and how patient to be."""
+    """TLS trust, proxy, timeout and retry settings."""
 
     ca_paths: tuple[Path, ...] = ()  # PEM files, or directories of them, trusted beside the system's roots.
     insecure: bool = False  # Do not check certificates.
@@ -95,7 +95,7 @@ def split_login(url: URL) -> tuple[URL, Login | None]:
 
 
 def parse_headers(lines: Iterable[str]) -> list[tuple[str, str]]:
-    """Lines of `Name: value`. Those that would upset a download, such as Range, are left out."""
+    """Parse lines of `Name: value`, dropping headers that the download sets itself, such as Range."""
     headers = []
     for number, line in enumerate(lines, 1):
         if not (line := line.lstrip("\ufeff").strip()):
@@ -108,7 +108,7 @@ def parse_headers(lines: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def may_share_credentials(home: URL, other: URL) -> bool:
-    """Within one origin, or from http up to https on the same host."""
+    """Whether credentials may follow a redirect: within one origin, or from http to https on the same host."""
     if home.raw_host != other.raw_host:
         return False
     return (home.scheme, home.port) == (other.scheme, other.port) or (home.scheme, other.scheme) == ("http", "https")

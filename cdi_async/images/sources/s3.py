@@ -1,4 +1,4 @@
-"""An object in S3, or in a service that speaks its protocol. Credentials are only ever those given."""
+"""An object in S3 or a compatible service. Credentials are never taken from the environment."""
 
 import hashlib
 import hmac
@@ -24,7 +24,7 @@ _REGION = r"[A-Za-z0-9_-]{1,40}"
 
 
 def guess_region(host: str) -> str:
-    """A wrong guess costs one request, since servers name the region they want."""
+    """Guess the region from a host name. A wrong guess costs one request, whose error names the right one."""
     if amazon := _AMAZON.fullmatch(host):
         return amazon["region"] or _DEFAULT_REGION
     labels = host.split(".")
@@ -129,7 +129,7 @@ class S3Source(msgspec.Struct, frozen=True):
                 raise
 
     async def version(self) -> Version:
-        """By the object's version id, or else its ETag."""
+        """The current version: the object's version id, or else its ETag."""
         url = self._url()
         async with connect(self.network) as client:
             response = await look_at(client, url, _Signer(url, self), [])

@@ -1,6 +1,6 @@
 """A raw disk on a block device, over whatever was there.
 
-The disk's first page is written last. Until then that page holds a note of how far the device has been written, so
+The disk's first page is written last. Until then it holds a marker of how far the device has been written, so
 that half a disk does not boot, and the next disk can zero what a longer one left past its end, even after a kill.
 """
 
@@ -22,10 +22,10 @@ from cdi_async.images.targets.system import punch_hole
 from cdi_async.images.targets.writer import PAGE, Writer
 
 _BLKZEROOUT = 0x127F
-_ZEROING_STEP = 256 * MIB  # Between looks at whether the import was cancelled.
+_ZEROING_STEP = 256 * MIB  # Between checks for cancellation.
 _SMALLEST_DEVICE_HOLE = 256 * KIB  # Shorter runs of zeros are quicker written than zeroed.
 _NOTE = b"cdi-async: unfinished disk, written up to byte "
-_LEAST_LEAD = 64 * MIB  # Of the note over the writes. Each new note waits for a sync.
+_LEAST_LEAD = 64 * MIB  # How far the marker runs ahead of the writes, since each update costs a sync.
 
 
 def _noted_end(fd: int) -> int:
@@ -69,12 +69,12 @@ class _Device(Disk):
         return size
 
     def _announce(self, end: int) -> None:
-        """Have the note cover a write that is about to be made."""
+        """Make the marker cover a write up to `end`, before that write is made."""
         if end > max(self._noted, len(self._first_page)):
             self._note(min(self.room, end + max(end // 4, _LEAST_LEAD)))
 
     def _note(self, end: int) -> None:
-        """With 0, the note is removed."""
+        """Write and sync the marker. An `end` of 0 removes it."""
         self._noted = end
         self._writer.write(0, (b"%s%d\n" % (_NOTE, end) if end else b"").ljust(len(self._first_page), b"\0"))
         self._writer.sync()

@@ -1,4 +1,4 @@
-"""A tree of files being written. It grows in a hidden directory, and moves into place when it is whole."""
+"""Writes a tree of files in a hidden directory, and moves it into place when it is whole."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ from cdi_async.images.targets.writer import FLUSH_BYTES, PAGE, Writer
 
 _STAGING = ".cdi-async-partial"
 NOT_CONTENT = frozenset({"lost+found", ".snapshot"})  # Made by the file system, or by the NFS server.
-_MODE_BITS = 0o1777  # Owners are not kept, so set-user-ID would lend out our own.
+_MODE_BITS = 0o1777  # No set-user-ID or set-group-ID: owners are not kept, so they would grant ours.
 _MAX_DEPTH = 256
 _REMEMBERED_PARENTS = 1000
 _MAX_LOCKED_NAME_BYTES = 16 << 20
@@ -49,7 +49,7 @@ def _split(name: str) -> tuple[str, str]:
 
 
 class Tree:
-    """Takes entries by their names in an archive, and refuses those that would write outside it."""
+    """A directory that an archive's entries are added to. It refuses those that would write outside it."""
 
     def __init__(self, root: Path, fd: int, max_size: int | None) -> None:
         free = free_bytes(root)
@@ -75,7 +75,7 @@ class Tree:
         raise _leads_outside(name)
 
     def _place(self, name: str, *, directory: bool = False) -> str:
-        """Where an entry goes, cleared of an earlier one of that name."""
+        """The path for an entry, after removing an earlier entry of that name."""
         parent, own_name = _split(name)
         self._count(PAGE)
         try:

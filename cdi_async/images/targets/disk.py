@@ -36,7 +36,7 @@ class Disk(ABC):
             self._write(offset, memoryview(data))
 
     def finish(self, size: int) -> int:
-        """End a disk of `size` bytes: grow it, sync it and give it its name. Returns its final size."""
+        """Complete a disk of `size` bytes: grow it, sync it and move it into place. Returns its final size."""
         self._check()
         self.require(size)
         with writing(self._target.path):

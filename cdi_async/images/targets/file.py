@@ -1,4 +1,4 @@
-"""A raw disk in a sparse file, which gets its name when it is whole."""
+"""A raw disk in a sparse file, written under a temporary name and renamed when it is whole."""
 
 import errno
 import fcntl
@@ -20,7 +20,7 @@ from cdi_async.images.targets.spec import FileTarget
 from cdi_async.images.targets.system import free_bytes, sync_directory
 from cdi_async.images.targets.writer import Writer
 
-_RESERVING_STEP = 256 * MIB  # Between looks at whether the import was cancelled.
+_RESERVING_STEP = 256 * MIB  # Between checks for cancellation.
 
 
 class _File(Disk):

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 Existing = Literal["refuse", "replace", "discard"]
-"""What becomes of old content: it is an error, it goes once the new is whole, or it goes first to make room."""
+"""What to do with old content: fail, remove it once the new is whole, or remove it first to make room."""
 
 GrowTo = int | Callable[[int], int] | None
 """The size that a smaller disk is grown to, or a function from the room to that size. A disk is never shrunk."""

@@ -10,7 +10,7 @@ PAGE = 4 * KIB
 
 
 class Writer:
-    """Flushes in the background, and waits if it gets two flushes ahead. It does not own the descriptor."""
+    """Writes to a descriptor that it does not own. It flushes in the background, and blocks two flushes ahead."""
 
     def __init__(self, fd: int, *, keep_cache: bool = False) -> None:
         self.fd = fd
@@ -50,7 +50,7 @@ class Writer:
             self._flush.result()
 
     def wait(self) -> None:
-        """Return when the system has everything that was written."""
+        """Block until every write has been handed to the kernel, and raise any that failed."""
         self._await_flush()
 
     def sync(self) -> None:

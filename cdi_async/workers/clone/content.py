@@ -72,7 +72,7 @@ def records(volume: Volume, *, disk_only: bool = False) -> Iterator[Record]:
 
 
 def _entries(root: Path, disk: Path | None) -> Iterator[tuple[Path, Entry]]:
-    """Each directory comes before what it holds."""
+    """Every entry under `root` except the disk, each directory before its contents."""
     first_names: dict[int, bytes] = {}
     waiting = [path for path in root.iterdir() if path.name not in NOT_CONTENT and path != disk]
     while waiting:

@@ -1,4 +1,4 @@
-"""Writes a source pod's stream to the target. Nothing gets its name before the stream's closing has been checked."""
+"""Writes a source pod's stream to the target. Nothing is moved into place until the trailer has been checked."""
 
 import os
 import threading
@@ -21,7 +21,7 @@ from cdi_async.workers.job import ProgressLog, disk_target, too_small
 
 
 class _Stream:
-    """Entries, each followed by a call to `data`. It logs progress as they are taken."""
+    """Iterates over a stream's entries and logs progress. Call `data` for each entry before taking the next."""
 
     def __init__(self, chunks: Iterable[Chunk]) -> None:
         self._records = decode(chunks)
@@ -70,7 +70,7 @@ def _disk_target(volume: Volume) -> images.DiskTarget:
 
 
 def _write(chunks: Iterable[Chunk], volume: Volume, stopped: threading.Event) -> bool:
-    """Returns whether there was a disk."""
+    """Write the stream to the volume. Returns whether it held a disk."""
     stream, tree, disk, size = _Stream(chunks), None, None, 0
     with ExitStack() as targets:
         if not volume.block:

@@ -27,7 +27,7 @@ class _NotYetError(UserError):
 
 
 def _batch(pieces: Iterator[bytes]) -> bytes:
-    """Small records travel together, but never so late that the server takes us for gone."""
+    """Join small records into one write, but within a second, so that the server does not time out."""
     batch, size, due = [], 0, time.monotonic() + _LONGEST_BATCH_SECONDS
     for piece in pieces:
         batch.append(piece)
@@ -62,7 +62,7 @@ async def _attempt(session: aiohttp.ClientSession, job: SendJob) -> None:
     except (aiohttp.ClientError, OSError) as error:
         broken = UserError(f"The connection to the target's pod broke ({error}). The copy starts over.")
         raise next(iter(unreadable), broken) from error
-    if status not in (200, 409):  # 409: an earlier attempt got through, and its answer did not.
+    if status not in (200, 409):  # 409: an earlier attempt succeeded, but its response was lost.
         raise (_NotYetError if status == 503 else UserError)(f"The target's pod answered {status}: {said}")
 
 

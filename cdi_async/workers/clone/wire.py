@@ -1,8 +1,8 @@
 """The stream between the two pods of a copy.
 
-It is a row of records: a kind, an offset, a length, and that many bytes. An opening comes first, then each entry
-followed by its data, then a closing with the length and SHA-256 of all before it, taken without compression.
-Zeros are not sent. Nothing in it is guessed from the content, which a guest may have written.
+It is a sequence of records: a kind, an offset, a length, and that many bytes. A header comes first, then each entry
+followed by its data, then a trailer with the length and SHA-256 of all before it, taken without compression.
+Zeros are not sent. The content is never inspected for a format, since a guest may have written it.
 """
 
 import hashlib
@@ -50,7 +50,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Data(NamedTuple):
-    """Part of the latest entry. Without content, it says how far the sender has come through a run of zeros."""
+    """Data of the latest entry. Empty content is a keep-alive, sent during a long run of zeros."""
 
     offset: int
     content: Chunk
@@ -102,7 +102,7 @@ def encode(records: Iterable[Record]) -> Iterator[bytes]:
 
 
 def decode(chunks: Iterable[Chunk]) -> Iterator[Record]:
-    """It ends without an error only after a closing that matches."""
+    """Yield a stream's records. Raises StreamError unless they end in a trailer that matches."""
     reader, tally, unpacker = Reader(chunks), _Tally(), zstandard.ZstdDecompressor()
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Bytes that came before any table claimed them."""
+"""Keeps the bytes of a qcow2 file that arrive before the table that maps them."""
 
 from array import array
 from bisect import bisect_right
@@ -20,8 +20,8 @@ class Backlog:
         self._open_spool = open_spool
         self._spool: SpoolFile | None = None
         self._memory = bytearray()
-        self._starts = array("Q")  # In the file.
-        self._places = array("Q", [0])  # In the memory and, past its end, in the spool. The last is the total.
+        self._starts = array("Q")  # Each range's offset in the file.
+        self._places = array("Q", [0])  # Each range's offset in memory, continued in the spool; then the total.
         self._end = -1
 
     def fits_in_memory(self, size: int) -> bool:
@@ -42,7 +42,7 @@ class Backlog:
         self._end = offset + len(data)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Up to `size` bytes: as many as were kept in a row from `offset` on."""
+        """Up to `size` bytes from `offset`; fewer if the kept range ends first."""
         index = bisect_right(self._starts, offset) - 1
         if index < 0:
             return b""

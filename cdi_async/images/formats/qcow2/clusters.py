@@ -36,7 +36,7 @@ def _decoder(header: Header) -> Callable[[memoryview, int], tuple[bytes, int]]:
 
 
 def decode(header: Header, batch: list[Extent], data: bytes, end: int) -> Decoded:
-    """`data` starts at the first cluster. The batch answers for the file's bytes from there up to `end`."""
+    """Decompress a batch. `data` holds the file's bytes from its first cluster on; those before `end` are its own."""
     decoder, view, base = _decoder(header), memoryview(data), batch[0][0]
     runs: list[tuple[int, list[bytes]]] = []
     unused: list[Piece] = []

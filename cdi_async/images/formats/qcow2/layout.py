@@ -1,4 +1,4 @@
-"""The header and tables of a qcow2 file. Nothing leaves this module without having been bounded."""
+"""Parses the header and tables of a qcow2 file, and checks the bounds of every value."""
 
 import struct
 import sys

@@ -1,4 +1,4 @@
-"""The extents that are known and have not arrived yet, in the file's order and in little memory."""
+"""The extents that a table has mapped but whose data has not arrived yet."""
 
 import heapq
 from array import array
@@ -12,7 +12,7 @@ _RUN_OVERHEAD = 12  # A run's own objects, counted as extents.
 
 
 class PendingExtents:
-    """A merge of sorted runs. Each is a flat array that is used up from its end."""
+    """A compact priority queue by file offset: a heap of sorted arrays, each consumed from its end."""
 
     def __init__(self) -> None:
         self._runs: list[tuple[int, int, array[int]]] = []

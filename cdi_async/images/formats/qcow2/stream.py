@@ -1,7 +1,7 @@
-"""Walks a qcow2 file once, from front to back.
+"""Converts a qcow2 file in one pass, from front to back.
 
-Each table puts its extents on an agenda, and they are written as they pass. While a table is still to come, bytes that
-nothing claims go to a backlog, where that table finds them. If the backlog would outgrow memory and the source can be
+Each table adds pending extents, which are written as their data arrives. While a table is still to come, unmapped
+bytes are kept in a backlog, in case it maps them. If the backlog would outgrow memory and the source can be
 read out of order, the missing tables are fetched instead, and compared with the stream when it reaches them.
 """
 
@@ -46,7 +46,7 @@ class _Walk:
         ]
         self._table_count = 0
         self._fetched: dict[int, bytes] = {}  # The digests of tables that were read out of order.
-        self._postponed: deque[int] = deque()  # Tables that passed while the agenda was full.
+        self._postponed: deque[int] = deque()  # Tables that arrived while the pending extents were full.
         self._pool = job.threads.pool(job.threads.size)
         self._decoding: deque[tuple[Future[clusters.Decoded], bool]] = deque()
 
@@ -83,7 +83,7 @@ class _Walk:
             raise TruncatedError(WHAT)
 
     def _pass_over(self, end: int) -> None:
-        """Move towards `end` through bytes that nothing claims. The agenda may change on the way."""
+        """Advance towards `end` through unmapped bytes. This may add pending extents."""
         reader = self._reader
         if not self._awaits_tables:
             reader.skip(end - reader.position, WHAT)
@@ -139,7 +139,7 @@ class _Walk:
         self._learn(key, self._recall(key >> _INDEX_BITS, self._header.cluster, exactly=True))
 
     def _recall(self, offset: int, size: int, *, exactly: bool) -> bytes:
-        """Bytes that start behind the reader, and may reach past it."""
+        """Read bytes that start in the backlog, and may continue in the reader."""
         self._settle()
         data = self._backlog.read(offset, size)
         if offset + len(data) == self._reader.position:
@@ -151,7 +151,7 @@ class _Walk:
         return data
 
     def _still_ahead(self, extents: Iterable[Extent]) -> Iterator[Extent]:
-        """Write what has passed already, and yield the rest."""
+        """Write the extents whose data has already arrived, and yield the rest."""
         position = self._reader.position
         for extent in extents:
             host, guest, length, compressed = extent
@@ -202,7 +202,7 @@ class _Walk:
         self._settle(leave=min(2 * self._job.threads.size, _DECODING_BYTES // max(_BATCH_BYTES, self._header.cluster)))
 
     def _settle(self, leave: int = 0) -> None:
-        """Write decoded batches. The backlog is complete, and may be added to, only when none is left."""
+        """Write all but `leave` of the batches being decoded. The backlog may be used only when none is left."""
         while len(self._decoding) > leave:
             future, keep_unused = self._decoding.popleft()
             decoded = future.result()

@@ -18,14 +18,14 @@ _MAX_HIDDEN = 10_000
 class DiskFinder:
     """Takes the disk from the files under /disk that no higher layer has removed or replaced.
 
-    It goes on looking after it has found one, in that layer and in those that it is given later, and refuses a second.
+    The search continues after a find, through that layer and the later ones, so that a second disk is refused.
     With `wanted`, it takes that file whatever it looks like.
     """
 
     def __init__(self, wanted: str | None = None) -> None:
         self.files: dict[str, Likeness] = {}
         self._wanted = wanted
-        self._hidden: set[str] = set()  # Each with all that is below it.
+        self._hidden: set[str] = set()  # Paths that a higher layer hides, with everything below them.
 
     @property
     def has_found(self) -> bool:
@@ -57,7 +57,7 @@ class DiskFinder:
         self._hidden |= hides
 
     def _disks(self, layer: Reader) -> Iterator[Reader]:
-        """Yields once at most, over all layers."""
+        """Yield the disk if it is in this layer. A second one, in any layer, raises an error."""
         for path, entry in self._visible_files(layer):
             file = Reader(tar.content(layer, entry), entry.size)
             likeness = container_disk.likeness(file.peek(container_disk.HEAD_BYTES))

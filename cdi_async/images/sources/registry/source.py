@@ -1,4 +1,4 @@
-"""From an image's name to its layers: index, manifest and configuration, each checked against its digest."""
+"""Resolves an image's name to its layers, checking index, manifest and configuration against their digests."""
 
 import hashlib
 import platform
@@ -160,7 +160,7 @@ class RegistrySource(msgspec.Struct, frozen=True):
                 yield _layers(repository, manifest.layers or [], environment, cleanup)
 
     async def version(self) -> Version:
-        """By the digest of the manifest that the name leads to: of the index, if there is one."""
+        """The current version: the digest of the image's index or, without one, of its manifest."""
         async with self._top_manifest() as (_, body):
             _decode(body, _Manifest)
             return Version(f"sha256:{hashlib.sha256(body).hexdigest()}")
