@@ -1,13 +1,16 @@
 """Runs a command's coroutine as the whole process."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from cdi_async.cli import heap, signals
+from cdi_async.cli import signals
 
 T = TypeVar("T")
+
+TRIM_SECONDS = 30.0
 
 
 def run(main: Callable[[], Awaitable[T]]) -> T:
@@ -18,11 +21,25 @@ def run(main: Callable[[], Awaitable[T]]) -> T:
 def serve(main: Callable[[], Awaitable[None]]) -> None:
     """Like `run`, for a program that works until it is told to stop: after a signal it exits with 0."""
 
-    async def tidily() -> None:
-        heap.keep_tidy(asyncio.get_running_loop())
+    async def with_trimming() -> None:
+        asyncio.get_running_loop().call_later(TRIM_SECONDS, _trim_memory)
         await main()
 
-    _run(tidily, stopping_is_normal=True)
+    _run(with_trimming, stopping_is_normal=True)
+
+
+def _trim_memory() -> None:
+    """Give unused memory back to the system, now and at intervals.
+
+    Each broken connection leaves a reference cycle, and a process that mostly waits allocates too little for Python
+    ever to collect it. glibc in turn keeps the pages of freed TLS buffers.
+    """
+    import ctypes
+
+    gc.collect()
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+    asyncio.get_running_loop().call_later(TRIM_SECONDS, _trim_memory)
 
 
 def report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -36,11 +36,10 @@ from cdi_async.images.errors import (
     WebPageError,
 )
 from cdi_async.images.measure import virtual_size
-from cdi_async.images.pipeline import Imported, Progress, create_blank, import_image
+from cdi_async.images.pipeline import Imported, Progress, create_blank, import_image, open_disk
 from cdi_async.images.sources.base import FileSource, ImageSource, StreamSource, Version
 from cdi_async.images.spool import Spool
 from cdi_async.images.targets.disk import Disk
-from cdi_async.images.targets.opening import open_disk
 from cdi_async.images.targets.spec import DeviceTarget, DirectoryTarget, DiskTarget, FileTarget, Target
 
 __all__ = [

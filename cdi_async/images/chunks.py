@@ -1,7 +1,9 @@
 """Chunks of bytes: reading a sequence of them like a file with few copies, and finding their zeros."""
 
+import ctypes
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from cdi_async.images.errors import TruncatedError
 
@@ -12,6 +14,17 @@ CHUNK = MIB
 ZEROS = bytes(4 * MIB)  # Never written, so it takes no memory.
 
 Chunk = bytes | memoryview
+
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # For mallopt.
+
+
+@cache
+def reuse_freed_chunks() -> None:
+    """Have glibc keep freed chunks. Unmapping each and faulting the next one in doubles a download's system time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_MMAP_THRESHOLD, 4 * MIB)
+        mallopt(_TRIM_THRESHOLD, 8 * MIB)
 
 
 def is_zero(data: Chunk) -> bool:

@@ -42,7 +42,7 @@ def _measure(path: Path, archive: bool, verbatim: bool, threads: ThreadPool) -> 
                     return layout.parse_header(reader.peek(layout.HEAD_BYTES)).size
             return headers.stated_size(name, reader.peek(headers.HEAD_BYTES)) or headers.vhdx_size(reader)
         finally:
-            threads.dismiss()
+            threads.shutdown()
 
 
 async def virtual_size(path: Path, *, archive: bool = False, verbatim: bool = False) -> int:

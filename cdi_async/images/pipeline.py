@@ -5,16 +5,15 @@ import logging
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 import anyio
 import msgspec
 
-from cdi_async.images.allocator import reuse_freed_chunks
 from cdi_async.images.checksum import Digest, parse_checksum, verified
-from cdi_async.images.chunks import MIB, Chunk, Reader
+from cdi_async.images.chunks import MIB, Chunk, Reader, reuse_freed_chunks
 from cdi_async.images.errors import (
     ChecksumError,
     InvalidImageError,
@@ -23,6 +22,7 @@ from cdi_async.images.errors import (
     SettingError,
     SourceError,
     StoppedError,
+    writing,
 )
 from cdi_async.images.formats import raw, sniff
 from cdi_async.images.formats.compression import decompressed, without_encodings
@@ -31,15 +31,17 @@ from cdi_async.images.formats.qcow2 import stream as qcow2
 from cdi_async.images.sources.base import ImageSource, Stream
 from cdi_async.images.sources.container_disk import NO_DISK
 from cdi_async.images.spool import Spool
+from cdi_async.images.targets.device import open_device
 from cdi_async.images.targets.directory import open_tree
-from cdi_async.images.targets.opening import open_disk
+from cdi_async.images.targets.disk import Disk
+from cdi_async.images.targets.file import open_file
 from cdi_async.images.targets.spec import DirectoryTarget, DiskTarget, FileTarget, Target
 from cdi_async.images.threads import Pipe, ThreadPool, in_thread
 from cdi_async.tasks import background
 
 logger = logging.getLogger(__name__)
 
-_STARTS = 4
+_MAX_ATTEMPTS = 4
 _PROGRESS_SECONDS = 0.2
 _DIAGNOSIS_BYTES = 16 * MIB
 
@@ -219,26 +221,26 @@ class _Transfer:
             self._open_content()
         finally:
             self._stop()
-            self._threads.dismiss()
+            self._threads.shutdown()
 
     def _work(self) -> Imported | None:
         target = self._request.target
         try:
             return self._unpack(target) if isinstance(target, DirectoryTarget) else self._convert(target)
         except InvalidImageError as error:
-            self._blame_checksum(error)
+            self._prefer_checksum_error(error)
             raise
         finally:
             self._stop()
-            self._threads.dismiss()
+            self._threads.shutdown()
 
-    def _blame_checksum(self, error: InvalidImageError) -> None:
+    def _prefer_checksum_error(self, error: InvalidImageError) -> None:
         """Raise ChecksumError instead if the checksum explains the damage, and little is left to download."""
         length = self._stream.length
         if not self._checksums or isinstance(error, NotADiskError) or not self._readers or self._is_received:
             return
         if length is not None and length - self._done_bytes <= _DIAGNOSIS_BYTES:
-            self._threads.dismiss()
+            self._threads.shutdown()
             with suppress(SourceError):
                 try:
                     self._readers[0].drain()
@@ -297,6 +299,22 @@ class _Transfer:
             )
 
 
+@contextmanager
+def open_disk(target: DiskTarget, stopped: threading.Event | None = None) -> Iterator[Disk]:
+    """Open a target for `write` and `finish`. Leaving the block unfinished removes the file or wipes the device.
+
+    Every call blocks, so use a thread. Once `stopped` is set, they raise StoppedError.
+    """
+    stopped = stopped or threading.Event()
+    with ExitStack() as cleanup:
+        with writing(target.path):
+            if isinstance(target, FileTarget):
+                disk = open_file(target, stopped, cleanup)
+            else:
+                disk = open_device(target, stopped, cleanup)
+        yield disk
+
+
 async def _attempt(source: ImageSource, request: _Request) -> Imported:
     async with source.open() as streams:
         later = iter(streams)
@@ -342,7 +360,7 @@ async def import_image(
         on_progress=on_progress,
         on_received=on_received,
     )
-    for _ in range(_STARTS - 1):
+    for _ in range(_MAX_ATTEMPTS - 1):
         try:
             return await _attempt(source, request)
         except RestartError as error:

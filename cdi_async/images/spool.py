@@ -49,7 +49,7 @@ class SpoolFile:
             self._writer.write_sparse(self.size, data)
         self.size += len(data)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Make all that was appended readable."""
         with self._writing():
             self._writer.wait()

@@ -123,7 +123,7 @@ class ThreadPool:
         with suppress(ValueError):  # `shutdown` has taken it already.
             self._pools.remove(pool)
 
-    def ahead(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    def prefetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Yield `chunks`, produced a few in advance by another thread if there is a core for it."""
         source = iter(chunks)
 
@@ -140,7 +140,7 @@ class ThreadPool:
             coming.append(pool.submit(fetch))
             yield chunk
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         """Stop every thread and wait for it. Close their input first, or they may block."""
         self.stopped.set()
         while self._pools:

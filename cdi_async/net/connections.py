@@ -53,7 +53,7 @@ class Connection(asyncio.BufferedProtocol):
         self._received, self._allowed = 0, HEAD_BYTES
         self._body_bytes = 0  # aiohttp keeps a request, with its body, until the next one.
         self._trusted = self._discarding = self._in_request = False
-        self._refusal: asyncio.TimerHandle | None = None  # Set while reading is paused at the limit.
+        self._limit_timer: asyncio.TimerHandle | None = None  # Set while reading is paused at the limit.
 
     def trust(self) -> None:
         """Lift all limits until this request is answered."""
@@ -98,9 +98,9 @@ class Connection(asyncio.BufferedProtocol):
         self._resume()
 
     def _resume(self) -> None:
-        if self._refusal:
-            self._refusal.cancel()
-            self._refusal = None
+        if self._limit_timer:
+            self._limit_timer.cancel()
+            self._limit_timer = None
             if not self._socket.is_closing():
                 self._socket.resume_reading()
 
@@ -137,7 +137,7 @@ class Connection(asyncio.BufferedProtocol):
         self._received += nbytes
         if self._received >= self._allowed and not self._socket.is_closing():
             self._socket.pause_reading()
-            self._refusal = self._loop.call_later(_PARSE_SECONDS, self._refuse_long_head)
+            self._limit_timer = self._loop.call_later(_PARSE_SECONDS, self._refuse_long_head)
         self._listener.charge(self, nbytes)
 
     def eof_received(self) -> bool | None:
@@ -150,8 +150,8 @@ class Connection(asyncio.BufferedProtocol):
         self._next.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._refusal:
-            self._refusal.cancel()
+        if self._limit_timer:
+            self._limit_timer.cancel()
         self._listener.closed(self)
         self._next.connection_lost(exc)
 
@@ -163,7 +163,7 @@ class Listener:
     """Takes the place of aiohttp's `TCPSite`. Make it before the application's runner is set up."""
 
     def __init__(self, app: web.Application) -> None:
-        app.middlewares.insert(0, self._follow)
+        app.middlewares.insert(0, self._track_request)
         self.buffer = memoryview(bytearray(_LARGE_READ_BYTES))  # For bytes that are copied or dropped at once.
         self._open: dict[web.RequestHandler, Connection] = {}
         self._anonymous: dict[Connection, int] = {}  # The bytes that each holds, oldest first.
@@ -227,7 +227,7 @@ class Listener:
         victim.abort()
 
     @web.middleware
-    async def _follow(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _track_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         # A client that has left is no longer limited, but what it sent in full is still served.
         if not (connection := self._open.get(request.protocol)):
             return await handler(request)

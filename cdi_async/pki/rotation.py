@@ -21,7 +21,7 @@ class Lifetime(msgspec.Struct, frozen=True):
     renew_after: timedelta
 
     @property
-    def settling(self) -> timedelta:
+    def trust_delay(self) -> timedelta:
         """How long a routine renewal waits after a new authority is issued, so that peers trust it first."""
         return self.renew_after / 10
 
@@ -90,8 +90,8 @@ def leaf_renewal_time(
         return now
     if not signed_by_any(leaf.certificate, authority.bundle):
         return now
-    settled = authority.signer.issued_at + lifetime.settling
-    return min(max(renewal_time(leaf, lifetime), settled), _latest_renewal(leaf))
+    trusted_at = authority.signer.issued_at + lifetime.trust_delay
+    return min(max(renewal_time(leaf, lifetime), trusted_at), _latest_renewal(leaf))
 
 
 def next_bundle(old: Iterable[x509.Certificate], signer: KeyPair, now: datetime) -> tuple[x509.Certificate, ...]:
@@ -105,7 +105,7 @@ def server_credentials(
 ) -> ServerCredentials:
     """An upload pod's TLS files, with a deadline before its clients can move to an authority unknown to it."""
     leaf = servers.issue_for_pod(identity, lifetimes.server, now)
-    clients_move = max(clients.renew_at, now) + lifetimes.client.settling
+    clients_move = max(clients.renew_at, now) + lifetimes.client.trust_delay
     return ServerCredentials(
         files=leaf.files() | {"ca.crt": clients.bundle_pem.encode()},
         deadline=min(renewal_time(leaf, lifetimes.server), clients_move),

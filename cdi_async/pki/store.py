@@ -44,7 +44,7 @@ PUBLIC_KEY = "id_rsa.pub"
 _TLS = "kubernetes.io/tls"
 _PREVIOUS = "previous"
 
-_again_if_raced = tenacity.retry(
+_retry_on_conflict = tenacity.retry(
     retry=tenacity.retry_if_exception_type(ConflictError), stop=tenacity.stop_after_attempt(8), reraise=True
 )
 
@@ -64,7 +64,7 @@ class CertificateStore:
     labels: Mapping[str, str] = field(default_factory=dict)
     owner: Json | None = None
 
-    @_again_if_raced
+    @_retry_on_conflict
     async def ensure_authority(self, name: str, now: datetime) -> Authority:
         """Create or renew a signer and put it in its bundle. Call again at its `renew_at`.
 
@@ -72,11 +72,11 @@ class CertificateStore:
         """
         return await self._ensure_authority(name, await self._get(name), now)
 
-    @_again_if_raced
+    @_retry_on_conflict
     async def obtain_authority(self, name: str, now: datetime) -> Authority:
         """The authority to sign with: the operator's if it manages this Secret, else as `ensure_authority`."""
         secret = await self._get(name)
-        if not (secret and _kept_by_operator(secret)):
+        if not (secret and _managed_by_operator(secret)):
             return await self._ensure_authority(name, secret, now)
         bundle = _bundle(await self.client.get(ConfigMap, Key(self.namespace, bundle_name(name))))
         # Just after a renewal, only the previous signer is in the bundle.
@@ -90,7 +90,7 @@ class CertificateStore:
         renew_at = renewal_time(usable[0], _recorded_lifetime(secret) or self.lifetimes.authority)
         return Authority(signer=usable[0], bundle=bundle, renew_at=renew_at, previous=next(iter(usable[1:]), None))
 
-    @_again_if_raced
+    @_retry_on_conflict
     async def ensure_leaf(self, name: str, identity: Identity, authority: Authority, now: datetime) -> datetime:
         """Create or renew a TLS Secret. Returns when to call again."""
         lifetime = self.lifetimes.server if identity.hosts else self.lifetimes.client
@@ -104,7 +104,7 @@ class CertificateStore:
         await self._write_pair(name, secret, files, lifetime)
         return leaf_renewal_time(leaf, identity, authority, lifetime, now)
 
-    @_again_if_raced
+    @_retry_on_conflict
     async def ensure_signing_key(self) -> rsa.RSAPrivateKey:
         """The key that signs tokens. It is never rotated and never owned, so that tokens outlive a reinstall."""
         secret = await self._get(names.SIGNING_KEY)
@@ -182,7 +182,7 @@ def _bundle(config_map: ConfigMap | None) -> tuple[x509.Certificate, ...]:
     return read_bundle(config_map.data.get(BUNDLE_KEY, "")) if config_map else ()
 
 
-def _kept_by_operator(secret: Secret) -> bool:
+def _managed_by_operator(secret: Secret) -> bool:
     owners = secret.metadata.owner_references
     return secret.labels.get(names.MANAGED_BY_LABEL) == OPERATOR or any(owner.kind == "CDI" for owner in owners)
 

@@ -15,7 +15,7 @@ from cdi_async.sandbox.control_plane import open_sandbox
 from cdi_async.sandbox.programs import installed
 from cdi_async.sandbox.samples import Sample, samples_for
 
-_PATIENCE_SECONDS = 60
+_WAIT_SECONDS = 60
 
 
 class Demo:
@@ -27,7 +27,7 @@ class Demo:
             for kind, body in sample.objects:
                 await self._client.request("POST", kind.path(body["metadata"].get("namespace", "")), body)
             seen = await self._wait(sample.kind, sample.key, sample.outcome) if changes_expected else None
-            _say(f"{sample.story}\n  {sample.kind.name} {sample.key.name}: {seen or 'unchanged'}")
+            _say(f"{sample.title}\n  {sample.kind.name} {sample.key.name}: {seen or 'unchanged'}")
         kubectl = installed("kubectl")
         command = "kubectl" if shutil.which("kubectl") or not kubectl else shlex.quote(str(kubectl))
         _say(
@@ -37,7 +37,7 @@ class Demo:
         )
 
     async def _wait(self, kind: Kind, key: Key, outcome: Callable[[Json], str | None]) -> str | None:
-        with anyio.move_on_after(_PATIENCE_SECONDS):
+        with anyio.move_on_after(_WAIT_SECONDS):
             while True:
                 with suppress(LookupError):
                     if (found := await self._client.get_json(kind, key)) and (seen := outcome(found)):

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
-_PEM = serialization.Encoding.PEM
+from cdi_async.pki.certificates import KeyPair, new_ec_key
 
 
 def write_pair(
@@ -19,7 +19,7 @@ def write_pair(
 
     Without `strict` it is like an older cluster's, which lacks the extensions that Python 3.13 asks for by default.
     """
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    key, now = new_ec_key(), datetime.now(UTC)
     groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group)] if group else []
     subject = x509.Name([*groups, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
     signer, issuer_name = key, subject
@@ -42,10 +42,8 @@ def write_pair(
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
             .add_extension(_key_usage(authority=not issuer), critical=True)
         )
-    certificate = builder.sign(signer, hashes.SHA256())
-    (directory / f"{name}.crt").write_bytes(certificate.public_bytes(_PEM))
-    private = key.private_bytes(_PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption())
-    (directory / f"{name}.key").write_bytes(private)
+    for file, content in KeyPair(builder.sign(signer, hashes.SHA256()), key).files(name).items():
+        (directory / file).write_bytes(content)
 
 
 def _key_usage(*, authority: bool) -> x509.KeyUsage:

@@ -18,7 +18,7 @@ class Sample(NamedTuple):
     """Objects to create, and the object to watch. `outcome` describes that once a controller has acted."""
 
     controllers: tuple[str, ...]
-    story: str
+    title: str
     objects: list[tuple[Kind, Json]]
     kind: Kind
     key: Key
@@ -48,8 +48,8 @@ def _condition(name: str, status: str) -> Callable[[Json], str | None]:
 
 
 def samples_for(namespace: str) -> list[Sample]:
-    def on_data_source(story: str, objects: list[tuple[Kind, Json]], name: str, ready: str) -> Sample:
-        return Sample(("datasource",), story, objects, DataSource.kind, Key(_HERE, name), _condition("Ready", ready))
+    def on_data_source(title: str, objects: list[tuple[Kind, Json]], name: str, ready: str) -> Sample:
+        return Sample(("datasource",), title, objects, DataSource.kind, Key(_HERE, name), _condition("Ready", ready))
 
     backend = {"service": {"name": names.UPLOAD_PROXY_SERVICE, "port": {"number": 443}}}
     rule = {"host": "upload.example.com", "http": {"paths": [{"path": "/", "pathType": "Prefix", "backend": backend}]}}

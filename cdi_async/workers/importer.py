@@ -37,7 +37,7 @@ async def fetch(job: ImportJob) -> Outcome:
 
 
 @contextmanager
-def _loading_quickly() -> Iterator[None]:
+def _without_system_roots() -> Iterator[None]:
     """Hide the system's CA roots while aiohttp loads: it would parse them twice, for contexts that we never use."""
     roots = os.environ.get(_ROOTS)
     os.environ[_ROOTS] = os.devnull
@@ -53,7 +53,7 @@ async def _import(job: ImportJob) -> tuple[images.Imported, Mapping[str, str]]:
     origin, volume = job.origin, job.volume
     if origin.kind == "none":
         return await images.create_blank(common.disk_target(volume)), {}
-    with _loading_quickly():
+    with _without_system_roots():
         from cdi_async.images.remote import HttpSource, Network
         from cdi_async.workers.origin import source_of
 

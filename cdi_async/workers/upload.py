@@ -29,7 +29,7 @@ from cdi_async.workers.job import TOO_SMALL, ProgressLog, spool, spool_full, tar
 log = logging.getLogger(__name__)
 
 # virtctl tries again at once, while the attempt that it lost may still be cleaning up.
-TURN_SECONDS = 2.0
+LOCK_WAIT_SECONDS = 2.0
 
 Fill = Callable[[Callable[[], None]], Awaitable[Outcome]]
 """Fills the volume from one request. It may call its argument to have 200 sent before it is done."""
@@ -41,7 +41,7 @@ class UploadServer:
         self.server = Server("cdi_uploadserver")
         self._job, self._tasks = job, tasks
         self._target = target(job.volume)
-        self._turn = asyncio.Lock()
+        self._volume_lock = asyncio.Lock()
         self._outcome: Outcome | None = None
         self._ended = asyncio.Event()
         self._received = Gauge(
@@ -59,7 +59,7 @@ class UploadServer:
         deadline = self._job.deadline
         with anyio.move_on_after((deadline - datetime.now(UTC)).total_seconds() if deadline else None):
             await self._ended.wait()
-        async with self._turn:
+        async with self._volume_lock:
             if not self._outcome:
                 self._outcome = Outcome(result=Result.DEADLINE, message="Deadline Passed", deadline_passed=True)
             return self._outcome
@@ -69,11 +69,11 @@ class UploadServer:
         if tls.peer_name(request.get_extra_info("peercert")) != self._job.client_name:
             raise web.HTTPUnauthorized(text="This needs the sender's client certificate. Go through the upload proxy.")
         try:
-            await asyncio.wait_for(self._turn.acquire(), TURN_SECONDS)
+            await asyncio.wait_for(self._volume_lock.acquire(), LOCK_WAIT_SECONDS)
         except TimeoutError:
             raise web.HTTPServiceUnavailable(text="Another upload into this volume is under way.") from None
         if self._outcome:
-            self._turn.release()
+            self._volume_lock.release()
             if self._outcome.result is Result.COMPLETE:
                 raise web.HTTPConflict(text="This volume has already been uploaded.")
             raise web.HTTPServiceUnavailable(text="The upload pod is being replaced. Send the image again.")
@@ -143,7 +143,7 @@ class UploadServer:
             send(status, text)
         finally:
             send(500, "Saving stream failed: the upload pod is stopping. Send the image again.")
-            self._turn.release()
+            self._volume_lock.release()
             if self._outcome:
                 self._ended.set()
 

@@ -1,7 +1,6 @@
 """Imports from real servers into a `restricted` namespace, judged by the bytes on the volume."""
 
 import hashlib
-import json
 import lzma
 import tarfile
 
@@ -14,7 +13,7 @@ from tests.e2e.harness.sources import LOGIN, PASSWORD, SECRET_HEADER, Authority
 from tests.e2e.harness.volumes import MIB
 from tests.support.disks import entry, tar
 
-NOTE = "cdi.kubevirt.io/storage."
+STORAGE = "cdi.kubevirt.io/storage."
 PREFERENCE = ["INSTANCETYPE_KUBEVIRT_IO_DEFAULT_PREFERENCE=fedora"]
 
 
@@ -22,16 +21,6 @@ def images(directory, *formats, **options):
     """The same disk in each format, and then the bytes that a guest would see."""
     made = [make_disk(directory, each, **options) for each in formats]
     return *(path.read_bytes() for path, _ in made), made[0][1]
-
-
-def push_layers(registry, repository, layers):
-    """An image of these tar archives, lowest first, with the tag 1."""
-    oci = "application/vnd.oci.image"
-    blobs = [registry._blob(repository, f"{oci}.layer.v1.tar", layer) for layer in layers]
-    rootfs = {"type": "layers", "diff_ids": [blob["digest"] for blob in blobs]}
-    config = json.dumps({"os": "linux", "architecture": registry.architecture(), "rootfs": rootfs}).encode()
-    fields = {"config": registry._blob(repository, f"{oci}.config.v1+json", config), "layers": blobs}
-    registry._manifest(repository, "1", f"{oci}.manifest.v1+json", fields)
 
 
 def test_a_web_server(imports, cluster, namespace, volumes, uploads, web, authority, tmp_path):
@@ -52,7 +41,7 @@ def test_a_web_server(imports, cluster, namespace, volumes, uploads, web, author
         imports.data_volume("sealed", http(web.put("sealed/disk", raw), secretExtraHeaders=["header"])),
     ]
     archive = http(web.put("files.tar.xz", lzma.compress(tar(("folder/file", b"unpacked")))))
-    bare = {f"{NOTE}import.endpoint": web.url("disk.qcow2")}
+    bare = {f"{STORAGE}import.endpoint": web.url("disk.qcow2")}
     cluster.apply(
         imports.secret("login", LOGIN),
         imports.secret("header", {"token": SECRET_HEADER}),
@@ -131,15 +120,15 @@ def test_only_a_disk_is_taken_unless_raw_is_asked_for(imports, cluster, namespac
         "double": [tar(("disk/a.qcow2", qcow2)), tar(("disk/b.raw", raw))],
     }
     for name, its_layers in layers.items():
-        push_layers(registry, f"disks/{name}", its_layers)
+        registry.push_layers(f"disks/{name}", its_layers)
         cluster.apply(
             imports.data_volume(f"{name}-pod", container_disk(f"{registry.plain}/disks/{name}:1")),
             imports.data_volume(f"{name}-node", container_disk(f"{registry.local}/disks/{name}:1", pullMethod="node")),
         )
     cluster.apply(
         imports.data_volume("ova", http(url)),
-        imports.data_volume("as-is", http(url), annotations={f"{NOTE}import.format": "raw"}),
-        imports.data_volume("misspelt", http(url), annotations={f"{NOTE}import.format": "rwa"}),
+        imports.data_volume("as-is", http(url), annotations={f"{STORAGE}import.format": "raw"}),
+        imports.data_volume("misspelt", http(url), annotations={f"{STORAGE}import.format": "rwa"}),
     )
 
     imports.holds("as-is", ova)
@@ -148,7 +137,7 @@ def test_only_a_disk_is_taken_unless_raw_is_asked_for(imports, cluster, namespac
     for method in ("pod", "node"):
         imports.holds(f"summed-{method}", raw)
         imports.says(f"double-{method}", "Error", "more than one disk", "a.qcow2", "b.raw")
-    cluster.kubectl("annotate", "pvc", "ova", "-n", namespace, f"{NOTE}import.format=raw")
+    cluster.kubectl("annotate", "pvc", "ova", "-n", namespace, f"{STORAGE}import.format=raw")
     imports.holds("ova", ova)
 
 
@@ -211,7 +200,7 @@ def test_a_quota_with_little_to_spare_is_enough_for_a_device(imports, cluster, w
     sources = {name: http(web.put(f"quota/{name}", image)) for name, image in (fitting | {"vmdk": vmdk}).items()}
     # A class for each gives each a quota of its own. The smallest scratch claim is larger than that.
     hard = {f"{name}.storageclass.storage.k8s.io/requests.storage": "25Mi" for name in sources}
-    device = {"mode": "Block", "mib": 20, "annotations": {f"{NOTE}spoolLimit": "1Mi"}}
+    device = {"mode": "Block", "mib": 20, "annotations": {f"{STORAGE}spoolLimit": "1Mi"}}
     cluster.apply(
         imports.manifest("ResourceQuota", "storage", spec={"hard": hard}),
         *(imports.data_volume(name, source, storage_class=name, **device) for name, source in sources.items()),
@@ -225,7 +214,7 @@ def test_a_quota_with_little_to_spare_is_enough_for_a_device(imports, cluster, w
 
 def test_scratch_is_claimed_only_for_what_must_be_spooled(imports, cluster, volumes, web, tmp_path):
     qcow2, vmdk, raw = images(tmp_path, "qcow2", "vmdk")
-    little = {f"{NOTE}spoolLimit": "1Mi"}
+    little = {f"{STORAGE}spoolLimit": "1Mi"}
     sources = {"qcow2": web.put("streamed", qcow2), "vmdk": web.put("spooled", vmdk), "cramped": web.url("spooled")}
     volumes.add(mib=64, storage_class="vmdk")
     ballast = f"{volumes.path(volumes.add(mib=64, storage_class='cramped'))}/ballast"

@@ -48,7 +48,7 @@ def _member(name: str, reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
 
 
 def _unpacked(name: str, reader: Reader, threads: ThreadPool) -> Reader:
-    return Reader(threads.ahead(members(reader, name, lambda: _member(name, reader, threads))))
+    return Reader(threads.prefetch(members(reader, name, lambda: _member(name, reader, threads))))
 
 
 def without_encodings(reader: Reader, encodings: Sequence[str], threads: ThreadPool) -> tuple[Reader, list[str]]:

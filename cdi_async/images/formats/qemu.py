@@ -58,8 +58,8 @@ def _source(name: str, fd: int) -> str:
     return f"driver={driver},file.driver=file,file.locking=off,file.filename={_path(fd)}"
 
 
-def _failure(name: str, status: int, complaint: str) -> Exception:
-    cause = re.sub(r"qemu-img: |Could not open '[^']*': ", "", " ".join(complaint.split()))[:300]
+def _failure(name: str, status: int, stderr: str) -> Exception:
+    cause = re.sub(r"qemu-img: |Could not open '[^']*': ", "", " ".join(stderr.split()))[:300]
     cause = "".join(filter(str.isprintable, cause))
     if "No space left" in cause or "quota exceeded" in cause:
         return OutOfSpaceError("No space left for the disk. Free some, or use a larger volume.")
@@ -98,7 +98,7 @@ def _run(
         poller, still_open = select.poll(), {process.stdout.fileno(), errors}
         for fd in still_open:
             poller.register(fd, select.POLLIN)
-        rest = complaint = b""
+        rest = stderr = b""
         try:
             while still_open:
                 threads.check()
@@ -109,7 +109,7 @@ def _run(
                         poller.unregister(fd)
                         still_open.remove(fd)
                     elif fd == errors:
-                        complaint = (complaint + data)[-4 * KIB :]
+                        stderr = (stderr + data)[-4 * KIB :]
                     else:
                         *lines, rest = re.split(rb"[\r\n]", rest + data)
                         yield from lines
@@ -118,7 +118,7 @@ def _run(
             process.kill()
             raise
     if process.returncode:
-        raise _failure(name, process.returncode, complaint.decode(errors="replace"))
+        raise _failure(name, process.returncode, stderr.decode(errors="replace"))
 
 
 def virtual_size(name: str, fd: int, threads: ThreadPool) -> int:
@@ -181,7 +181,7 @@ def _read_start(name: str, fd: int, size: int, threads: ThreadPool) -> bytes:
 
 def _write(name: str, fd: int, size: int, job: Job) -> None:
     disk, source = job.disk, _source(name, fd)
-    if start := disk.lend(size):
+    if start := disk.prepare_external_write(size):
         disk.write(0, _read_start(name, fd, start, job.threads))
         source = _part(source, offset=start)
     arguments = ["convert", "-p", "-n", "-W", "-t", _cache_mode(disk.fd)]
@@ -209,7 +209,7 @@ def convert(name: str, job: Job) -> int:
                 raise spool.full
             for chunk in reader:
                 spool.append(chunk)
-            spool.settle()
+            spool.flush()
             fd = spool.fd
         job.verify()
         size = virtual_size(name, fd, job.threads)

@@ -21,7 +21,7 @@ from cdi_async.images.threads import ThreadPool
 _WHAT = "xz stream"
 _HAS_SIZES = 0xC0
 _BUFFERED_BYTES = 76 * MIB  # Three blocks of `xz -6`.
-_LEAST_CHARGE = MIB
+_MIN_BLOCK_COST = MIB
 _MAX_PARALLEL_WINDOW = 16 * MIB
 
 
@@ -145,31 +145,31 @@ def _decode_whole(block: deque[Chunk], threads: ThreadPool) -> deque[Chunk]:
     return output
 
 
-def _charge(sizes: _Sizes | None) -> int | None:
+def _memory_cost(sizes: _Sizes | None) -> int | None:
     """The memory that a block takes while it waits, or None if it is too large to be decoded beside another."""
     if sizes is None or min(sizes.window, sizes.unpacked) > _MAX_PARALLEL_WINDOW:
         return None
-    charge = max(sizes.packed, sizes.unpacked, _LEAST_CHARGE) + 64 * KIB
-    return charge if 2 * charge <= _BUFFERED_BYTES else None
+    cost = max(sizes.packed, sizes.unpacked, _MIN_BLOCK_COST) + 64 * KIB
+    return cost if 2 * cost <= _BUFFERED_BYTES else None
 
 
-def _side_by_side(reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
+def _decode_in_parallel(reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
     blocks = _Blocks(reader)
     pool = threads.pool(threads.size)
-    coming: deque[tuple[int, Future[deque[Chunk]]]] = deque()
+    decoding: deque[tuple[int, Future[deque[Chunk]]]] = deque()
 
     def make_room(wanted: int) -> Iterator[Chunk]:
-        while coming and (coming[0][1].done() or sum(charge for charge, _ in coming) + wanted > _BUFFERED_BYTES):
-            yield from _consume(coming.popleft()[1].result())
+        while decoding and (decoding[0][1].done() or sum(cost for cost, _ in decoding) + wanted > _BUFFERED_BYTES):
+            yield from _consume(decoding.popleft()[1].result())
 
     while (indicator := reader.peek(1)) != b"\0":
         if not indicator:
             raise TruncatedError(_WHAT)
         sizes = _stated_sizes(reader)
-        charge = _charge(sizes)
-        yield from make_room(charge or _BUFFERED_BYTES)
-        if charge:
-            coming.append((charge, pool.submit(_decode_whole, deque(blocks.next(sizes)), threads)))
+        cost = _memory_cost(sizes)
+        yield from make_room(cost or _BUFFERED_BYTES)
+        if cost:
+            decoding.append((cost, pool.submit(_decode_whole, deque(blocks.next(sizes)), threads)))
         else:
             yield from _decode(Reader(blocks.next(sizes)))
     yield from make_room(_BUFFERED_BYTES)
@@ -179,6 +179,6 @@ def _side_by_side(reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
 
 def stream(reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
     first_block = Reader([reader.peek(12 + KIB)[12:]])
-    if threads.size > 1 and _charge(_stated_sizes(first_block)):
-        return _side_by_side(reader, threads)
+    if threads.size > 1 and _memory_cost(_stated_sizes(first_block)):
+        return _decode_in_parallel(reader, threads)
     return _decode(reader)

@@ -37,7 +37,7 @@ BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
-_PASSING = (408, 425, 429, 500, 502, 503, 504)
+_TRANSIENT = (408, 425, 429, 500, 502, 503, 504)
 _LONGEST_PAUSE = 15
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 _REMEDIES = {
@@ -52,8 +52,8 @@ _REMEDIES = {
 class Access:
     """The credentials for one origin. Its headers are never sent to another."""
 
-    def __init__(self, home: URL, headers: Headers | None = None) -> None:
-        self.home = home
+    def __init__(self, base_url: URL, headers: Headers | None = None) -> None:
+        self.base_url = base_url
         self._headers = headers or []
 
     def locate(self, url: URL) -> URL:
@@ -63,7 +63,7 @@ class Access:
     async def headers(self, client: "Client", method: str, url: URL) -> Headers:
         return self._headers
 
-    async def learn(self, client: "Client", refusal: Response) -> URL | None:
+    async def handle_error(self, client: "Client", response: Response) -> URL | None:
         """React to an error response, as by fetching a token. Returns the URL to retry, or None to give up."""
         return None
 
@@ -115,14 +115,14 @@ async def _error_code(response: Response) -> str:
     return ""
 
 
-async def _refusal(response: Response, *, redirected: bool) -> SourceError:
+async def _status_error(response: Response, *, redirected: bool) -> SourceError:
     status, url = response.status, shown(response.url)
     if status == HTTPStatus.PRECONDITION_FAILED:
         return VersionGoneError(f"{url} has changed since its version was looked up (HTTP 412). Look it up again.")
     phrase = next((known.phrase for known in HTTPStatus if known == status), "")
     remedy = _REMEDIES.get(status, "Check the address and the server.")
     message = f"{url} answered HTTP {status} {phrase}{await _error_code(response)}. {remedy}"
-    if status in _PASSING:
+    if status in _TRANSIENT:
         busy = _BusyError(message, status)
         with suppress(ValueError):
             busy.retry_after = int(response.headers.get("Retry-After", ""))
@@ -220,21 +220,21 @@ class Client:
     ) -> Response:
         """Send a request and follow its redirects, without retries. The caller closes the response."""
         url = access.locate(url) if access else url
-        redirects, may_learn, first = 0, True, url
-        own_host = (access.home if access else url).host
+        redirects, may_retry, first = 0, True, url
+        own_host = (access.base_url if access else url).host
         while True:
-            own = access if access and may_share_credentials(access.home, url) else None
+            own = access if access and may_share_credentials(access.base_url, url) else None
             secrets = await own.headers(self, method, url) if own else []
             public = [(name, value) for name, value in headers if name.lower() != "host" or url.host == own_host]
             response = await self._send(method, url, [*public, *secrets], form)
             if 200 <= response.status < 300:
                 return response
             async with response:
-                if own and may_learn and (again := await own.learn(self, response)):
-                    url, may_learn = again, False
+                if own and may_retry and (again := await own.handle_error(self, response)):
+                    url, may_retry = again, False
                     continue
                 if response.status not in _REDIRECTS or "Location" not in response.headers or form:
-                    raise await _refusal(response, redirected=redirects > 0)
+                    raise await _status_error(response, redirected=redirects > 0)
             if (redirects := redirects + 1) > _MAX_REDIRECTS:
                 raise SourceError(f"{shown(first)} redirects more than {_MAX_REDIRECTS} times. Check the address.")
             try:

@@ -82,7 +82,7 @@ def conditions(pin: str | None) -> Headers:
     return [("If-Match", value) if kind == ETAG else ("If-Unmodified-Since", value.rpartition(";")[0])] if pin else []
 
 
-async def look_at(client: Client, url: URL, access: Access, headers: Headers) -> Response:
+async def fetch_headers(client: Client, url: URL, access: Access, headers: Headers) -> Response:
     """A resource's headers, by HEAD or else by a GET that is closed at once."""
 
     async def once() -> Response:
@@ -139,8 +139,8 @@ class Download:
         self._headers = [*(headers or []), *conditions(pin)]
         self._pin, self._is_verified = pin, is_verified
         self._response: Response | None = None
-        self._settled_url = url  # Where the redirects ended, so that everything comes from one server.
-        self._mark: tuple[str, str] | None = None  # The header that names the version, and its value.
+        self._final_url = url  # Where the redirects ended, so that everything comes from one server.
+        self._validator: tuple[str, str] | None = None  # The header that names the version, and its value.
         self._length: int | None = None
         self._encodings: tuple[str, ...] = ()
 
@@ -152,35 +152,31 @@ class Download:
             raise HttpStatusError(f"{shown(response.url)} answered HTTP {response.status}, not 200.", response.status)
         if self._pin and validator_of(response) not in (self._pin, None):
             raise VersionGoneError(f"{shown(self._url)} has changed since its version was looked up. Look again.")
-        self._settled_url, self._length, self._encodings = response.url, response.content_length, _encodings(response)
+        self._final_url, self._length, self._encodings = response.url, response.content_length, _encodings(response)
         name = "ETag" if _strong_etag(response.headers) else "Last-Modified"
-        self._mark = (name, response.headers[name]) if name in response.headers else None
+        self._validator = (name, response.headers[name]) if name in response.headers else None
         return response
 
     async def _range(self, start: int, last: int | None = None) -> Response | None:
         """Request a byte range of the same version. None if the server sends anything else."""
         headers = [*self._headers, ("Range", f"bytes={start}-{'' if last is None else last}")]
-        if self._mark:
-            headers.append(("If-Range", self._mark[1]))
+        if self._validator:
+            headers.append(("If-Range", self._validator[1]))
         try:
-            response = await self._client.request("GET", self._settled_url, self._access, headers)
+            response = await self._client.request("GET", self._final_url, self._access, headers)
         except SourceError as error:
-            if (
-                isinstance(error, HttpStatusError)
-                and error.status in (400, 416, 501)
-                and self._settled_url == self._url
-            ):
+            if isinstance(error, HttpStatusError) and error.status in (400, 416, 501) and self._final_url == self._url:
                 return None
-            self._settled_url, failed = self._url, self._settled_url
+            self._final_url, failed = self._url, self._final_url
             if failed == self._url:
                 raise
             return await self._range(start, last)  # A signed link may have expired, or a mirror died.
         span = re.fullmatch(r"bytes (\d{1,19})-\d+/(\d{1,19}|\*)", response.headers.get("Content-Range", "").strip())
-        same = not self._mark or response.headers.get(self._mark[0], self._mark[1]) == self._mark[1]
+        same = not self._validator or response.headers.get(self._validator[0], self._validator[1]) == self._validator[1]
         if response.status == 206 and same and span and int(span[1]) == start:
             total = self._length if span[2] == "*" else int(span[2])
             if self._length in (None, total) and _encodings(response) == self._encodings:
-                self._settled_url, self._length = response.url, total
+                self._final_url, self._length = response.url, total
                 return response
         response.close()
         return None
@@ -200,7 +196,7 @@ class Download:
     async def _resume(self, position: int) -> tuple[bytes, AsyncIterator[bytes]]:
         """Resume, and return the first chunk and the rest. A response without data counts as a failed attempt."""
         self.close()
-        self._response = await self._range(position) if self._mark or self._is_verified else None
+        self._response = await self._range(position) if self._validator or self._is_verified else None
         if not self._response:
             raise RestartError(
                 f"The download of {shown(self._url)} broke off after {position} bytes and cannot be resumed, "

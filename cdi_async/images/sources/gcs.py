@@ -60,8 +60,8 @@ def _grant(text: str) -> tuple[URL, dict[str, str]]:
 
 
 class _OAuth(Access):
-    def __init__(self, home: URL, credentials: str) -> None:
-        super().__init__(home)
+    def __init__(self, base_url: URL, credentials: str) -> None:
+        super().__init__(base_url)
         self._credentials = credentials
         self._token: str | None = None
 
@@ -74,11 +74,11 @@ class _OAuth(Access):
                 raise SourceError(f"{shown(token_url)} gave no access token. Check the credentials.") from None
         return [("Authorization", f"Bearer {self._token}")]
 
-    async def learn(self, client: Client, refusal: Response) -> URL | None:
-        if refusal.status != 401:
+    async def handle_error(self, client: Client, response: Response) -> URL | None:
+        if response.status != 401:
             return None
         self._token = None  # It lasts an hour, and a download may take longer.
-        return refusal.url
+        return response.url
 
 
 class GcsSource(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from cdi_async.images.checksum import HEX_DIGITS, parse_checksum
 from cdi_async.images.errors import NoVersionError
 from cdi_async.images.sources.base import Stream, Version
 from cdi_async.images.sources.client import Access, Headers, connect
-from cdi_async.images.sources.download import Download, look_at, validator_of, version_of
+from cdi_async.images.sources.download import Download, fetch_headers, validator_of, version_of
 from cdi_async.images.sources.network import Login, Network, parse_headers, parse_url, shown, split_login
 
 _ALWAYS_SECRET = ("authorization", "cookie", "proxy-authorization")
@@ -84,7 +84,7 @@ class HttpSource(msgspec.Struct, frozen=True):
                 if checksum.startswith("sha256:"):
                     return Version(checksum, checksum=checksum)
                 return version_of(self.url, checksum, checksum=checksum)
-            if validator := validator_of(await look_at(client, url, access, headers)):
+            if validator := validator_of(await fetch_headers(client, url, access, headers)):
                 return version_of(self.url, validator, validator=validator)
         raise NoVersionError(
             f"{shown(url)} has neither a strong ETag nor Last-Modified, so its versions cannot be told apart. "

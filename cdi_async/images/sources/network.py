@@ -107,11 +107,11 @@ def parse_headers(lines: Iterable[str]) -> list[tuple[str, str]]:
     return headers
 
 
-def may_share_credentials(home: URL, other: URL) -> bool:
+def may_share_credentials(first: URL, other: URL) -> bool:
     """Whether credentials may follow a redirect: within one origin, or from http to https on the same host."""
-    if home.raw_host != other.raw_host:
+    if first.raw_host != other.raw_host:
         return False
-    return (home.scheme, home.port) == (other.scheme, other.port) or (home.scheme, other.scheme) == ("http", "https")
+    return (first.scheme, first.port) == (other.scheme, other.port) or (first.scheme, other.scheme) == ("http", "https")
 
 
 def proxy_for(url: URL, network: Network) -> URL | None:

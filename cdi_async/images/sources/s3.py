@@ -14,7 +14,7 @@ from yarl import URL
 from cdi_async.images.errors import HttpStatusError, NoVersionError, SettingError, VersionGoneError
 from cdi_async.images.sources.base import Stream, Version
 from cdi_async.images.sources.client import BROKEN, Access, Client, Headers, Response, connect
-from cdi_async.images.sources.download import OBJECT_VERSION, Download, look_at, validator_of, version_of
+from cdi_async.images.sources.download import OBJECT_VERSION, Download, fetch_headers, validator_of, version_of
 from cdi_async.images.sources.network import Login, Network, object_url, parse_url, shown, split_login
 
 _DEFAULT_REGION = "us-east-1"
@@ -59,36 +59,38 @@ def signed_headers(method: str, url: URL, login: Login, token: str | None, regio
 
 
 class _Signer(Access):
-    def __init__(self, home: URL, source: "S3Source") -> None:
-        super().__init__(home)
-        self._source, self._given_host = source, home.raw_host
-        self.region = source.region or guess_region(home.raw_host or "")
+    def __init__(self, base_url: URL, source: "S3Source") -> None:
+        super().__init__(base_url)
+        self._source, self._given_host = source, base_url.raw_host
+        self.region = source.region or guess_region(base_url.raw_host or "")
 
     def locate(self, url: URL) -> URL:
-        has_moved = url.raw_host == self._given_host != self.home.raw_host
-        return url.with_host(self.home.raw_host or "") if has_moved else url
+        has_moved = url.raw_host == self._given_host != self.base_url.raw_host
+        return url.with_host(self.base_url.raw_host or "") if has_moved else url
 
     async def headers(self, client: Client, method: str, url: URL) -> Headers:
         if not (login := self._source.login):
             return []
         return signed_headers(method, url, login.trimmed(), self._source.session_token, self.region, datetime.now(UTC))
 
-    async def learn(self, client: Client, refusal: Response) -> URL | None:
-        named = refusal.headers.get("x-amz-bucket-region", "")
+    async def handle_error(self, client: Client, response: Response) -> URL | None:
+        named = response.headers.get("x-amz-bucket-region", "")
         with suppress(*BROKEN):
-            if not named and refusal.status == 400:
-                body = (await refusal.content.read(4096)).decode(errors="replace")
+            if not named and response.status == 400:
+                body = (await response.content.read(4096)).decode(errors="replace")
                 found = re.search(f"(?:<Region>|expecting (?:'|&#39;|&apos;))({_REGION})", body)
                 named = found[1] if found else ""
         if named == self.region or not re.fullmatch(_REGION, named):
             return None
         self.region = named
-        host = refusal.url.raw_host or ""
+        host = response.url.raw_host or ""
         if not _AMAZON.fullmatch(host):
-            return refusal.url
+            return response.url
         # Each of Amazon's regions has an endpoint of its own.
-        self.home = refusal.url.with_host(re.sub(r"(^|\.)s3(?!.*\.s3).*(?=\.amazonaws\.com)", rf"\1s3.{named}", host))
-        return self.home
+        self.base_url = response.url.with_host(
+            re.sub(r"(^|\.)s3(?!.*\.s3).*(?=\.amazonaws\.com)", rf"\1s3.{named}", host)
+        )
+        return self.base_url
 
 
 class S3Source(msgspec.Struct, frozen=True):
@@ -132,7 +134,7 @@ class S3Source(msgspec.Struct, frozen=True):
         """The current version: the object's version id, or else its ETag."""
         url = self._url()
         async with connect(self.network) as client:
-            response = await look_at(client, url, _Signer(url, self), [])
+            response = await fetch_headers(client, url, _Signer(url, self), [])
         version_id = response.headers.get("x-amz-version-id", "null")
         validator = validator_of(response) if version_id == "null" else f"{OBJECT_VERSION}:{version_id}"
         if not validator:

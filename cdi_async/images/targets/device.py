@@ -24,12 +24,12 @@ from cdi_async.images.targets.writer import PAGE, Writer
 _BLKZEROOUT = 0x127F
 _ZEROING_STEP = 256 * MIB  # Between checks for cancellation.
 _SMALLEST_DEVICE_HOLE = 256 * KIB  # Shorter runs of zeros are quicker written than zeroed.
-_NOTE = b"cdi-async: unfinished disk, written up to byte "
-_LEAST_LEAD = 64 * MIB  # How far the marker runs ahead of the writes, since each update costs a sync.
+_MARKER = b"cdi-async: unfinished disk, written up to byte "
+_MIN_MARKER_LEAD = 64 * MIB  # How far the marker runs ahead of the writes, since each update costs a sync.
 
 
-def _noted_end(fd: int) -> int:
-    found = re.match(re.escape(_NOTE) + rb"(\d{1,20})\n", os.pread(fd, PAGE, 0))
+def _marked_end(fd: int) -> int:
+    found = re.match(re.escape(_MARKER) + rb"(\d{1,20})\n", os.pread(fd, PAGE, 0))
     return int(found[1]) if found else 0
 
 
@@ -41,11 +41,11 @@ class _Device(Disk):
         super().__init__(target, writer, self._capacity, stopped)
         self._first_page = bytearray(min(PAGE, self._capacity))
         self._clean = len(self._first_page)  # No old data is left between the first page and this offset.
-        self._leftovers_end = self._noted = min(_noted_end(self.fd), self.room)
+        self._leftovers_end = self._marked = min(_marked_end(self.fd), self.room)
 
-    def lend(self, size: int) -> int:
+    def prepare_external_write(self, size: int) -> int:
         with writing(self._target.path):
-            self._announce(size)
+            self._extend_marker(size)
         self._clean = max(self._clean, size)
         return min(size, len(self._first_page))
 
@@ -54,7 +54,7 @@ class _Device(Disk):
         self._first_page[offset : offset + len(held)] = held
         offset, view = offset + len(held), view[len(held) :]
         for start, end in data_runs(view, offset, _SMALLEST_DEVICE_HOLE):
-            self._announce(offset + end)
+            self._extend_marker(offset + end)
             self._zero_up_to(offset + start)
             self._clean = max(self._clean, offset + end)
             self._writer.write(offset + start, view[start:end])
@@ -64,19 +64,19 @@ class _Device(Disk):
         self._zero_up_to(max(size, self._leftovers_end))
         self._writer.sync()
         self._check()
-        self._writer.write(0, memoryview(self._first_page)[: PAGE if self._noted else size])
+        self._writer.write(0, memoryview(self._first_page)[: PAGE if self._marked else size])
         self._writer.sync()
         return size
 
-    def _announce(self, end: int) -> None:
+    def _extend_marker(self, end: int) -> None:
         """Make the marker cover a write up to `end`, before that write is made."""
-        if end > max(self._noted, len(self._first_page)):
-            self._note(min(self.room, end + max(end // 4, _LEAST_LEAD)))
+        if end > max(self._marked, len(self._first_page)):
+            self._write_marker(min(self.room, end + max(end // 4, _MIN_MARKER_LEAD)))
 
-    def _note(self, end: int) -> None:
+    def _write_marker(self, end: int) -> None:
         """Write and sync the marker. An `end` of 0 removes it."""
-        self._noted = end
-        self._writer.write(0, (b"%s%d\n" % (_NOTE, end) if end else b"").ljust(len(self._first_page), b"\0"))
+        self._marked = end
+        self._writer.write(0, (b"%s%d\n" % (_MARKER, end) if end else b"").ljust(len(self._first_page), b"\0"))
         self._writer.sync()
 
     def _zero_up_to(self, end: int) -> None:
@@ -111,7 +111,7 @@ class _Device(Disk):
 
     def wipe(self) -> None:
         """Remove what is quick to remove, and leave the rest to the next disk: zeroing it all could take hours."""
-        if not self._noted:
+        if not self._marked:
             return
         end = max(self._clean, self._leftovers_end)
         self._writer.wait()
@@ -119,7 +119,7 @@ class _Device(Disk):
         self._write_zeros(PAGE, min(end, MIB))
         self._write_zeros(max(PAGE, end - MIB), end)
         self._writer.sync()
-        self._note(0 if is_all_gone else end)
+        self._write_marker(0 if is_all_gone else end)
 
 
 def open_device(target: DeviceTarget, stopped: threading.Event, cleanup: ExitStack) -> Disk:

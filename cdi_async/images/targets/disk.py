@@ -49,7 +49,7 @@ class Disk(ABC):
             raise StoppedError
 
     @abstractmethod
-    def lend(self, size: int) -> int:
+    def prepare_external_write(self, size: int) -> int:
         """Prepare for another program to write a disk of `size` bytes through `fd`; on a device, zeros too.
 
         Returns the offset where that program starts. What lies before it must come through `write`.

@@ -9,11 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from cdi_async.images.chunks import MIB
-from cdi_async.images.errors import (
-    TargetError,
-    TargetExistsError,
-    writing,
-)
+from cdi_async.images.errors import TargetError, TargetExistsError, writing
 from cdi_async.images.targets.direct import DirectWriter
 from cdi_async.images.targets.disk import Disk
 from cdi_async.images.targets.spec import FileTarget
@@ -29,7 +25,7 @@ class _File(Disk):
         self._path = path
         self._may_replace = target.existing != "refuse"
 
-    def lend(self, size: int) -> int:
+    def prepare_external_write(self, size: int) -> int:
         with writing(self._target.path):
             os.ftruncate(self.fd, size)
         return 0

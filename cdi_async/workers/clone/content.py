@@ -12,10 +12,10 @@ from cdi_async.images.chunks import CHUNK, KIB, MIB, data_runs
 from cdi_async.images.targets.directory import NOT_CONTENT
 from cdi_async.protocol.jobs import DISK_FILE, Volume
 from cdi_async.protocol.outcomes import Outcome, Result
-from cdi_async.workers.clone.wire import Data, Entry, Opening, Record, Type
+from cdi_async.workers.clone.wire import Data, Entry, Header, Record, Type
 
 _SMALLEST_HOLE = 64 * KIB  # Shorter runs of zeros compress to nothing anyway.
-_LONGEST_SILENCE = 16 * MIB
+_KEEP_ALIVE_BYTES = 16 * MIB
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def records(volume: Volume, *, disk_only: bool = False) -> Iterator[Record]:
         if disk_only and not disk:
             raise UserError(f"The source has no {DISK_FILE} to put on a Block volume. Clone it to a Filesystem one.")
         size, alone = _length(disk) if disk else 0, volume.block or disk_only
-        yield Opening(size + (0 if alone else sum(entry.size for _, entry in _entries(root, disk))))
+        yield Header(size + (0 if alone else sum(entry.size for _, entry in _entries(root, disk))))
         for path, entry in () if alone else _entries(root, disk):
             yield entry
             if entry.type is Type.FILE:
@@ -98,17 +98,17 @@ def _entries(root: Path, disk: Path | None) -> Iterator[tuple[Path, Entry]]:
 def _data(path: Path, size: int) -> Iterator[Data]:
     changed = UserError(f"{path} of the source changed while it was read. Stop whatever writes to it.")
     with path.open("rb", buffering=0) as file:
-        fd, offset, heard = file.fileno(), 0, 0
+        fd, offset, last_sent = file.fileno(), 0, 0
         before = os.fstat(fd)
         while (offset := _next_data(fd, offset, size)) < size:
             if not (view := memoryview(os.pread(fd, min(CHUNK, size - offset), offset))):
                 raise changed
             for start, end in data_runs(view, offset, _SMALLEST_HOLE):
-                heard = offset + end
+                last_sent = offset + end
                 yield Data(offset + start, view[start:end])
             offset += len(view)
-            if offset - heard >= _LONGEST_SILENCE:
-                heard = offset
+            if offset - last_sent >= _KEEP_ALIVE_BYTES:
+                last_sent = offset
                 yield Data(offset, b"")
         if file.seek(0, os.SEEK_END) != size or os.fstat(fd).st_mtime_ns != before.st_mtime_ns:
             raise changed

@@ -9,14 +9,13 @@ from pathlib import Path
 import msgspec
 
 from cdi_async import images
-from cdi_async.images.allocator import reuse_freed_chunks
-from cdi_async.images.chunks import Chunk
+from cdi_async.images.chunks import Chunk, reuse_freed_chunks
 from cdi_async.images.targets.directory import Tree, open_tree
 from cdi_async.images.threads import Pipe, in_thread
 from cdi_async.protocol.jobs import Volume
 from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.tasks import background
-from cdi_async.workers.clone.wire import Data, Entry, Opening, StreamError, Type, decode
+from cdi_async.workers.clone.wire import Data, Entry, Header, StreamError, Type, decode
 from cdi_async.workers.job import ProgressLog, disk_target, too_small
 
 
@@ -25,9 +24,9 @@ class _Stream:
 
     def __init__(self, chunks: Iterable[Chunk]) -> None:
         self._records = decode(chunks)
-        if not isinstance(opening := next(self._records, None), Opening):
+        if not isinstance(header := next(self._records, None), Header):
             raise StreamError("has no opening")
-        self._total, self._done, self._log = opening.total_bytes, 0, ProgressLog()
+        self._total, self._done, self._log = header.total_bytes, 0, ProgressLog()
         self._next = next(self._records, None)
 
     def __iter__(self) -> Iterator[Entry]:

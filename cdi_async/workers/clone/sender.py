@@ -16,13 +16,13 @@ from cdi_async.protocol.jobs import CLONE_PATH, SendJob
 from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.workers.clone import content, wire
 
-PATIENCE_SECONDS = 60.0  # The server's container runs before we start, but may not be listening yet.
+RETRY_SECONDS = 60.0  # The server's container runs before we start, but may not be listening yet.
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 _LONGEST_BATCH_SECONDS = 1.0
 
 
-class _NotYetError(UserError):
+class _NotReadyError(UserError):
     pass
 
 
@@ -56,22 +56,22 @@ async def _attempt(session: aiohttp.ClientSession, job: SendJob) -> None:
     except aiohttp.ClientSSLError as error:
         raise UserError(f"The server at {url.authority} is not this clone's target, so nothing was sent.") from error
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise _NotYetError(
+        raise _NotReadyError(
             f"Cannot reach the target's pod at {url.authority}. Check that no NetworkPolicy keeps the two pods apart."
         ) from error
     except (aiohttp.ClientError, OSError) as error:
         broken = UserError(f"The connection to the target's pod broke ({error}). The copy starts over.")
         raise next(iter(unreadable), broken) from error
     if status not in (200, 409):  # 409: an earlier attempt succeeded, but its response was lost.
-        raise (_NotYetError if status == 503 else UserError)(f"The target's pod answered {status}: {said}")
+        raise (_NotReadyError if status == 503 else UserError)(f"The target's pod answered {status}: {said}")
 
 
 async def send_copy(job: SendJob) -> Outcome:
     directory = Path(job.tls_directory)
     connector = aiohttp.TCPConnector(ssl=tls.client_context(directory, directory / "ca.crt"))
     retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(_NotYetError),
-        stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+        retry=tenacity.retry_if_exception_type(_NotReadyError),
+        stop=tenacity.stop_after_delay(RETRY_SECONDS),
         wait=tenacity.wait_random_exponential(multiplier=0.1, max=2),
         reraise=True,
     )

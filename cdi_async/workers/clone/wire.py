@@ -17,7 +17,7 @@ import zstandard
 from cdi_async.errors import UserError
 from cdi_async.images.chunks import CHUNK, Chunk, Reader
 
-_HEAD = struct.Struct("!BQI")
+_RECORD_PREFIX = struct.Struct("!BQI")
 _VERSION = 1
 
 
@@ -35,7 +35,7 @@ class Type(StrEnum):
     FIFO = "fifo"
 
 
-class Opening(msgspec.Struct, frozen=True):
+class Header(msgspec.Struct, frozen=True):
     total_bytes: int
     version: int = _VERSION
 
@@ -56,67 +56,67 @@ class Data(NamedTuple):
     content: Chunk
 
 
-class _Closing(msgspec.Struct, frozen=True):
+class _Trailer(msgspec.Struct, frozen=True):
     length: int
     digest: bytes
 
 
-Record = Opening | Entry | Data
+Record = Header | Entry | Data
 
 
 class _Kind(IntEnum):
-    OPENING = 1
+    HEADER = 1
     ENTRY = 2
     DATA = 3
     PACKED = 4
-    CLOSING = 5
+    TRAILER = 5
 
 
-class _Tally:
+class _RunningDigest:
     def __init__(self) -> None:
         self._length, self._digest = 0, hashlib.sha256()
 
     def add(self, kind: int, offset: int, payload: Chunk) -> None:
         self._length += len(payload)
-        self._digest.update(_HEAD.pack(kind, offset, len(payload)))
+        self._digest.update(_RECORD_PREFIX.pack(kind, offset, len(payload)))
         self._digest.update(payload)
 
-    def closing(self) -> _Closing:
-        return _Closing(self._length, self._digest.digest())
+    def trailer(self) -> _Trailer:
+        return _Trailer(self._length, self._digest.digest())
 
 
 def encode(records: Iterable[Record]) -> Iterator[bytes]:
-    tally, packer = _Tally(), zstandard.ZstdCompressor(level=1)
+    running, packer = _RunningDigest(), zstandard.ZstdCompressor(level=1)
     for record in records:
         if isinstance(record, Data):
             kind, (offset, payload) = _Kind.DATA, record
         else:
-            kind = _Kind.ENTRY if isinstance(record, Entry) else _Kind.OPENING
+            kind = _Kind.ENTRY if isinstance(record, Entry) else _Kind.HEADER
             offset, payload = 0, msgspec.msgpack.encode(record)
-        tally.add(kind, offset, payload)
+        running.add(kind, offset, payload)
         if kind is _Kind.DATA and len(packed := packer.compress(payload)) < len(payload):
             kind, payload = _Kind.PACKED, packed
-        yield _HEAD.pack(kind, offset, len(payload)) + payload
-    closing = msgspec.msgpack.encode(tally.closing())
-    yield _HEAD.pack(_Kind.CLOSING, 0, len(closing)) + closing
+        yield _RECORD_PREFIX.pack(kind, offset, len(payload)) + payload
+    trailer = msgspec.msgpack.encode(running.trailer())
+    yield _RECORD_PREFIX.pack(_Kind.TRAILER, 0, len(trailer)) + trailer
 
 
 def decode(chunks: Iterable[Chunk]) -> Iterator[Record]:
     """Yield a stream's records. Raises StreamError unless they end in a trailer that matches."""
-    reader, tally, unpacker = Reader(chunks), _Tally(), zstandard.ZstdDecompressor()
+    reader, running, unpacker = Reader(chunks), _RunningDigest(), zstandard.ZstdDecompressor()
     try:
         while True:
-            kind, offset, length = _HEAD.unpack(_exactly(reader, _HEAD.size))
+            kind, offset, length = _RECORD_PREFIX.unpack(_exactly(reader, _RECORD_PREFIX.size))
             payload = _exactly(reader, length)
-            if kind == _Kind.CLOSING:
+            if kind == _Kind.TRAILER:
                 break
             if kind == _Kind.PACKED:
                 if not 0 < zstandard.frame_content_size(payload) <= CHUNK:
                     raise StreamError("has an oversized record")
                 kind, payload = _Kind.DATA, unpacker.decompress(payload)
-            tally.add(kind, offset, payload)
+            running.add(kind, offset, payload)
             yield _record(kind, offset, payload)
-        if msgspec.msgpack.decode(payload, type=_Closing) != tally.closing() or reader.read(1):
+        if msgspec.msgpack.decode(payload, type=_Trailer) != running.trailer() or reader.read(1):
             raise StreamError("does not match the length and digest that close it")
     except (msgspec.DecodeError, zstandard.ZstdError, UnicodeDecodeError) as error:
         raise StreamError(f"is damaged ({error})") from error
@@ -135,6 +135,6 @@ def _record(kind: int, offset: int, payload: bytes) -> Record:
         return Data(offset, payload)
     if kind == _Kind.ENTRY:
         return msgspec.msgpack.decode(payload, type=Entry)
-    if kind == _Kind.OPENING and (opening := msgspec.msgpack.decode(payload, type=Opening)).version == _VERSION:
-        return opening
+    if kind == _Kind.HEADER and (header := msgspec.msgpack.decode(payload, type=Header)).version == _VERSION:
+        return header
     raise StreamError("is of an unknown kind")

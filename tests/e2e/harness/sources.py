@@ -156,6 +156,14 @@ class Registry:
         ]
         return self._manifest(repository, tag or "latest", f"{_OCI}.index.v1+json", {"manifests": entries})["digest"]
 
+    def push_layers(self, repository, layers):
+        """Push an image of these tar archives, lowest first, with the tag 1."""
+        blobs = [self._blob(repository, f"{_OCI}.layer.v1.tar", layer) for layer in layers]
+        rootfs = {"type": "layers", "diff_ids": [blob["digest"] for blob in blobs]}
+        config = json.dumps({"os": "linux", "architecture": self.architecture(), "rootfs": rootfs}).encode()
+        fields = {"config": self._blob(repository, f"{_OCI}.config.v1+json", config), "layers": blobs}
+        self._manifest(repository, "1", f"{_OCI}.manifest.v1+json", fields)
+
     @staticmethod
     def architecture():
         return run("dpkg", "--print-architecture").stdout.strip()

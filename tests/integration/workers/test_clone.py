@@ -143,7 +143,7 @@ def test_a_long_run_of_written_zeros_keeps_the_connection_alive(copies):
 
 def test_a_source_that_changes_while_it_is_read_is_not_sent_as_whole(copies):
     records = content.records(copies.source())
-    assert [type(next(records)) for _ in range(3)] == [wire.Opening, wire.Entry, wire.Data]
+    assert [type(next(records)) for _ in range(3)] == [wire.Header, wire.Entry, wire.Data]
     os.utime(copies.root / "disk.img", (1, 1))
     with pytest.raises(UserError, match="changed while it was read"):
         list(records)
@@ -170,7 +170,7 @@ async def test_each_side_talks_only_to_the_other(copies):
 async def test_a_stream_that_is_not_whole_leaves_nothing_and_can_be_sent_again(copies, tmp_path):
     (copies.root / "notes").write_text("a file")
     pieces = list(wire.encode(content.records(copies.source())))
-    whole, opening = b"".join(pieces), wire.Opening(1)
+    whole, opening = b"".join(pieces), wire.Header(1)
     outside = wire.Entry(type=wire.Type.FILE, name=b"../../outside")
     spoiled = {
         "ended early": b"".join(pieces[:-1]),
@@ -178,7 +178,7 @@ async def test_a_stream_that_is_not_whole_leaves_nothing_and_can_be_sent_again(c
         "length and digest": b"".join(pieces[:-2] + pieces[-1:]),
         "that close it": whole + b"more",
         "oversized": b"\xff" * 100,
-        "unknown kind": b"".join(wire.encode([wire.Opening(1, version=2)])),
+        "unknown kind": b"".join(wire.encode([wire.Header(1, version=2)])),
         "out of order": b"".join(wire.encode([opening, wire.Entry(type=wire.Type.DISK, size=1), wire.Data(1, b"x")])),
         "leads outside": b"".join(wire.encode([opening, outside])),
     }
@@ -221,7 +221,7 @@ async def test_a_link_is_no_disk_for_a_device(copies):
 
 
 async def test_a_target_that_cannot_be_reached_is_named(copies, monkeypatch):
-    monkeypatch.setattr(sender, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(sender, "RETRY_SECONDS", 0.2)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         with pytest.raises(UserError, match=r"Cannot reach the target's pod at 127\.0\.0\.1.*NetworkPolicy"):

@@ -15,7 +15,7 @@ async def test_only_an_abandoned_handshake_goes_unreported(caplog):
 
 IDLE_SERVER = """
 import asyncio, gc, weakref
-from cdi_async.cli import heap, process
+from cdi_async.cli import process
 
 class Connection: ...
 
@@ -29,7 +29,7 @@ async def main():
     print("freed")
 
 gc.disable()
-heap.INTERVAL_SECONDS = 0.01
+process.TRIM_SECONDS = 0.01
 process.serve(main)
 """
 

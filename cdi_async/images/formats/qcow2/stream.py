@@ -30,11 +30,11 @@ _DECODING_BYTES = 8 * MIB
 _BATCH_CLUSTERS = 256
 
 
-def _shared_error() -> InvalidImageError:
+def _overlap_error() -> InvalidImageError:
     return damaged("two of its parts lie in the same place")
 
 
-class _Walk:
+class _Converter:
     def __init__(self, job: Job, header: Header, backlog: Backlog) -> None:
         self._job, self._reader, self._header, self._backlog = job, job.reader, header, backlog
         self._read_at = job.read_at
@@ -56,18 +56,18 @@ class _Walk:
             table = self._tables[0] >> _INDEX_BITS if self._tables else None
             offset = min((each for each in (table, self._pending.next_offset) if each is not None), default=None)
             if self._postponed and not self._pending.is_full:
-                self._learn_from_backlog(self._postponed.popleft())
+                self._add_table_from_backlog(self._postponed.popleft())
             elif offset is None or offset < self._reader.position:
-                raise _shared_error()
+                raise _overlap_error()
             elif offset > self._reader.position:
-                self._pass_over(offset)
+                self._skip_unmapped(offset)
             elif offset == table:
                 self._take_table()
             elif self._pending.peek()[3]:
                 self._take_compressed(table)
             else:
                 self._take_plain()
-        self._settle()
+        self._flush()
 
     @property
     def _awaits_tables(self) -> bool:
@@ -82,13 +82,13 @@ class _Walk:
         if self._reader.length is not None and end > self._reader.length:
             raise TruncatedError(WHAT)
 
-    def _pass_over(self, end: int) -> None:
+    def _skip_unmapped(self, end: int) -> None:
         """Advance towards `end` through unmapped bytes. This may add pending extents."""
         reader = self._reader
         if not self._awaits_tables:
             reader.skip(end - reader.position, WHAT)
             return
-        self._settle()
+        self._flush()
         size = min(end - reader.position, CHUNK)
         if self._read_at and not self._backlog.fits_in_memory(size + CHUNK):
             self._fetch_tables(self._read_at)
@@ -104,7 +104,7 @@ class _Walk:
                 if len(data) < self._table_size(key):
                     raise TruncatedError(WHAT)
                 self._fetched[key] = hashlib.sha256(data).digest()
-                self._learn(key, data)
+                self._add_table(key, data)
 
     def _take_table(self) -> None:
         key = heapq.heappop(self._tables)
@@ -113,13 +113,13 @@ class _Walk:
             if digest != hashlib.sha256(data).digest():
                 raise RestartError("The image changed while it was being read. Try again once it is at rest.")
         elif self._pending.is_full and not key & _L1_FLAG:
-            self._settle()
+            self._flush()
             self._backlog.add(key >> _INDEX_BITS, data)
             self._postponed.append(key)
         else:
-            self._learn(key, data)
+            self._add_table(key, data)
 
-    def _learn(self, key: int, data: Chunk) -> None:
+    def _add_table(self, key: int, data: Chunk) -> None:
         if not key & _L1_FLAG:
             self._pending.add(self._still_ahead(layout.extents(self._header, data, key % _L1_FLAG)))
             return
@@ -133,19 +133,19 @@ class _Walk:
             elif self._pending.is_full:
                 self._postponed.append(offset << _INDEX_BITS | index)
             else:
-                self._learn_from_backlog(offset << _INDEX_BITS | index)
+                self._add_table_from_backlog(offset << _INDEX_BITS | index)
 
-    def _learn_from_backlog(self, key: int) -> None:
-        self._learn(key, self._recall(key >> _INDEX_BITS, self._header.cluster, exactly=True))
+    def _add_table_from_backlog(self, key: int) -> None:
+        self._add_table(key, self._read_back(key >> _INDEX_BITS, self._header.cluster, exactly=True))
 
-    def _recall(self, offset: int, size: int, *, exactly: bool) -> bytes:
+    def _read_back(self, offset: int, size: int, *, exactly: bool) -> bytes:
         """Read bytes that start in the backlog, and may continue in the reader."""
-        self._settle()
+        self._flush()
         data = self._backlog.read(offset, size)
         if offset + len(data) == self._reader.position:
             data += self._reader.peek(size - len(data))
         elif not data or (exactly and len(data) < size):
-            raise _shared_error()
+            raise _overlap_error()
         if exactly and len(data) < size:
             raise TruncatedError(WHAT)
         return data
@@ -159,12 +159,12 @@ class _Walk:
             if host >= position:
                 yield extent
             elif compressed:
-                data = self._recall(host, length, exactly=False)
+                data = self._read_back(host, length, exactly=False)
                 self._write(clusters.decode(self._header, [extent], data, host).writes)
             else:
                 behind = min(length, position - host)
                 for done in range(0, behind, CHUNK):
-                    self._write([(guest + done, self._recall(host + done, min(CHUNK, behind - done), exactly=True))])
+                    self._write([(guest + done, self._read_back(host + done, min(CHUNK, behind - done), exactly=True))])
                 if behind < length:
                     yield position, guest + behind, length - behind, False
 
@@ -199,9 +199,9 @@ class _Walk:
         end = min(each for each in (start + len(data), pending.next_offset, table) if each is not None)
         reader.skip(end - start)
         self._decoding.append((self._pool.submit(clusters.decode, self._header, batch, data, end), self._awaits_tables))
-        self._settle(leave=min(2 * self._job.threads.size, _DECODING_BYTES // max(_BATCH_BYTES, self._header.cluster)))
+        self._flush(leave=min(2 * self._job.threads.size, _DECODING_BYTES // max(_BATCH_BYTES, self._header.cluster)))
 
-    def _settle(self, leave: int = 0) -> None:
+    def _flush(self, leave: int = 0) -> None:
         """Write all but `leave` of the batches being decoded. The backlog may be used only when none is left."""
         while len(self._decoding) > leave:
             future, keep_unused = self._decoding.popleft()
@@ -223,7 +223,7 @@ def convert(job: Job) -> int:
     reader.skip(SECTOR, WHAT)
     with ExitStack() as cleanup:
         backlog = Backlog(lambda: cleanup.enter_context(open_spool(job.spool, reader.length)))
-        _Walk(job, header, backlog).run()
+        _Converter(job, header, backlog).run()
     reader.drain()
     if reader.position < layout.least_length(head):
         raise TruncatedError(WHAT)

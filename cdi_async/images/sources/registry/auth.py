@@ -17,8 +17,8 @@ class _Token(msgspec.Struct, frozen=True):
 
 
 class RegistryAccess(Access):
-    def __init__(self, home: URL, repository: str, login: RegistryLogin) -> None:
-        super().__init__(home)
+    def __init__(self, base_url: URL, repository: str, login: RegistryLogin) -> None:
+        super().__init__(base_url)
         self._repository, self._login = repository, login
 
     async def _ask(self, client: Client, realm: URL, query: dict[str, str]) -> bytes:
@@ -43,9 +43,11 @@ class RegistryAccess(Access):
         try:
             realm = split_login(parse_url(fields.get("realm", "")))[0]
         except SettingError:
-            raise SourceError(f"{self.home.origin()} names no valid token service. Check the registry.") from None
-        if self._login and (self.home.scheme, realm.scheme) == ("https", "http") and not client.network.insecure:
-            raise SourceError(f"{self.home.origin()} wants the password sent to {shown(realm)} without TLS. Fix that.")
+            raise SourceError(f"{self.base_url.origin()} names no valid token service. Check the registry.") from None
+        if self._login and (self.base_url.scheme, realm.scheme) == ("https", "http") and not client.network.insecure:
+            raise SourceError(
+                f"{self.base_url.origin()} wants the password sent to {shown(realm)} without TLS. Fix that."
+            )
         query = {"scope": f"repository:{self._repository}:pull"}
         if "service" in fields:
             query["service"] = fields["service"]
@@ -57,17 +59,17 @@ class RegistryAccess(Access):
             raise SourceError(f"{shown(realm)} gave no token. Check the registry's token service.")
         return token
 
-    async def learn(self, client: Client, refusal: Response) -> URL | None:
-        if refusal.status != 401:
+    async def handle_error(self, client: Client, response: Response) -> URL | None:
+        if response.status != 401:
             return None
-        challenges = ", ".join(refusal.headers.getall("WWW-Authenticate", []))
+        challenges = ", ".join(response.headers.getall("WWW-Authenticate", []))
         if bearer := re.search(r"(?:^|, *)bearer +(.*)", challenges, re.IGNORECASE):
             own = re.split(r", *basic +", bearer[1], flags=re.IGNORECASE)[0]
             self._headers = [("Authorization", f"Bearer {await self._token(client, own)}")]
         elif isinstance(self._login, IdentityToken):
-            raise SettingError(f"{self.home.origin()} takes no identitytoken. Give it a user and password instead.")
+            raise SettingError(f"{self.base_url.origin()} takes no identitytoken. Give it a user and password instead.")
         elif self._login and not self._headers:
             self._headers = [("Authorization", self._login.basic())]
         else:
             return None
-        return refusal.url
+        return response.url

@@ -168,7 +168,7 @@ class RegistrySource(msgspec.Struct, frozen=True):
 
 async def _speaks_tls(repository: _Repository) -> bool:
     try:
-        (await repository.client.request("GET", repository.access.home.with_path("/v2/"))).close()
+        (await repository.client.request("GET", repository.access.base_url.with_path("/v2/"))).close()
     except (TlsError, TransferError):
         return False
     except HttpStatusError:

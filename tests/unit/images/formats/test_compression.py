@@ -39,7 +39,7 @@ def chunks_of(packed, step=70_001, threads=2):
     try:
         yield from decompressed(Reader(packed[at : at + step] for at in range(0, len(packed), step)), threads)[0]
     finally:
-        threads.dismiss()
+        threads.shutdown()
 
 
 def unpack(packed, **options):
@@ -102,7 +102,7 @@ def test_an_xz_stream_that_lost_a_block_is_refused():
 def test_xz_blocks_need_not_state_their_sizes(check):
     data = disk(600 * KIB)
     reader = Reader([tool("xz", "-0", "-T1", "--block-size=250KiB", f"--check={check}", stdin=data)])
-    assert b"".join(xz._side_by_side(reader, ThreadPool(2))) == data
+    assert b"".join(xz._decode_in_parallel(reader, ThreadPool(2))) == data
 
 
 def test_skippable_zstd_frames_are_skipped():
