@@ -1,4 +1,4 @@
-"""An object in Google Cloud Storage. Credentials are never taken from the environment."""
+"""An object in Google Cloud Storage. The source uses only the credentials that it is given."""
 
 import time
 from collections.abc import AsyncIterator, Iterable

@@ -1,4 +1,4 @@
-"""An object in S3 or a compatible service. Credentials are never taken from the environment."""
+"""An object in S3 or a compatible service. The source uses only the credentials that it is given."""
 
 import hashlib
 import hmac
