@@ -55,7 +55,7 @@ async def deploy(
 
 
 async def _apply(client: Client, namespace: str, name: str, spec: Json) -> str:
-    """Returns what must be waited for first, if anything.
+    """Create or update the CDI resource. Returns a message if something must be waited for first.
 
     Server-side apply would not do: it keeps a value that the chart drops if anyone else ever set it too, as they have
     after a takeover. That value may be `uninstallStrategy: RemoveWorkloads`.
@@ -73,7 +73,7 @@ async def _apply(client: Client, namespace: str, name: str, spec: Json) -> str:
     live = await client.get_json(CDI.kind, Key("", name))
     body = live or {"apiVersion": CDI.kind.api_version, "kind": CDI.kind.name, "metadata": {"name": name}}
     annotations = body["metadata"].setdefault("annotations", {})
-    body["spec"] = _laid_over(body.get("spec", {}), _recorded_spec(annotations.get(LAST_APPLIED, "")), spec)
+    body["spec"] = _merged(body.get("spec", {}), _recorded_spec(annotations.get(LAST_APPLIED, "")), spec)
     annotations[LAST_APPLIED] = json.dumps({"spec": spec}, sort_keys=True, separators=(",", ":"))
     method, path = ("PUT", CDI.kind.path("", name)) if live else ("POST", CDI.kind.path())
     await client.request(method, path, body, query={"fieldManager": "cdi-async-deploy", "fieldValidation": "Strict"})
@@ -86,13 +86,13 @@ def _recorded_spec(record: str) -> Json:
     return {}
 
 
-def _laid_over(live: Json, last: Json, wanted: Json) -> Json:
-    """`live` with what is `wanted`, and without what only `last` had. A null is not wanted. Lists count as a whole."""
+def _merged(live: Json, last: Json, wanted: Json) -> Json:
+    """A three-way merge: `live` plus `wanted`, minus what only `last` had. Null removes; lists are replaced."""
     result = dict(live)
     for field in last.keys() | wanted.keys():
         present, before, value = live.get(field), last.get(field), wanted.get(field)
         if isinstance(value, dict) or (value is None and isinstance(before, dict)):
-            inner = _laid_over(*(each if isinstance(each, dict) else {} for each in (present, before, value)))
+            inner = _merged(*(each if isinstance(each, dict) else {} for each in (present, before, value)))
             value = inner or (None if value is None else {})
         if value is not None:
             result[field] = value
@@ -110,8 +110,8 @@ def _obstacle_to(resource: CDI, version: str, rollout: str) -> str:
         raise UserError(f"The CDI resource {resource.name} cannot be deployed. {degraded.message}")
     found = (status.observed_version, status.observed_generation, resource.annotations.get(installation.ROLLOUT, ""))
     current = found == (version, resource.metadata.generation, rollout or found[2])
-    troubles = [each for each in status.conditions if each.type in ("Progressing", "Degraded") and each.holds]
-    if status.phase == "Deployed" and current and not troubles:
+    problems = [each for each in status.conditions if each.type in ("Progressing", "Degraded") and each.holds]
+    if status.phase == "Deployed" and current and not problems:
         return ""
     unseen = f"The operator has not taken up the CDI resource {resource.name}. See the log of {installation.OPERATOR}."
-    return " ".join(each.message for each in troubles) or unseen
+    return " ".join(each.message for each in problems) or unseen

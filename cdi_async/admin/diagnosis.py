@@ -1,4 +1,4 @@
-"""What the controllers have said about an object, and which part of a transfer that is about."""
+"""Finds an object's problem in what the controllers have reported, and the part of the transfer that has it."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -16,13 +16,13 @@ from cdi_async.transfer.pod_status import RUNNING, is_trouble
 from cdi_async.transfer.worker_log import Attempt
 
 NOT_INSTALLED = "Install cdi-async, or choose another cluster with --context."
-UNSEEN = "No controller has reported on it yet. If that lasts, check that cdi-deployment is running."
+NOT_REPORTED = "No controller has reported on it yet. If that lasts, check that cdi-deployment is running."
 
 _TOO_SMALL = "DataVolume too small"
 # A worker's errors share one reason, so only their words tell those about its volume from those about its source.
 _ABOUT_THE_VOLUME = (_TOO_SMALL, "Cannot write", "block device", "spool")
 _UNDERWAY = ("InProgress", "Queued")
-# Their remedies are worded for plain claims and the command line too, and may name a field of the spec.
+# The remedies for these reasons are worded for plain claims too, and may name a field of the spec.
 _ABOUT_THE_SPEC = ("ErrClaimNotValid", "StorageProfilePending", "UnsupportedSource")
 _FROZEN = "Only the size of a DataVolume can be edited; to change anything else in its spec, create it anew."
 
@@ -32,12 +32,12 @@ class Part(Enum):
     CLAIM = auto()
     SCRATCH = auto()
     WORKER = auto()
-    ORIGIN = auto()
+    IMPORT_SOURCE = auto()
     CLONE_SOURCE = auto()
     SOURCE_POD = auto()
 
 
-class Trouble(NamedTuple):
+class Problem(NamedTuple):
     part: Part
     message: str
 
@@ -60,16 +60,16 @@ def _part(reason: Reason, otherwise: Part) -> Part:
     if name.endswith("TargetInUse") or (name == "Error" and any(each in message for each in _ABOUT_THE_VOLUME)):
         return Part.CLAIM
     if name in ("Error", "ChecksumError") and not message.startswith("The worker"):
-        return Part.ORIGIN
+        return Part.IMPORT_SOURCE
     return otherwise
 
 
-def _first(bound: Reason, running: Reason) -> Trouble | None:
+def _first(bound: Reason, running: Reason) -> Problem | None:
     # A claim that waits for its consumer is bound once the pod can be placed, and then the pod is the cause.
     pod_first = is_trouble(running) and "unbound immediate" not in running.message and "consumer" in bound.message
     for reason, part in ((Reason() if pod_first else bound, Part.CLAIM), (running, Part.WORKER)):
         if is_trouble(reason) and not reason.name.endswith(_UNDERWAY):
-            return Trouble(_part(reason, part), reason.message)
+            return Problem(_part(reason, part), reason.message)
     return None
 
 
@@ -89,7 +89,7 @@ def _pending_expansion(claim: Claim | None) -> str:
     )
 
 
-def _reported(volume: DataVolume) -> Trouble | None:
+def _reported(volume: DataVolume) -> Problem | None:
     status = volume.status
     bound, running = _reason(status.conditions, "Bound"), _reason(status.conditions, "Running")
     # While a driver clones, the claim is unbound and nothing is wrong.
@@ -97,38 +97,39 @@ def _reported(volume: DataVolume) -> Trouble | None:
     found = _first(Reason() if cloning else bound, running)
     if not found or "anew" in found.message:
         return found
-    about_the_import = found.part is Part.ORIGIN and status.phase.startswith(("Import", "Failed"))
+    about_the_import = found.part is Part.IMPORT_SOURCE and status.phase.startswith(("Import", "Failed"))
     if about_the_import or any(reason.name in _ABOUT_THE_SPEC for reason in (bound, running)):
         return found._replace(message=f"{found.message.rstrip('.')}. {_FROZEN}")
     return found
 
 
-def of_volume(volume: DataVolume, claim: Claim | None) -> Trouble | None:
+def of_volume(volume: DataVolume, claim: Claim | None) -> Problem | None:
+    """The problem of a DataVolume, if any. `claim` is the one that it controls."""
     if not (volume.status.conditions or volume.status.phase):
-        return Trouble(Part.REQUEST, UNSEEN)
+        return Problem(Part.REQUEST, NOT_REPORTED)
     found = None if volume.status.phase == "Succeeded" else _reported(volume)
     if found and _TOO_SMALL not in found.message:
         return found
     # Whoever has raised the size needs to hear what came of that, not the same advice again.
-    growth = expansion_refusal(volume) or (_pending_expansion(claim) if found else "")
-    return Trouble(Part.CLAIM, growth) if growth else found
+    expansion = expansion_refusal(volume) or (_pending_expansion(claim) if found else "")
+    return Problem(Part.CLAIM, expansion) if expansion else found
 
 
-def of_claim(claim: Claim) -> Trouble | None:
-    """For one without a DataVolume."""
+def of_claim(claim: Claim) -> Problem | None:
+    """The problem of a claim that has no DataVolume, if any."""
     if is_filled(claim):
         return None
     bound, running = condition_of(claim, names.BOUND_CONDITION), running_reason(claim)
     if not claim.bound and not bound.message:
         bound = Reason("Pending", f"It is not bound. `kubectl describe pvc {claim.name}` shows what it waits for.")
     found = _first(bound, condition_of(claim, names.SOURCE_RUNNING_CONDITION) if running == RUNNING else running)
-    if found and _TOO_SMALL in found.message and (growth := _pending_expansion(claim)):
-        return Trouble(Part.CLAIM, growth)
+    if found and _TOO_SMALL in found.message and (expansion := _pending_expansion(claim)):
+        return Problem(Part.CLAIM, expansion)
     return found
 
 
 def of_upload(claim: Claim, attempt: Attempt | None) -> str:
-    """Why the latest upload came to nothing. The annotation is about an earlier pod, so any attempt is later."""
+    """Why the latest upload failed, if it did. The annotation is about an earlier pod, so `attempt` outranks it."""
     if not attempt:
         return claim.annotations.get(names.UPLOAD_LAST_FAILURE, "")
     return attempt.failure and f"{attempt.failure.rstrip('.')}. The volume waits for another upload."
@@ -139,11 +140,11 @@ def of_unreadable(error: UnreadableError) -> str:
 
 
 def of_cron(cron: DataImportCron) -> str:
-    """Empty while it is up to date, or merely busy."""
+    """The problem of a cron; empty while it is up to date or importing."""
     if error := cron.annotations.get(names.POLL_ERROR):
         return error
     if not cron.status.conditions:
-        return UNSEEN
+        return NOT_REPORTED
     reason, message = _reason(cron.status.conditions, "UpToDate")
     routine = reason in ("NoDigest", "Outdated", "ImportProgressing") and ": " not in message  # A cause is appended.
     return "" if routine else message

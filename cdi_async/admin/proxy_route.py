@@ -1,4 +1,4 @@
-"""Finds a way from this machine to the upload proxy, and the certificates by which to know it."""
+"""Finds the upload proxy's address from this machine, and the CAs with which to verify it."""
 
 import asyncio
 import re
@@ -14,11 +14,11 @@ import aiohttp
 import anyio
 from yarl import URL
 
-from cdi_async import installation
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
 from cdi_async.errors import UserError
 from cdi_async.images.sources.network import Network, parse_url, proxy_for
+from cdi_async.installation.discovery import install_namespace
 from cdi_async.pki import tls
 from cdi_async.pki.certificates import bundle_pem, read_bundle
 from cdi_async.pki.store import BUNDLE_KEY, bundle_name
@@ -35,7 +35,7 @@ class RouteOptions:
     url: str = ""
     ca_file: Path | None = None
     insecure: bool = False
-    kubectl_flags: Sequence[str] = ()  # Those that choose the same cluster.
+    kubectl_flags: Sequence[str] = ()  # They point kubectl at the same cluster.
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,10 @@ class Route:
 async def open_route(
     client: Client, session: aiohttp.ClientSession, config: Config, options: RouteOptions
 ) -> AsyncIterator[Route]:
-    """A route that has answered: the address given, else the published one, else a `kubectl port-forward`."""
-    namespace = await _install_namespace(client)
+    """A working route: to the address given, else the published one, else through `kubectl port-forward`."""
+    namespace = DEFAULT_NAMESPACE
+    with suppress(ForbiddenError):
+        namespace = await install_namespace(client) or namespace
     address = options.url or config.spec.upload_proxy_url_override or config.status.upload_proxy_url
     async with AsyncExitStack() as stack:
         if address:
@@ -57,18 +59,11 @@ async def open_route(
             via = proxy_for(url, Network())
         else:
             url, via = await stack.enter_async_context(_port_forward(namespace, options.kubectl_flags)), None
-        trusts = [False] if options.insecure else await _trusts(client, namespace, config, options.ca_file)
-        yield await _first_that_answers(session, [Route(url, {"ssl": trust, "proxy": via}) for trust in trusts])
+        contexts = [False] if options.insecure else await _tls_contexts(client, namespace, config, options.ca_file)
+        yield await _first_that_answers(session, [Route(url, {"ssl": context, "proxy": via}) for context in contexts])
 
 
-async def _install_namespace(client: Client) -> str:
-    with suppress(ForbiddenError):
-        if api := await client.get_json(installation.API_SERVICE, Key("", installation.UPLOAD_API)):
-            return str((api["spec"].get("service") or {}).get("namespace", DEFAULT_NAMESPACE))
-    return DEFAULT_NAMESPACE
-
-
-async def _trusts(client: Client, namespace: str, config: Config, ca_file: Path | None) -> Sequence[object]:
+async def _tls_contexts(client: Client, namespace: str, config: Config, ca_file: Path | None) -> Sequence[object]:
     public = ssl.create_default_context()
     public.verify_flags = public.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
     if published := bundle_pem(read_bundle(config.status.upload_proxy_ca or "")):
@@ -92,26 +87,26 @@ async def _trusts(client: Client, namespace: str, config: Config, ca_file: Path 
 
 async def _first_that_answers(session: aiohttp.ClientSession, routes: Sequence[Route]) -> Route:
     timeout, where = aiohttp.ClientTimeout(total=_CONTACT_SECONDS), routes[0].url.origin()
-    distrust = ""
+    verify_error = ""
     for route in routes:
         try:
             async with session.get(route.url / "healthz", timeout=timeout, allow_redirects=False, **route.connection):
                 return route
         except aiohttp.ClientConnectorCertificateError as error:
-            distrust = getattr(error.certificate_error, "verify_message", "")
+            verify_error = getattr(error.certificate_error, "verify_message", "")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise UserError(
                 f"Cannot reach the upload proxy at {where}: {failure(error)}. Name another address with "
                 "--uploadproxy-url."
             ) from error
     raise UserError(
-        f"The certificate of the upload proxy at {where} is not trusted ({distrust}). Give its authority with "
+        f"The certificate of the upload proxy at {where} is not trusted ({verify_error}). Give its authority with "
         "--ca-file, or accept any with --insecure."
     )
 
 
 def failure(error: Exception) -> str:
-    """Never aiohttp's own words for a response, which quote URLs with their passwords."""
+    """A short text for a client error. aiohttp's own text for a response would quote a URL with its password."""
     if isinstance(error, aiohttp.ClientResponseError):
         return f"HTTP status {error.status}"
     return getattr(error, "strerror", None) or str(error) or "no answer in time"
@@ -137,13 +132,13 @@ async def _port_forward(namespace: str, flags: Sequence[str]) -> AsyncIterator[U
     )
     assert process.stdout
     try:
-        said, port = "no answer in time", None
+        message, port = "no answer in time", None
         with anyio.move_on_after(_CONTACT_SECONDS):
             while not port and (line := await process.stdout.readline()):
-                said = line.decode(errors="replace").strip() or said
-                port = re.match(r"Forwarding from 127\.0\.0\.1:([0-9]+)", said)
+                message = line.decode(errors="replace").strip() or message
+                port = re.match(r"Forwarding from 127\.0\.0\.1:([0-9]+)", message)
         if not port:
-            raise no_route(f"kubectl cannot forward a port to it ({said})")
+            raise no_route(f"kubectl cannot forward a port to it ({message})")
         async with background() as tasks:
             tasks.start_soon(process.stdout.read)  # It reports each connection, and would block on a full pipe.
             yield URL(f"https://127.0.0.1:{port[1]}")

@@ -71,7 +71,7 @@ def _silence(attempt: Attempt) -> str:
     return f"no progress since {attempt.time:%Y-%m-%dT%H:%M:%SZ}"
 
 
-def progress_words(attempt: Attempt | None) -> str:
+def progress_text(attempt: Attempt | None) -> str:
     if not (attempt and (line := attempt.progress)):
         return ""
     if not attempt.is_fresh(datetime.now(UTC)):
@@ -96,13 +96,13 @@ def _row(item: Resource, alias: str, work: str, phase: str, reason: str, progres
 def _volume_row(volume: DataVolume, claim: Claim | None) -> Row:
     member = volume.spec.source.member if volume.spec.source else "populator"
     work = "clone" if is_clone(volume) else member
-    trouble, progress = diagnosis.of_volume(volume, claim), volume.status.progress.replace("N/A", "")
-    return _row(volume, "dv", work, volume.status.phase, trouble.message if trouble else "", progress)
+    problem, progress = diagnosis.of_volume(volume, claim), volume.status.progress.replace("N/A", "")
+    return _row(volume, "dv", work, volume.status.phase, problem.message if problem else "", progress)
 
 
 def _claim_row(claim: Claim) -> Row:
-    trouble = diagnosis.of_claim(claim)
-    return _row(claim, "pvc", min(requests(claim)).lower(), pod_phase(claim), trouble.message if trouble else "")
+    problem = diagnosis.of_claim(claim)
+    return _row(claim, "pvc", min(requests(claim)).lower(), pod_phase(claim), problem.message if problem else "")
 
 
 def _cron_row(cron: DataImportCron) -> Row:
@@ -137,8 +137,8 @@ async def _list(client: Client, kind: type[R], alias: str, namespace: str, unrea
 
 
 async def transfers(client: Client, namespace: str, also: Collection[str] = ()) -> list[Row]:
-    """The unfinished ones of a namespace, or of all, and those with a UID in `also`."""
-    rows, turns = list[Row](), anyio.Semaphore(_LOGS_AT_ONCE)
+    """The unfinished transfers in a namespace, or in all, and those with a UID in `also`."""
+    rows, slots = list[Row](), anyio.Semaphore(_LOGS_AT_ONCE)
     try:
         volumes = await _list(client, DataVolume, "dv", namespace, rows)
         crons = await _list(client, DataImportCron, "dic", namespace, rows)
@@ -155,7 +155,7 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
     async def measure(row: Row, claim: Claim | None) -> None:
         if claim and not is_filled(claim):
             attempt = None
-            async with turns:
+            async with slots:
                 with suppress(RequestError):  # Not everybody may read logs. The DataVolume's own figure remains.
                     attempt = await read_attempt(client, claim)
             row = _measured(row, attempt)
@@ -171,7 +171,7 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
 
 
 def table(rows: Sequence[Row], namespace: str, console: Console) -> RenderableType:
-    """A terminal has no room for a cause beside its row, so there it goes beneath."""
+    """Lay out the rows. On a terminal, a row's reason goes on a line beneath it."""
     if not rows:
         return plain(f"No unfinished transfers in {f'namespace {namespace}' if namespace else 'any namespace'}.")
     columns = ("namespace", "name", "work", "phase", "progress", "rate", "left")[bool(namespace) :]

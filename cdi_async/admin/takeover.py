@@ -50,18 +50,18 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
     if not already_ours and await _running_controller(client, namespace):
         await _check_nothing_is_under_way(client)
 
-    async def cut_loose() -> None:
+    async def remove_owners() -> None:
         for each in await orphan(client, namespace):
             say(f"{'Would cut' if client.dry_run else 'Cut'} {each.kind.name} {each.key} loose from the CDI resource.")
 
-    await cut_loose()
+    await remove_owners()
     if already_ours:
         say(f"cdi-async already runs in {namespace}.")
     else:
         await _remove_operator(client, namespace, timeout, say)
         await _stop_controller(client, namespace, timeout, say)
         if not client.dry_run:
-            await cut_loose()  # Both ran until a moment ago.
+            await remove_owners()  # Both ran until a moment ago.
     await _give_up_on_populators(client, say)
     if not (already_ours or client.dry_run):
         say(f"Install the chart into {namespace} with these values now. Until then, no DataVolume is filled.")
@@ -70,6 +70,7 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
 
 
 async def _give_up_on_populators(client: Client, say: Callable[[str], None]) -> None:
+    """Remove upstream's clone finalizers, and list the claims that wait for its populators."""
     claims = await client.list(Claim)
     for claim in filter(_is_being_cloned, claims):  # It began after the check, and could never be deleted.
         await client.remove_finalizer(claim, _CLONING)
@@ -84,7 +85,7 @@ async def _give_up_on_populators(client: Client, say: Callable[[str], None]) -> 
 
 
 def _awaits_a_populator(claim: Claim) -> bool:
-    """Such as the disk of a virtual machine that was never started. No pod shows that it is unfinished."""
+    """Whether an unbound claim names one of CDI's populators, as does the disk of a machine that never ran."""
     origin = claim.spec.data_source_ref
     return bool(origin and (origin.api_group or "").endswith(names.GROUP)) and not claim.bound
 
@@ -144,7 +145,7 @@ async def _running_controller(client: Client, namespace: str) -> bool:
 
 
 async def _stop_controller(client: Client, namespace: str, timeout: float, say: Callable[[str], None]) -> None:
-    """It would go on starting transfers, and on CSI storage ours can finish none of them."""
+    """Scale upstream's controller to zero. On CSI storage it would start transfers that ours cannot finish."""
     if await _running_controller(client, namespace):
         if not client.dry_run:
             path, no_pods = installation.DEPLOYMENT.path(namespace, CONTROLLER), {"spec": {"replicas": 0}}

@@ -12,10 +12,10 @@ _UNWRAPPED = 100_000
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Free of markup, control characters and the secrets in URLs."""
+    """Text to print, without markup, control characters or the secrets in URLs."""
     return Text(printable(redacted(text)), style)
 
 
 def console() -> Console:
-    """Into a pipe, lines stay whole, for grep."""
+    """A console that does not wrap lines when it writes to a pipe, so that grep works."""
     return Console(width=None if sys.stdout.isatty() else _UNWRAPPED, markup=False, emoji=False, highlight=False)

@@ -7,11 +7,10 @@ import anyio
 from cdi_async import installation
 from cdi_async.admin.waiting import wait_for
 from cdi_async.api.cdi import CDI
-from cdi_async.api.datavolume import DataVolume
 from cdi_async.errors import UserError
-from cdi_async.installation import ownership as rules
 from cdi_async.installation.discovery import installed_elsewhere, read_marker
 from cdi_async.installation.orphan import still_owned
+from cdi_async.installation.ownership import installed_resource, some_of, uninstall_refusal
 from cdi_async.runtime import Client, find_condition, metadata_only
 
 log = logging.getLogger(__name__)
@@ -46,20 +45,18 @@ async def _installed(client: Client, namespace: str) -> CDI | None:
     if await installed_elsewhere(client, namespace) or not await client.serves(CDI.kind):
         return None
     marker = await read_marker(client, namespace)
-    return rules.installed_resource(await client.list(CDI), marker)
+    return installed_resource(await client.list(CDI), marker)
 
 
 async def _check(client: Client, namespace: str, resource: CDI) -> None:
     if crds := [each.name for each in await still_owned(client, namespace) if each.kind == installation.CRD]:
         raise UserError(
             f"Deleting the CDI resource {resource.name} would delete CRDs that it owns, and the disks under them: "
-            f"{rules.some_of(crds)}. Run `cdi-async takeover` first."
+            f"{some_of(crds)}. Run `cdi-async takeover` first."
         )
     # The webhook makes this check too, but lets a deletion through when it cannot be reached.
-    if rules.guards_workloads(resource):
-        volumes = await client.list(metadata_only(DataVolume.kind), labels=rules.WORKLOAD_SELECTOR)
-        if refusal := rules.uninstall_refusal(volumes):
-            raise UserError(
-                f"{refusal} Use `kubectl edit cdi {resource.name}` for that: Helm does not upgrade a release that "
-                "it has begun to uninstall."
-            )
+    if refusal := await uninstall_refusal(client, resource):
+        raise UserError(
+            f"{refusal} Use `kubectl edit cdi {resource.name}` for that: Helm does not upgrade a release that "
+            "it has begun to uninstall."
+        )

@@ -28,9 +28,9 @@ from cdi_async.runtime import ApiError, Client, Key
 from cdi_async.storage.config import CONFIG_KEY, Config
 
 _ATTEMPTS = 5
-_WORTH_REPEATING = (502, 503, 504)
+_RETRYABLE = (502, 503, 504)
 _CHUNK_BYTES = 1 << 20
-_GLANCE_SECONDS = 2
+_MEASURE_SECONDS = 2
 _PROGRESS_SECONDS = 0.1
 _TIMEOUT = aiohttp.ClientTimeout(connect=30)
 
@@ -100,7 +100,7 @@ def _open(path: Path) -> BinaryIO:
 async def _disk_size(request: Upload) -> int:
     needed = 0
     # A compressed raw disk has to be read through to be measured, which --size spares.
-    with anyio.move_on_after(_GLANCE_SECONDS if request.size else None):
+    with anyio.move_on_after(_MEASURE_SECONDS if request.size else None):
         needed = await images.virtual_size(request.path, archive=request.archive, verbatim=request.verbatim)
     if request.size and request.size < needed:
         raise UserError(f"{request.path} does not fit in that size. Use --size {sizes.readable(needed)} or more.")
@@ -141,7 +141,7 @@ class _Transfer:
     on_progress: Callable[[images.Progress], None] | None
 
     async def deliver(self, wait_seconds: float) -> PodState:
-        """Send until the pod accepts. Returns its state from before that."""
+        """Send the image, with retries. Returns the pod's state from before the attempt that succeeded."""
         attempt = 1
         while True:
             state = await self._until_ready(wait_seconds)
@@ -158,16 +158,16 @@ class _Transfer:
             attempt += 1
 
     async def _until_ready(self, wait_seconds: float) -> PodState:
-        trouble = ""
+        problem = ""
         with anyio.move_on_after(wait_seconds):
             async with aclosing(pod_states(self.client, self.key)) as states:
                 async for state in states:
                     if state.ready or state.succeeded:
                         return state
-                    if state.trouble not in ("", trouble):
-                        self.say(f"Waiting for the upload pod: {(trouble := state.trouble)}")
+                    if state.problem not in ("", problem):
+                        self.say(f"Waiting for the upload pod: {(problem := state.problem)}")
         raise UserError(
-            f"The upload pod of {self.key} was not ready after {wait_seconds:g} s{trouble and f' ({trouble})'}. "
+            f"The upload pod of {self.key} was not ready after {wait_seconds:g} s{problem and f' ({problem})'}. "
             f"See why with `cdi-async explain pvc/{self.key.name} -n {self.key.namespace}`, then run this again."
         )
 
@@ -185,7 +185,7 @@ class _Transfer:
                 text = " ".join(html.unescape((await answer.content.read(2000)).decode(errors="replace")).split())
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _InterruptedError(f"the connection to the upload proxy broke ({failure(error)}).") from error
-        if answer.status in _WORTH_REPEATING:
+        if answer.status in _RETRYABLE:
             raise _InterruptedError(f"{text.rstrip('.') or answer.status}.")
         if answer.status == 413:
             text = "Something in front of the proxy limits the size of a request. Lift that limit on the Ingress."
@@ -206,16 +206,16 @@ class _Transfer:
 
 
 async def _until_succeeded(client: Client, key: Key, before: PodState) -> None:
-    """A pod that starts over has lost the image, and would wait for ever for another."""
-    was_down, trouble = False, ""
+    """Wait for the claim to succeed. Raises if its pod restarts, since that loses the image."""
+    was_down, problem = False, ""
     async with aclosing(pod_states(client, key)) as states:
         async for state in states:
             if state.succeeded:
                 return
-            trouble = state.trouble or trouble
+            problem = state.problem or problem
             if state.restarts != before.restarts or (was_down and state.ready):
                 raise UserError(
-                    f"The upload pod of {key} stopped before the disk was whole ({trouble or 'see its log'}). "
+                    f"The upload pod of {key} stopped before the disk was whole ({problem or 'see its log'}). "
                     "Run the command again."
                 )
             was_down |= not state.ready

@@ -27,27 +27,27 @@ class PodState:
     ready: bool = False
     succeeded: bool = False
     restarts: str = "0"
-    trouble: str = ""
+    problem: str = ""
 
     @classmethod
     def of(cls, claim: Claim) -> "PodState":
-        marks = claim.annotations
+        annotations = claim.annotations
         causes = (
-            marks.get(f"{condition}.{part}")
+            annotations.get(f"{condition}.{part}")
             for part in ("message", "reason")
             for condition in (names.BOUND_CONDITION, names.RUNNING_CONDITION)
-            if marks.get(condition) == "false"
+            if annotations.get(condition) == "false"
         )
         return cls(
-            ready=marks.get(names.POD_READY) == "true",
-            succeeded=marks.get(names.POD_PHASE) == "Succeeded",
-            restarts=marks.get(names.POD_RESTARTS, "0"),
-            trouble=next(filter(None, causes), ""),
+            ready=annotations.get(names.POD_READY) == "true",
+            succeeded=annotations.get(names.POD_PHASE) == "Succeeded",
+            restarts=annotations.get(names.POD_RESTARTS, "0"),
+            problem=next(filter(None, causes), ""),
         )
 
 
 async def awaits_upload(client: Client, key: Key, *, archive: bool, verbatim: bool) -> bool:
-    """True if the target is there and waiting, False if the name is free. Anything else is not ours to write."""
+    """True if the target exists and waits for this upload, False if the name is free. Anything else raises."""
     if claim := await client.get(Claim, key):
         waiting = names.UPLOAD_TARGET in claim.annotations and not claim.terminating
         finished, content = PodState.of(claim).succeeded, claim.annotations.get(names.CONTENT_TYPE)
@@ -74,7 +74,7 @@ async def awaits_upload(client: Client, key: Key, *, archive: bool, verbatim: bo
 async def create_claim(
     client: Client, key: Key, spec: ClaimSpec, config: Config, *, archive: bool, verbatim: bool
 ) -> Claim:
-    """`spec` is completed as a DataVolume's `storage` would be."""
+    """Create the upload target, with `spec` completed as a DataVolume's `storage` would be."""
     if archive and spec.block:
         raise UserError("An archive cannot be unpacked onto a Block volume. Use --volume-mode Filesystem.")
     plain = replace(spec, access_modes=spec.access_modes or ("ReadWriteOnce",))
@@ -108,7 +108,7 @@ def _manifest(key: Key, spec: ClaimSpec, archive: bool, verbatim: bool) -> Json:
 
 
 async def pod_states(client: Client, key: Key) -> AsyncGenerator[PodState, None]:
-    """Each new state, without end. The claim may be yet to come, but must not go."""
+    """Yield each new state of the upload pod. It waits for the claim to appear, and raises if it is deleted."""
     uid, last = "", None
     while True:
         with suppress(UnreachableError):
@@ -116,6 +116,6 @@ async def pod_states(client: Client, key: Key) -> AsyncGenerator[PodState, None]
             if uid and (not claim or claim.terminating or claim.metadata.uid != uid):
                 raise UserError(f"The claim {key} was deleted during the upload.")
             uid = claim.metadata.uid if claim else ""
-            if (state := PodState.of(claim) if claim else PodState(trouble="there is no claim yet")) != last:
+            if (state := PodState.of(claim) if claim else PodState(problem="there is no claim yet")) != last:
                 yield (last := state)
         await anyio.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Waits for the cluster, and says for what."""
+"""Polls the cluster until a condition holds, and logs what is being waited for."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -14,7 +14,7 @@ _PAUSE_SECONDS = 0.2
 
 
 async def wait_for(obstacle: Callable[[], Awaitable[str]], deadline: float) -> None:
-    """Until `obstacle` returns nothing. Each new one is logged, and the last is the error at the deadline."""
+    """Call `obstacle` until it returns no message. Each new message is logged; at the deadline it is raised."""
     last = ""
     while True:
         try:

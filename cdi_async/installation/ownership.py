@@ -1,12 +1,13 @@
 """Rules about an installation that the operator, the Helm hooks and the uninstall guard must agree on."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from cdi_async import installation
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI
-from cdi_async.runtime.objects import Json, Resource
+from cdi_async.api.datavolume import DataVolume
+from cdi_async.runtime import Client, Json, Resource, metadata_only
 
 _VERSION = re.compile(r"v?([0-9]{1,9})\.([0-9]{1,9})\.([0-9]{1,9})([^+]*)(\+.*)?")
 _MAX_LISTED = 5
@@ -56,18 +57,12 @@ def as_label(version: str) -> str:
     return version.partition("+")[0]
 
 
-def guards_workloads(resource: CDI) -> bool:
-    """Whether the resource refuses deletion while DataVolumes exist."""
-    strategy, phase = resource.spec.uninstall_strategy, resource.status.phase
-    return strategy == "BlockUninstallIfWorkloadsExist" and phase not in ("", "Error")
-
-
-WORKLOAD_SELECTOR = f"!{names.CRON_LABEL}"  # A cron's volumes are copies that it can make again.
-
-
-def uninstall_refusal(data_volumes: Iterable[Resource]) -> str:
-    """The message that refuses an uninstall because of these DataVolumes; empty if there are none."""
-    keys = [str(volume.key) for volume in data_volumes]
+async def uninstall_refusal(client: Client, resource: CDI) -> str:
+    """An error message if `uninstallStrategy` forbids deleting the resource now; otherwise empty."""
+    if resource.spec.uninstall_strategy != "BlockUninstallIfWorkloadsExist" or resource.status.phase in ("", "Error"):
+        return ""
+    # A cron's volumes do not count: it can import them again.
+    keys = [str(each.key) for each in await client.list(metadata_only(DataVolume.kind), labels=f"!{names.CRON_LABEL}")]
     if not keys:
         return ""
     return (

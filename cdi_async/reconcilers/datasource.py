@@ -16,48 +16,48 @@ from cdi_async.storage.labels import inheritable
 from cdi_async.storage.requests import has_failed, is_filled, requests
 from cdi_async.transfer.settings import Settings
 
-_NOWHERE = DataSourceSource()
+_NO_SOURCE = DataSourceSource()
 
 
-class Verdict(NamedTuple):
+class Readiness(NamedTuple):
     reason: str
     message: str
-    source: DataSourceSource = _NOWHERE  # Set only when ready.
+    source: DataSourceSource = _NO_SOURCE  # Set only when ready.
     labels: dict[str, str] | None = None
 
 
-def _ready(source: DataSourceSource, *holders: Resource | None) -> Verdict:
+def _ready(source: DataSourceSource, *holders: Resource | None) -> Readiness:
     labels = {key: value for holder in holders if holder for key, value in inheritable(holder.labels).items()}
-    return Verdict("Ready", "DataSource is ready to be consumed", source, labels)
+    return Readiness("Ready", "DataSource is ready to be consumed", source, labels)
 
 
-def judge(data_source: DataSource, cache: Cache) -> Verdict:
+def readiness_of(data_source: DataSource, cache: Cache) -> Readiness:
     source, namespace = data_source.spec.source, data_source.namespace
     if source.data_source:
         key = source.data_source.key(namespace)
         if key.namespace != namespace:
-            return Verdict("CrossNamespaceReference", "DataSource cannot reference a DataSource in another namespace")
+            return Readiness("CrossNamespaceReference", "DataSource cannot reference a DataSource in another namespace")
         if key == data_source.key:
-            return Verdict("SelfReference", "DataSource cannot self-reference")
+            return Readiness("SelfReference", "DataSource cannot self-reference")
         if not (target := cache.get(DataSource, key)):
-            return Verdict("NotFound", f'DataSource.cdi.kubevirt.io "{key.name}" not found')
+            return Readiness("NotFound", f'DataSource.cdi.kubevirt.io "{key.name}" not found')
         source = target.spec.source
         if source.data_source:
-            return Verdict("MaxReferenceDepthReached", "DataSource reference chain exceeds maximum depth of 1")
+            return Readiness("MaxReferenceDepthReached", "DataSource reference chain exceeds maximum depth of 1")
     if source.pvc:
         key = source.pvc.key(namespace)
-        return _judge_claim(source, cache.get(DataVolume, key), cache.get(Claim, key))
+        return _claim_readiness(source, cache.get(DataVolume, key), cache.get(Claim, key))
     if source.snapshot:
-        return _judge_snapshot(source, cache.get(VolumeSnapshot, source.snapshot.key(namespace)))
-    return Verdict("NoSource", "No source PVC set")
+        return _snapshot_readiness(source, cache.get(VolumeSnapshot, source.snapshot.key(namespace)))
+    return Readiness("NoSource", "No source PVC set")
 
 
-def _judge_claim(source: DataSourceSource, volume: DataVolume | None, claim: Claim | None) -> Verdict:
-    """A DataVolume speaks for the claim that it controls. A claim that asks for nothing only has to exist."""
+def _claim_readiness(source: DataSourceSource, volume: DataVolume | None, claim: Claim | None) -> Readiness:
+    """The DataVolume's phase decides, if there is one. A claim that requests no transfer only has to exist."""
     if volume and volume.status.phase != "Succeeded":
-        return Verdict(volume.status.phase, f"Import DataVolume phase {volume.status.phase}")
+        return Readiness(volume.status.phase, f"Import DataVolume phase {volume.status.phase}")
     if not claim and (not volume or volume.status.claim_name):  # A DataVolume takes a moment to notice the loss.
-        return Verdict("NotFound", "PVC not found")
+        return Readiness("NotFound", "PVC not found")
     for each in (claim, volume):
         if each and each.terminating:
             return _being_deleted(each)
@@ -66,40 +66,40 @@ def _judge_claim(source: DataSourceSource, volume: DataVolume | None, claim: Cla
     return _ready(source, volume, claim)
 
 
-def _unfinished(claim: Claim) -> Verdict | None:
+def _unfinished(claim: Claim) -> Readiness | None:
     """Why the data that a claim asks for is not there, with the phase that a DataVolume would have as the reason."""
     if not claim.bound and (claim.spec.data_source or claim.spec.data_source_ref):
-        return Verdict("Pending", "PVC is not filled from its data source yet")
+        return Readiness("Pending", "PVC is not filled from its data source yet")
     if not claim.annotations or is_filled(claim):
         return None
     if not (work := "Clone" if is_driver_clone(claim) else min(requests(claim), default="")):
         return None
     if has_failed(claim):
-        return Verdict("Failed", f"The PVC's {work.lower()} has failed")
-    return Verdict("Pending", f"The PVC's {work.lower()} is not finished")
+        return Readiness("Failed", f"The PVC's {work.lower()} has failed")
+    return Readiness("Pending", f"The PVC's {work.lower()} is not finished")
 
 
-def _being_deleted(item: Resource) -> Verdict:
-    return Verdict("ErrResourceMarkedForDeletion", f"{item.kind.name} is being deleted")
+def _being_deleted(item: Resource) -> Readiness:
+    return Readiness("ErrResourceMarkedForDeletion", f"{item.kind.name} is being deleted")
 
 
-def _judge_snapshot(source: DataSourceSource, snapshot: VolumeSnapshot | None) -> Verdict:
+def _snapshot_readiness(source: DataSourceSource, snapshot: VolumeSnapshot | None) -> Readiness:
     if not snapshot:
-        return Verdict("NotFound", "Snapshot not found")
+        return Readiness("NotFound", "Snapshot not found")
     if snapshot.terminating:
         return _being_deleted(snapshot)
     if not snapshot.status.ready_to_use:
-        return Verdict("SnapshotNotReady", "Snapshot phase is not ready")
+        return Readiness("SnapshotNotReady", "Snapshot phase is not ready")
     return _ready(source, snapshot)
 
 
-def changes(data_source: DataSource, verdict: Verdict, now: datetime) -> Json:
+def changes(data_source: DataSource, readiness: Readiness, now: datetime) -> Json:
     """The one patch for labels and status; empty if they are right."""
-    patch = metadata_patch(data_source, labels=verdict.labels) if verdict.labels else {}
-    status, source = data_source.status, verdict.source
-    ready, moved = source is not _NOWHERE, source != status.source
+    patch = metadata_patch(data_source, labels=readiness.labels) if readiness.labels else {}
+    status, source = data_source.status, readiness.source
+    ready, moved = source is not _NO_SOURCE, source != status.source
     conditions = set_condition(
-        status.conditions, "Ready", ready, verdict.reason, verdict.message, now=now, transition=moved
+        status.conditions, "Ready", ready, readiness.reason, readiness.message, now=now, transition=moved
     )
     if conditions is not status.conditions:
         # Every member is named, so that null removes a stale one and `{}` remains.
@@ -111,10 +111,10 @@ def changes(data_source: DataSource, verdict: Verdict, now: datetime) -> Json:
 async def reconcile(context: Context, key: Key) -> None:
     if not (data_source := context.cache.get(DataSource, key)):
         return
-    verdict = judge(data_source, context.cache)
-    if patch := changes(data_source, verdict, context.now()):
+    readiness = readiness_of(data_source, context.cache)
+    if patch := changes(data_source, readiness, context.now()):
         await context.client.patch(data_source, patch)
-        context.log.debug(verdict.message, extra={"object": str(key), "reason": verdict.reason})
+        context.log.debug(readiness.message, extra={"object": str(key), "reason": readiness.reason})
 
 
 def _named(reference: Reference | None, by: DataSource) -> tuple[Key, ...]:
@@ -133,7 +133,7 @@ def _users(index: Index[DataSource], cache: Cache, changed: Resource) -> Iterabl
 
 
 def _common(item: Resource) -> tuple[object, ...]:
-    """What a verdict reads of every kind of source."""
+    """The fields that affect readiness for every kind of source."""
     return item.terminating, item.metadata.owner_references, inheritable(item.labels)
 
 

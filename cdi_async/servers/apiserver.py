@@ -19,7 +19,7 @@ from cdi_async.pki import tls, tokens
 from cdi_async.runtime import Json, Model, RequestError, Source
 from cdi_async.runtime.auth.locate import Kubeconfig
 from cdi_async.servers import discovery, front_proxy
-from cdi_async.servers.cluster_cache import cluster_cache
+from cdi_async.servers.cluster import open_cluster
 from cdi_async.servers.webhooks import webhooks
 from cdi_async.servers.webhooks.context import Context
 
@@ -103,7 +103,7 @@ async def api_server(
     key = tls.reloading_file(signing_key, tokens.read_signing_key)
     where = front_proxy.SETTINGS
     watched = Source(ConfigMap, namespace=where.namespace, fields=f"metadata.name={where.name}")
-    async with cluster_cache(kubeconfig, watched) as cluster:
+    async with open_cluster(kubeconfig, watched) as cluster:
         settings = partial(cluster.cache.get, ConfigMap, where)
         context = Context(cluster.client, key)
         server = Server("cdi_apiserver")

@@ -10,7 +10,7 @@ CREATE_PATH = f"/apis/{names.UPLOAD_API_VERSION}/namespaces/{{namespace}}/{TOKEN
 
 
 def documents() -> dict[str, Json]:
-    """By path."""
+    """The discovery and OpenAPI documents, by path."""
     version = {"groupVersion": names.UPLOAD_API_VERSION, "version": VERSION}
     group = {"name": names.UPLOAD_GROUP, "versions": [version], "preferredVersion": version}
     resource = {

@@ -17,17 +17,17 @@ SETTINGS = Key("kube-system", "extension-apiserver-authentication")
 
 
 class UnknownCallerError(UserError):
-    pass
+    """The request cannot be authenticated."""
 
 
 def authorities(settings: ConfigMap | None) -> str:
-    """Never `client-ca-file`: whoever has a certificate from that could claim to be anyone."""
+    """The CAs of the aggregation layer. Never `client-ca-file`, whose certificates could then claim any user."""
     pem = settings.data.get("requestheader-client-ca-file", "") if settings else ""
     return pem.encode("ascii", "ignore").decode()
 
 
 def caller(settings: ConfigMap | None, peer: str | None, headers: "CIMultiDictProxy[str]") -> UserInfo:
-    """`peer` is the common name of a client certificate that `authorities` vouched for."""
+    """The user in the request's headers. `peer` is the common name of its verified client certificate."""
     if not (settings and authorities(settings)):
         raise UnknownCallerError(
             f"ConfigMap {SETTINGS} has no requestheader-client-ca-file. Turn on kube-apiserver's aggregation layer."

@@ -42,7 +42,7 @@ class UploadPods:
     async def send(
         self, claim: Key, method: str, path: str, headers: Sequence[tuple[str, str]], data: AsyncIterator[bytes] | None
     ) -> tuple[int, str]:
-        """The pod's status and text. It may take as long as it likes, provided that it answers probes."""
+        """Forward a request, and return the pod's status and text. It waits as long as the pod answers probes."""
         host = f"{upload_service(claim.name)}.{claim.namespace}.svc"
 
         async def attempt() -> tuple[int, str]:
@@ -74,7 +74,7 @@ class UploadPods:
         return await until_connected(attempt)
 
     async def _locate(self, host: str) -> URL:
-        """Probes go to this address. The name is gone while the pod is not ready, and later leads to its successor."""
+        """Resolve the pod once. Its name does not resolve while it is not ready, and later leads to its successor."""
         try:
             with anyio.fail_after(_LOOKUP_SECONDS):
                 found, *_ = await self._resolver.resolve(host, UPLOAD_PORT, socket.AF_UNSPEC)
@@ -83,7 +83,7 @@ class UploadPods:
         return URL.build(scheme="https", host=found["host"], port=found["port"])
 
     async def _probe(self, origin: URL, host: str, claim: Key) -> None:
-        """A node that vanishes closes no connection, and a pod that converts a disk is just as silent."""
+        """Raise once the pod stops answering. A lost node closes no connection, so silence alone tells nothing."""
         with anyio.move_on_after(SILENCE_SECONDS) as silence:
             while True:
                 await anyio.sleep(PROBE_SECONDS)

@@ -23,7 +23,7 @@ from cdi_async.pki import tls, tokens
 from cdi_async.protocol.routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
 from cdi_async.runtime import Client, Key
 from cdi_async.runtime.auth.locate import Kubeconfig
-from cdi_async.servers.cluster_cache import cluster_cache
+from cdi_async.servers.cluster import open_cluster
 from cdi_async.servers.upload_pods import PodLostError, UploadPods, upload_pods
 from cdi_async.storage.requests import count, pod_phase
 
@@ -48,18 +48,18 @@ def refusal(name: str, claim: Claim | None) -> str:
     """Why nothing can be uploaded into this claim, however long one waits. Clients match on these words."""
     if claim is None:
         return f"rejecting Upload Request for PVC {name} that doesn't exist"
-    marks = claim.annotations
-    if names.UPLOAD_TARGET not in marks:
+    annotations = claim.annotations
+    if names.UPLOAD_TARGET not in annotations:
         return f"PVC {name} is not an upload target"
     if pod_phase(claim) == "Succeeded":
         return f"rejecting Upload Request for PVC {name} that already finished uploading"
-    if (content := marks.get(names.CONTENT_TYPE, "")) not in ("", "kubevirt", "archive"):
+    if (content := annotations.get(names.CONTENT_TYPE, "")) not in ("", "kubevirt", "archive"):
         return f"rejecting upload request for PVC {name} - upload content-type {content} is invalid"
     return ""
 
 
-def loss(before: Claim, claim: Claim | None) -> str:
-    """Why an upload that the pod of `before` has completed will never be on record, if that shows yet."""
+def _why_lost(before: Claim, claim: Claim | None) -> str:
+    """An error message if the claim or its pod has been lost since `before`; otherwise empty."""
     if not claim or claim.terminating or claim.metadata.uid != before.metadata.uid:
         return f"PVC {before.name} was deleted during the upload. Create it again, and send the image again."
     restarts, earlier = (count(each.annotations.get(names.POD_RESTARTS)) for each in (claim, before))
@@ -82,11 +82,11 @@ class _Proxy:
             return _preflight(request)
         body = Body(request)
         key = self._target(request)
-        with self._counted_request(key):
+        with self._limited(key):
             claim = await self._ready_claim(key)
             response = await self._forward(request, body, claim)
             if response.status == 200 and request.method == hdrs.METH_POST and not request.path.endswith("-async"):
-                response = await self._recorded(claim)
+                response = await self._await_succeeded(claim)
         if request.method == hdrs.METH_POST:
             log.info(
                 "Upload ended", extra={"claim": str(claim.key), "status": response.status, "answer": response.text}
@@ -111,12 +111,12 @@ class _Proxy:
         return Key(grant.namespace, grant.name)
 
     @contextmanager
-    def _counted_request(self, key: Key) -> Iterator[None]:
-        """A token is no licence to take all of the proxy's memory."""
-        neighbours = sum(each.namespace == key.namespace for each in self._running)
+    def _limited(self, key: Key) -> Iterator[None]:
+        """Count a request against the limits that bound the proxy's memory."""
+        in_namespace = sum(each.namespace == key.namespace for each in self._running)
         for running, limit, scope in (
             (self._running.count(key), REQUESTS_PER_CLAIM, f"for PVC {key.name}"),
-            (neighbours, REQUESTS_PER_NAMESPACE, f"in namespace {key.namespace}"),
+            (in_namespace, REQUESTS_PER_NAMESPACE, f"in namespace {key.namespace}"),
             (len(self._running), REQUESTS, "through this proxy"),
         ):
             if running >= limit:
@@ -157,7 +157,7 @@ class _Proxy:
             return _failure(502, str(cause) or "timed out")
         return web.Response(status=status, text=text)
 
-    async def _recorded(self, before: Claim) -> web.Response:
+    async def _await_succeeded(self, before: Claim) -> web.Response:
         """200 once the claim is Succeeded. Until then, a pod that is lost takes the upload with it."""
         key, pause = before.key, _POLL_SECONDS / 10
         with anyio.move_on_after(RECORD_SECONDS):
@@ -166,7 +166,7 @@ class _Proxy:
                 pause = min(1.5 * pause, _POLL_SECONDS)
                 with suppress(UserError):  # The API server may be back in time.
                     claim = await self._client.get(Claim, key)
-                    if lost := loss(before, claim):
+                    if lost := _why_lost(before, claim):
                         return _failure(502, lost)
                     if claim and pod_phase(claim) == "Succeeded":
                         return web.Response(text="")
@@ -203,7 +203,7 @@ def _preflight(request: web.Request) -> web.Response:
     return response
 
 
-async def _open_to_browsers(_: web.Request, response: web.StreamResponse) -> None:
+async def _add_browser_headers(_: web.Request, response: web.StreamResponse) -> None:
     response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*"
     response.headers["X-Content-Type-Options"] = "nosniff"
 
@@ -222,9 +222,9 @@ async def upload_proxy(
     """Serve while the block runs, and yield the port. `resolver` stands in for the cluster's DNS."""
     key = tls.reloading_file(public_key, tokens.read_public_key)
     secured = tls.client_context(client_tls_directory, server_authorities)
-    async with upload_pods(secured, resolver) as pods, cluster_cache(kubeconfig) as cluster:
+    async with upload_pods(secured, resolver) as pods, open_cluster(kubeconfig) as cluster:
         server = Server("cdi_uploadproxy", read_bytes=_READ_BYTES)
-        server.app.on_response_prepare.append(_open_to_browsers)
+        server.app.on_response_prepare.append(_add_browser_headers)
         proxy = _Proxy(server, cluster.client, pods, key)
         for version in VERSIONS:
             for route in IMAGE_ROUTES:

@@ -40,28 +40,30 @@ def cron_spec(source=REGISTRY, storage=None, **spec):
     return {"schedule": "@every 24h", "managedDataSource": "os", "template": template, **spec}
 
 
-def cron_value(*, wanted=None, current=None, imported=None, notes=None, **spec):
+def cron_value(*, wanted=None, current=None, imported=None, annotations=None, **spec):
     status = {}
     if current:
         status["currentImports"] = [{"DataVolumeName": named(current), "Digest": digest(digit_of(current))}]
     if imported:
         status["lastImportedPVC"] = {"namespace": "ns", "name": named(imported)}
-    notes = {**({names.DESIRED_DIGEST: digest(wanted)} if wanted else {}), **(notes or {})}
+    annotations = {**({names.DESIRED_DIGEST: digest(wanted)} if wanted else {}), **(annotations or {})}
     metadata = {"namespace": "ns", "uid": "0123456789"}
-    return make(DataImportCron, "cron", annotations=notes, metadata=metadata, spec=cron_spec(**spec), status=status)
+    return make(
+        DataImportCron, "cron", annotations=annotations, metadata=metadata, spec=cron_spec(**spec), status=status
+    )
 
 
 def import_value(
-    version, phase=None, *, why=None, bound=True, snapshot=None, labels=OURS, notes=None, on="old", **metadata
+    version, phase=None, *, reason=None, bound=True, snapshot=None, labels=OURS, annotations=None, on="old", **metadata
 ):
     """`phase` is the DataVolume's, or "bare" for only a claim. `snapshot` is a status. Later versions are newer."""
     common = {
         "labels": labels,
-        "annotations": {names.LAST_USE: f"2026-01-0{digit_of(version)}T00:00:00Z", **(notes or {})},
+        "annotations": {names.LAST_USE: f"2026-01-0{digit_of(version)}T00:00:00Z", **(annotations or {})},
         "metadata": {"namespace": "ns", **metadata},
     }
-    name, running = named(version), [{"type": "Running", "status": "False", "reason": why, "message": "no luck"}]
-    status = {"phase": phase or "", "conditions": running if why else []}
+    name, running = named(version), [{"type": "Running", "status": "False", "reason": reason, "message": "no luck"}]
+    status = {"phase": phase or "", "conditions": running if reason else []}
     claim = {"spec": {"storageClassName": on, **size("2Gi")}, "status": {"phase": "Bound" if bound else "Pending"}}
     return Import(
         Key("ns", name),
@@ -94,8 +96,10 @@ class Crons:
     def running(self, *more, **options):
         return self.volumes.running(dataimportcron, datavolume, datasource, *more, **options)
 
-    async def create(self, name="cron", *, labels=None, notes=None, **spec):
-        return await self.kube.create(DataImportCron, name, labels=labels, annotations=notes, spec=cron_spec(**spec))
+    async def create(self, name="cron", *, labels=None, annotations=None, **spec):
+        return await self.kube.create(
+            DataImportCron, name, labels=labels, annotations=annotations, spec=cron_spec(**spec)
+        )
 
     async def poller(self):
         """The pod of the poll that is under way."""
@@ -147,7 +151,7 @@ class Crons:
 
         return await self.kube.until(DataImportCron, name, holds)
 
-    async def notes(self):
+    async def annotations(self):
         return annotations(await self.kube.get(DataImportCron, "cron"))
 
     async def names(self, kind):

@@ -1,4 +1,4 @@
-"""Writes to a claim that the API server rejects. The controller cannot note those on the claim, so it emits Events."""
+"""Finds the Events that report rejected writes to a claim. The controller cannot record those on the claim itself."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -6,12 +6,12 @@ from cdi_async.api.core import Event
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Client, Resource
 
-_CURRENT = timedelta(minutes=6)  # While the trouble lasts, its Event is renewed at least every five and a half.
+_CURRENT = timedelta(minutes=6)  # While writes fail, the Event is renewed at least every 5.5 minutes.
 _FIELD_MANAGER = "cdi-async"
 
 
 async def rejected_write(client: Client, claim: Claim, volume: Resource | None) -> str:
-    """The message of an Event that still holds, on the claim or on its DataVolume."""
+    """The message of such an Event on the claim or its DataVolume, if it is recent and no write has succeeded since."""
     fields = f"involvedObject.name={claim.name},type=Warning,reason=ErrUpdatingClaim"
     subjects = {each.metadata.uid for each in (claim, volume) if each}
     events = await client.list(Event, claim.namespace, fields=fields)

@@ -1,4 +1,4 @@
-"""The object that a person asks about."""
+"""Parses the KIND/NAME that `explain` is given, and starts the walk there."""
 
 from cdi_async.admin.diagnosis import NOT_INSTALLED
 from cdi_async.admin.explain.chain import Link

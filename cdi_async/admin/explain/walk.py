@@ -9,10 +9,10 @@ from typing import Concatenate, ParamSpec
 from msgspec.structs import replace
 
 from cdi_async.admin import diagnosis
-from cdi_async.admin.diagnosis import Part, Trouble
+from cdi_async.admin.diagnosis import Part, Problem
 from cdi_async.admin.explain.chain import UNAVAILABLE, UNREADABLE, Link, link_to
 from cdi_async.admin.explain.rejected_writes import rejected_write
-from cdi_async.admin.status import progress_words
+from cdi_async.admin.status import progress_text
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
@@ -35,21 +35,21 @@ _MISSING_MOUNT = re.compile(r"(Secret|ConfigMap) (\S+) does not exist in namespa
 
 
 def _step(kind: type[Resource]) -> Callable[[Step[P]], Step[P]]:
-    """A chain ends, rather than fails, at an object that may not be read or that leads back to itself."""
+    """Decorates a step so that a forbidden or unreadable object, or a cycle, ends the branch without an error."""
 
     def guard(step: Step[P]) -> Step[P]:
         @wraps(step)
         async def guarded(walk: "Walk", key: Key, /, *args: P.args, **kwargs: P.kwargs) -> Link:
             if (kind, key) in walk.path:
                 remedy = "Point a DataSource elsewhere, or create one of these objects anew with another source."
-                return link_to(kind, key, trouble=f"It depends on itself. {remedy}")
+                return link_to(kind, key, problem=f"It depends on itself. {remedy}")
             walk.path.append((kind, key))
             try:
                 return await step(walk, key, *args, **kwargs)
             except ForbiddenError:
                 return link_to(kind, key, UNREADABLE)
             except UnreadableError as error:
-                return link_to(kind, key, trouble=diagnosis.of_unreadable(error))
+                return link_to(kind, key, problem=diagnosis.of_unreadable(error))
             finally:
                 walk.path.pop()
 
@@ -58,8 +58,8 @@ def _step(kind: type[Resource]) -> Callable[[Step[P]], Step[P]]:
     return guard
 
 
-def _about(part: Part, trouble: Trouble | None) -> str:
-    return trouble.message if trouble and trouble.part is part else ""
+def _about(part: Part, problem: Problem | None) -> str:
+    return problem.message if problem and problem.part is part else ""
 
 
 def _not_read(kind: str, key: Key, error: RequestError) -> Link:
@@ -81,32 +81,32 @@ class Walk:
         self.path: list[tuple[type[Resource], Key]] = []
 
     @_step(Claim)
-    async def volume(self, key: Key, /, *, trouble: str = "") -> Link:
-        """A claim, under its DataVolume if it has one. `trouble` is what a clone of it says."""
+    async def volume(self, key: Key, /, *, problem: str = "") -> Link:
+        """The link for a claim, or for its DataVolume if it has one. `problem` is what a clone of it reports."""
         claim = await self._client.get(Claim, key)
         volume = None
         try:
             with suppress(ForbiddenError):
                 volume = await self._client.get(DataVolume, key)
         except UnreadableError as error:
-            return link_to(DataVolume, key, trouble=diagnosis.of_unreadable(error))
+            return link_to(DataVolume, key, problem=diagnosis.of_unreadable(error))
         if volume:
-            return await self._data_volume(volume, claim, trouble)
+            return await self._data_volume(volume, claim, problem)
         if not claim:
-            return link_to(Claim, key, _ABSENT, trouble=trouble or "Create it.")
+            return link_to(Claim, key, _ABSENT, problem=problem or "Create it.")
         found = await self._up_to_date(diagnosis.of_claim(claim), key.namespace)
         needs: list[Link] = []
         if not is_filled(claim):
             needs += await self._rejected_writes(claim, None)
             needs += await self._workers(claim, found)
             if source := copied_from(claim):
-                needs.append(await self.volume(source, trouble=_about(Part.CLONE_SOURCE, found)))
+                needs.append(await self.volume(source, problem=_about(Part.CLONE_SOURCE, found)))
         filled = "filled" if is_filled(claim) else ""
         return link_to(
-            Claim, key, *_claim_states(claim), filled, trouble=found.message if found else trouble, needs=needs
+            Claim, key, *_claim_states(claim), filled, problem=found.message if found else problem, needs=needs
         )
 
-    async def _data_volume(self, volume: DataVolume, claim: Claim | None, trouble: str) -> Link:
+    async def _data_volume(self, volume: DataVolume, claim: Claim | None, problem: str) -> Link:
         status = volume.status
         done, own = status.phase == "Succeeded", claim if claim and volume.controls(claim) else None
         found = await self._up_to_date(diagnosis.of_volume(volume, own), volume.namespace)
@@ -115,11 +115,11 @@ class Walk:
             found, of_the_claim = None, ""  # That it cannot grow does not keep others from using it.
         workers = await self._rejected_writes(own, volume) + await self._workers(own, found) if own and not done else []
         states = (*_claim_states(claim), "not this DataVolume's" if claim and not own else "")
-        needs: list[Link] = [link_to(Claim, volume.key, *states, trouble=of_the_claim, needs=workers)]
+        needs: list[Link] = [link_to(Claim, volume.key, *states, problem=of_the_claim, needs=workers)]
         if not done:
-            said = _about(Part.CLONE_SOURCE, found)
+            message = _about(Part.CLONE_SOURCE, found)
             if source := request_of(volume).source:
-                needs.insert(0, await self._clone_source(source, said))
+                needs.insert(0, await self._clone_source(source, message))
             elif reference := data_source_of(volume):
                 needs.insert(0, await self.data_source(reference))
         strategy = volume.annotations.get(names.CLONE_TYPE)
@@ -129,12 +129,12 @@ class Walk:
             status.phase,
             "" if done or status.progress == "N/A" else status.progress,
             f"clone by {strategy}" if strategy else "",
-            trouble=found.message if found else trouble,
+            problem=found.message if found else problem,
             needs=needs,
         )
 
-    async def _up_to_date(self, found: Trouble | None, namespace: str) -> Trouble | None:
-        """A pod goes on saying that it lacks a Secret or ConfigMap until the kubelet's next try."""
+    async def _up_to_date(self, found: Problem | None, namespace: str) -> Problem | None:
+        """Reword the problem if a missing Secret or ConfigMap exists now. The pod lags until the kubelet retries."""
         if found and (missing := _MISSING_MOUNT.match(found.message)):
             with suppress(ForbiddenError):
                 if await self._client.get(Secret if missing[1] == "Secret" else ConfigMap, Key(namespace, missing[2])):
@@ -143,27 +143,27 @@ class Walk:
         return found
 
     async def _rejected_writes(self, claim: Claim, volume: DataVolume | None) -> list[Link]:
-        """They come before the workers, because they leave all that the claim says of those out of date."""
+        """A link for rejected writes. It goes before the workers, whose state on the claim is then stale."""
         try:
             message = await rejected_write(self._client, claim, volume)
         except RequestError as error:
             return [_not_read("Events", claim.key, error)]
         return [Link("Updates of", str(claim.key), "rejected", message)] if message else []
 
-    async def _workers(self, claim: Claim, found: Trouble | None) -> list[Link]:
+    async def _workers(self, claim: Claim, found: Problem | None) -> list[Link]:
         """The pods that fill a claim, and what they need."""
         asked, annotations = requests(claim), claim.annotations
         needs: list[Link] = []
         if Request.IMPORT in asked:
-            needs.append(await self._origin(claim.namespace, annotations, _about(Part.ORIGIN, found)))
+            needs.append(await self._import_source(claim.namespace, annotations, _about(Part.IMPORT_SOURCE, found)))
         if is_true(annotations.get(names.REQUIRES_SCRATCH)) and not has_failed(claim):
             scratch = Key(claim.namespace, object_names.scratch_claim(claim.name))
-            needs.append(await self._scratch(scratch, trouble=_about(Part.SCRATCH, found)))
+            needs.append(await self._scratch(scratch, problem=_about(Part.SCRATCH, found)))
         if not (worker := worker_of(claim)):
             return needs
         if source := copied_from(claim):
             sender = Key(source.namespace, object_names.clone_source_pod(claim.metadata.uid))
-            needs.append(await self._pod(sender, trouble=_about(Part.SOURCE_POD, found)))
+            needs.append(await self._pod(sender, problem=_about(Part.SOURCE_POD, found)))
         pod, attempt, upload = Key(claim.namespace, worker[0]), None, Request.UPLOAD in asked and not source
         try:
             attempt = await read_attempt(self._client, claim)
@@ -173,24 +173,24 @@ class Walk:
         if upload:
             ready = is_true(annotations.get(names.POD_READY))
             state = "ready for `virtctl image-upload` or `cdi-async upload`" if ready else "not ready yet"
-            trouble = _about(Part.ORIGIN, found) or diagnosis.of_upload(claim, attempt)
-            if found and found.part is not Part.ORIGIN:  # No upload can be sent until that is put right.
-                state, trouble = ", ".join(filter(None, (state, trouble))), ""
-            needs.insert(0, Link("Source", "upload", state, trouble))
-        return [await self._pod(pod, trouble=_about(Part.WORKER, found), needs=needs, attempt=attempt)]
+            problem = _about(Part.IMPORT_SOURCE, found) or diagnosis.of_upload(claim, attempt)
+            if found and found.part is not Part.IMPORT_SOURCE:  # No upload can be sent until that is put right.
+                state, problem = ", ".join(filter(None, (state, problem))), ""
+            needs.insert(0, Link("Source", "upload", state, problem))
+        return [await self._pod(pod, problem=_about(Part.WORKER, found), needs=needs, attempt=attempt)]
 
-    async def _origin(self, namespace: str, annotations: Mapping[str, str], trouble: str = "") -> Link:
+    async def _import_source(self, namespace: str, annotations: Mapping[str, str], problem: str = "") -> Link:
         kind = import_source.origin_kind(annotations)
         mounted = [await self._secret(Key(namespace, name)) for name in import_source.secrets(annotations)]
         mounted += [await self._config_map(Key(namespace, name)) for name in import_source.config_maps(annotations)]
         state = {"none": "", "node": "pulled by the node"}.get(kind, kind)
-        return Link("Source", annotations.get(names.IMPORT_ENDPOINT, "blank"), state, trouble, tuple(mounted))
+        return Link("Source", annotations.get(names.IMPORT_ENDPOINT, "blank"), state, problem, tuple(mounted))
 
     async def _mounted(self, kind: type[Resource], key: Key) -> Link:
         if await self._client.get(kind, key):
             return link_to(kind, key, "exists")
-        trouble = f"{kind.kind.name} {key.name} does not exist in namespace {key.namespace}. Create it"
-        return link_to(kind, key, _ABSENT, trouble=f"{trouble}, and the work goes on by itself.")
+        problem = f"{kind.kind.name} {key.name} does not exist in namespace {key.namespace}. Create it"
+        return link_to(kind, key, _ABSENT, problem=f"{problem}, and the work goes on by itself.")
 
     @_step(Secret)
     async def _secret(self, key: Key, /) -> Link:
@@ -201,42 +201,42 @@ class Walk:
         return await self._mounted(ConfigMap, key)
 
     @_step(Claim)
-    async def _scratch(self, key: Key, /, *, trouble: str) -> Link:
-        return link_to(Claim, key, *_claim_states(await self._client.get(Claim, key)), "scratch", trouble=trouble)
+    async def _scratch(self, key: Key, /, *, problem: str) -> Link:
+        return link_to(Claim, key, *_claim_states(await self._client.get(Claim, key)), "scratch", problem=problem)
 
     async def _pod(
-        self, key: Key, *, trouble: str = "", needs: Iterable[Link] = (), attempt: Attempt | None = None
+        self, key: Key, *, problem: str = "", needs: Iterable[Link] = (), attempt: Attempt | None = None
     ) -> Link:
         try:
             pod = await self._client.get(Pod, key)
         except ForbiddenError:
-            return link_to(Pod, key, UNREADABLE, trouble=trouble, needs=needs)
+            return link_to(Pod, key, UNREADABLE, problem=problem, needs=needs)
         if not pod:
-            return link_to(Pod, key, _ABSENT, trouble=trouble, needs=needs)
+            return link_to(Pod, key, _ABSENT, problem=problem, needs=needs)
         seen = report(pod)
         states = (
             "Running" if seen.reason == RUNNING else seen.reason.name or pod.status.phase,
             f"on {pod.spec.node_name}" if pod.spec.node_name else "",
             f"restarts: {seen.restarts}" if seen.restarts else "",
         )
-        return link_to(Pod, key, *states, progress_words(attempt), trouble=trouble, needs=needs)
+        return link_to(Pod, key, *states, progress_text(attempt), problem=problem, needs=needs)
 
-    async def _clone_source(self, source: CloneSource, trouble: str = "") -> Link:
-        return await (self._snapshot if source.snapshot else self.volume)(source.key, trouble=trouble)
+    async def _clone_source(self, source: CloneSource, problem: str = "") -> Link:
+        return await (self._snapshot if source.snapshot else self.volume)(source.key, problem=problem)
 
     @_step(VolumeSnapshot)
-    async def _snapshot(self, key: Key, /, *, trouble: str = "") -> Link:
+    async def _snapshot(self, key: Key, /, *, problem: str = "") -> Link:
         if not (snapshot := await self._client.get(VolumeSnapshot, key)):
-            return link_to(VolumeSnapshot, key, _ABSENT, trouble=trouble or "Create it.")
+            return link_to(VolumeSnapshot, key, _ABSENT, problem=problem or "Create it.")
         if snapshot.status.ready_to_use:
-            return link_to(VolumeSnapshot, key, "ready", trouble=trouble)
+            return link_to(VolumeSnapshot, key, "ready", problem=problem)
         error = snapshot.status.error.message if snapshot.status.error else ""
-        return link_to(VolumeSnapshot, key, "not ready", trouble=trouble or error or "The driver has not finished it.")
+        return link_to(VolumeSnapshot, key, "not ready", problem=problem or error or "The driver has not finished it.")
 
     @_step(DataSource)
     async def data_source(self, key: Key, /) -> Link:
         if not (data_source := await self._client.get(DataSource, key)):
-            return link_to(DataSource, key, _ABSENT, trouble=f"DataSource {key} does not exist. Create it.")
+            return link_to(DataSource, key, _ABSENT, problem=f"DataSource {key} does not exist. Create it.")
         source, ready = data_source.spec.source, find_condition(data_source.status.conditions, "Ready")
         needs: list[Link] = []
         if source.data_source:
@@ -247,20 +247,22 @@ class Walk:
             needs.append(await self.cron(Key(key.namespace, cron), optional=bool(needs)))
         if ready and ready.holds:
             return link_to(DataSource, key, "Ready", needs=needs)
-        return link_to(DataSource, key, "not ready", trouble=ready.message if ready else diagnosis.UNSEEN, needs=needs)
+        return link_to(
+            DataSource, key, "not ready", problem=ready.message if ready else diagnosis.NOT_REPORTED, needs=needs
+        )
 
     @_step(DataImportCron)
     async def cron(self, key: Key, /, *, optional: bool = False) -> Link:
         if not (cron := await self._client.get(DataImportCron, key)):
-            return link_to(DataImportCron, key, _ABSENT, trouble="" if optional else "Create it again.")
+            return link_to(DataImportCron, key, _ABSENT, problem="" if optional else "Create it again.")
         source, error = cron.spec.template.spec.source, cron.annotations.get(names.POLL_ERROR, "")
         needs: list[Link] = []
         if source and (annotations := import_source.import_annotations(source)):
-            origin = await self._origin(key.namespace, annotations)
+            origin = await self._import_source(key.namespace, annotations)
             poller = Key(key.namespace, object_names.poller_pod(cron.name, cron.metadata.uid))
-            pod = await self._pod(poller, trouble=error, needs=[origin])
+            pod = await self._pod(poller, problem=error, needs=[origin])
             # Between polls there is no pod, and an error is the source's last answer.
-            needs.append(replace(origin, trouble=error) if pod.state == _ABSENT else pod)
+            needs.append(replace(origin, problem=error) if pod.state == _ABSENT else pod)
         elif named := named_by(source, key.namespace):
             needs.append(await self._clone_source(named))
         fresh, last = find_condition(cron.status.conditions, "UpToDate"), cron.status.last_imported_pvc
@@ -268,6 +270,8 @@ class Walk:
         if current and not (last and last.name == current):
             needs.append(await self.volume(Key(key.namespace, current)))
         polls = (("last poll", names.LAST_POLL), ("next poll", names.NEXT_POLL))
-        times = (f"{what} {cron.annotations[note]}" for what, note in polls if note in cron.annotations)
+        times = (
+            f"{what} {cron.annotations[annotation]}" for what, annotation in polls if annotation in cron.annotations
+        )
         states = (fresh.reason if fresh else "", f"last import {last.name}" if last else "", *times)
-        return link_to(DataImportCron, key, *states, trouble=diagnosis.of_cron(cron), needs=needs)
+        return link_to(DataImportCron, key, *states, problem=diagnosis.of_cron(cron), needs=needs)

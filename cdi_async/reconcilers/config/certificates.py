@@ -1,4 +1,4 @@
-"""Secrets and ConfigMaps as this controller caches them: one certificate entry each, and never a key."""
+"""Types that cache only the certificate of a Secret or ConfigMap, and never a private key."""
 
 from msgspec import field
 

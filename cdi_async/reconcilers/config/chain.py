@@ -18,7 +18,7 @@ class Chain(NamedTuple):
 
 def chain_for(host: str, pem: str, now: datetime) -> Chain:
     """The host's longest-lived certificate and those that may have issued it; failing that, all that are valid."""
-    certificates = [each for each in read_bundle(pem) if _is_sound(each)]
+    certificates = [each for each in read_bundle(pem) if _is_well_formed(each)]
     spans = {each: (each.not_valid_before_utc, each.not_valid_after_utc) for each in certificates}
     valid = [each for each, (start, end) in spans.items() if start <= now < end]
     # A year's margin keeps the arithmetic of callers clear of the year 9999, in which some certificates end.
@@ -47,8 +47,8 @@ def _covers(certificate: x509.Certificate, host: str) -> bool:
     return any(name.lower() in accepted for name in alternatives.get_values_for_type(x509.DNSName))
 
 
-def _is_sound(certificate: x509.Certificate) -> bool:
-    """These parts are parsed only when they are first read, so damage in them shows late."""
+def _is_well_formed(certificate: x509.Certificate) -> bool:
+    """Whether the extensions and names parse. `cryptography` parses them only on first use."""
     with suppress(ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType):
         _ = certificate.extensions, certificate.issuer, certificate.subject
         return True

@@ -1,4 +1,4 @@
-"""What the CDIConfig should say."""
+"""Computes the CDIConfig's status and patch."""
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -23,8 +23,8 @@ from cdi_async.storage.config import DEFAULT_POD_RESOURCES, first_valid_overhead
 LABELS = {**names.CONTROLLER_LABELS, names.ROLE_LABEL: ""}
 
 
-class Findings(NamedTuple):
-    """What the cluster adds to the spec."""
+class Observed(NamedTuple):
+    """The facts about the cluster that the status depends on."""
 
     storage_classes: Collection[str] = ()
     proxy_host: str | None = None
@@ -33,31 +33,31 @@ class Findings(NamedTuple):
     cluster_proxy_ca_usable: bool = False
 
 
-def status_for(spec: CDIConfigSpec, found: Findings, current: CDIConfigStatus) -> CDIConfigStatus:
+def status_for(spec: CDIConfigSpec, observed: Observed, current: CDIConfigStatus) -> CDIConfigStatus:
     """The status, derived anew. Only the spelling of quantities is taken from `current`."""
     override, scratch = spec.upload_proxy_url_override, spec.scratch_space_storage_class
     return CDIConfigStatus(
-        upload_proxy_url=found.proxy_host if override is None else override,
-        upload_proxy_ca=found.proxy_ca if override is None else None,
-        import_proxy=spec.import_proxy or _cluster_proxy(found),
-        scratch_space_storage_class=scratch if scratch in found.storage_classes else "",
+        upload_proxy_url=observed.proxy_host if override is None else override,
+        upload_proxy_ca=observed.proxy_ca if override is None else None,
+        import_proxy=spec.import_proxy or _cluster_proxy(observed),
+        scratch_space_storage_class=scratch if scratch in observed.storage_classes else "",
         default_pod_resource_requirements=_pod_resources(
             spec.pod_resource_requirements or PodResources(),
             current.default_pod_resource_requirements or PodResources(),
         ),
-        filesystem_overhead=_overhead(spec.filesystem_overhead or FilesystemOverhead(), found.storage_classes),
+        filesystem_overhead=_overhead(spec.filesystem_overhead or FilesystemOverhead(), observed.storage_classes),
         preallocation=bool(spec.preallocation),
         image_pull_secrets=spec.image_pull_secrets,
     )
 
 
-def _cluster_proxy(found: Findings) -> ImportProxy:
-    proxy = found.cluster_proxy or ClusterProxy()
+def _cluster_proxy(observed: Observed) -> ImportProxy:
+    proxy = observed.cluster_proxy or ClusterProxy()
     return ImportProxy(
         http_proxy=proxy.status.http_proxy,
         https_proxy=proxy.status.https_proxy,
         no_proxy=proxy.status.no_proxy,
-        trusted_ca_proxy=proxy.spec.trusted_ca.name if found.cluster_proxy_ca_usable else "",
+        trusted_ca_proxy=proxy.spec.trusted_ca.name if observed.cluster_proxy_ca_usable else "",
     )
 
 
@@ -103,10 +103,12 @@ def changes(config: CDIConfig, spec: CDIConfigSpec, status: CDIConfigStatus, act
 
 
 def _ownership(config: CDIConfig, active: CDI | None) -> Json:
-    """Puts the active CDI resource in the place of an earlier one. Any other manager stays."""
-    manager = config.controller
-    if not active or active.terminating or active.controls(config) or (manager and manager.kind != CDI.kind.name):
+    """The metadata patch that makes the active CDI resource the owner, unless another kind controls the config."""
+    controller = config.controller
+    if not active or active.terminating or active.controls(config) or (controller and controller.kind != CDI.kind.name):
         return {}
-    others = [each for each in config.metadata.owner_references if each != manager and each.uid != active.metadata.uid]
+    others = [
+        each for each in config.metadata.owner_references if each != controller and each.uid != active.metadata.uid
+    ]
     # Blocking the owner's deletion would take a right to its finalizers.
     return {"ownerReferences": [*msgspec.to_builtins(others), active.as_owner() | {"blockOwnerDeletion": False}]}

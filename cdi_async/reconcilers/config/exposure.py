@@ -7,39 +7,39 @@ from cdi_async.api import names
 from cdi_async.api.network import HTTPRoute, Ingress, IngressBackend, Route
 from cdi_async.runtime import find_condition
 
-Entrance = Ingress | Route | HTTPRoute
+AnyRoute = Ingress | Route | HTTPRoute
 
 
 class Exposure(NamedTuple):
     host: str
-    entrance: Entrance
+    route: AnyRoute
 
 
 def find_exposure(
     ingresses: Iterable[Ingress], routes: Iterable[Route], http_routes: Iterable[HTTPRoute]
 ) -> Exposure | None:
     """The first object that leads to the proxy: by kind in this order, then by name."""
-    kinds: tuple[Iterable[Entrance], ...] = (ingresses, routes, http_routes)
-    ordered = (entrance for kind in kinds for entrance in sorted(kind, key=lambda each: each.name))
-    return next((Exposure(host, entrance) for entrance in ordered if (host := host_of(entrance))), None)
+    kinds: tuple[Iterable[AnyRoute], ...] = (ingresses, routes, http_routes)
+    ordered = (route for kind in kinds for route in sorted(kind, key=lambda each: each.name))
+    return next((Exposure(host, route) for route in ordered if (host := host_of(route))), None)
 
 
-def host_of(entrance: Entrance) -> str:
-    """The host under which it leads to the proxy; empty if there is none that a client can dial."""
-    return next((host for host in _hosts(entrance) if host and not host.startswith("*")), "")
+def host_of(route: AnyRoute) -> str:
+    """The host under which a route leads to the proxy; empty if there is none, or only a wildcard."""
+    return next((host for host in _hosts(route) if host and not host.startswith("*")), "")
 
 
-def _hosts(entrance: Entrance) -> Iterator[str]:
-    match entrance:
+def _hosts(route: AnyRoute) -> Iterator[str]:
+    match route:
         case Ingress(spec=spec) if spec.default_backend.service:
             if _is_proxy(spec.default_backend):
                 yield from (rule.host for rule in spec.rules[:1])
         case Ingress(spec=spec):
             yield from (rule.host for rule in spec.rules if any(_is_proxy(path.backend) for path in rule.http.paths))
-        case Route() if entrance.spec.to.name == names.UPLOAD_PROXY_SERVICE:
-            yield from (admitted.host for admitted in (entrance.status.ingress or ())[:1])
-        case HTTPRoute() if _forwards_to_proxy(entrance) and not _refused(entrance):
-            yield from entrance.spec.hostnames
+        case Route() if route.spec.to.name == names.UPLOAD_PROXY_SERVICE:
+            yield from (admitted.host for admitted in (route.status.ingress or ())[:1])
+        case HTTPRoute() if _forwards_to_proxy(route) and not _refused(route):
+            yield from route.spec.hostnames
 
 
 def _is_proxy(backend: IngressBackend) -> bool:
@@ -56,6 +56,6 @@ def _forwards_to_proxy(route: HTTPRoute) -> bool:
 
 
 def _refused(route: HTTPRoute) -> bool:
-    """Whether every Gateway that has answered said no."""
+    """Whether every Gateway in the route's status has rejected it."""
     answers = [find_condition(parent.conditions, "Accepted") for parent in route.status.parents]
     return bool(answers) and all(answer and answer.status == "False" for answer in answers)

@@ -10,7 +10,7 @@ from cdi_async.api.network import ClusterProxy, HTTPRoute, Ingress, Route
 from cdi_async.api.storage import StorageClass
 from cdi_async.reconcilers.config import proxy_ca
 from cdi_async.reconcilers.config.certificates import CaConfigMap, TlsSecret
-from cdi_async.reconcilers.config.decide import Findings, changes, new_config, status_for
+from cdi_async.reconcilers.config.decide import Observed, changes, new_config, status_for
 from cdi_async.reconcilers.config.exposure import Exposure, find_exposure, host_of
 from cdi_async.runtime import Cache, Context, Controller, Key, Requeue, Source, UnreadableError, Watch, always
 from cdi_async.storage.config import CONFIG_KEY, Config, active_cdi
@@ -29,10 +29,10 @@ async def reconcile(namespace: str, context: Context, key: Key) -> Requeue | Non
     spec, active = Config.of(config, resources).spec, active_cdi(resources)
 
     exposure = _exposure(cache) if spec.upload_proxy_url_override is None else None
-    authority, authority_changes_at = _authority(cache, exposure, now) if exposure else (None, None)
+    authority, authority_changes_at = _proxy_ca(cache, exposure, now) if exposure else (None, None)
     cluster_proxy = None if spec.import_proxy else next(iter(cache.list(ClusterProxy, skip_unreadable=True)), None)
     with_ca = cluster_proxy if cluster_proxy and cluster_proxy.spec.trusted_ca.name else None
-    found = Findings(
+    observed = Observed(
         storage_classes={each.name for each in cache.list(StorageClass, skip_unreadable=True)},
         proxy_host=exposure.host if exposure else None,
         proxy_ca=authority,
@@ -40,12 +40,14 @@ async def reconcile(namespace: str, context: Context, key: Key) -> Requeue | Non
         cluster_proxy_ca_usable=with_ca is not None and await proxy_ca.copy_ca(context, with_ca, namespace),
     )
 
-    status = status_for(spec, found, config.status if config else CDIConfigStatus())
+    status = status_for(spec, observed, config.status if config else CDIConfigStatus())
     if config:
         await context.client.patch(config, changes(config, spec, status, active))
     else:
         await context.client.create(CDIConfig, new_config(spec, status, active))
-    await proxy_ca.remove_copies(context, but=status.import_proxy.trusted_ca_proxy if status.import_proxy else None)
+    await proxy_ca.remove_copies(
+        context, except_for=status.import_proxy.trusted_ca_proxy if status.import_proxy else None
+    )
 
     waits = [(authority_changes_at - now).total_seconds()] if authority_changes_at else []
     waits += [_CA_POLL_SECONDS] if with_ca else []
@@ -71,12 +73,12 @@ def _secret_of(ingress: Ingress) -> Key:
     return Key(ingress.namespace, next((each.secret_name for each in ingress.spec.tls if each.secret_name), ""))
 
 
-def _authority(cache: Cache, exposure: Exposure, now: datetime) -> tuple[str | None, datetime | None]:
+def _proxy_ca(cache: Cache, exposure: Exposure, now: datetime) -> tuple[str | None, datetime | None]:
     """The PEM with which to verify the host, and when that must be looked at again."""
-    entrance, pem = exposure.entrance, ""
-    if isinstance(entrance, Ingress) and (secret := cache.get(TlsSecret, _secret_of(entrance))):
+    route, pem = exposure.route, ""
+    if isinstance(route, Ingress) and (secret := cache.get(TlsSecret, _secret_of(route))):
         pem = (secret.data.pem or b"").decode(errors="replace")
-    elif isinstance(entrance, Route) and (root := cache.get(CaConfigMap, Key(entrance.namespace, ROOT_CA))):
+    elif isinstance(route, Route) and (root := cache.get(CaConfigMap, Key(route.namespace, ROOT_CA))):
         pem = root.data.pem
     if not pem:
         return None, None

@@ -22,7 +22,7 @@ from cdi_async.transfer.settings import Settings
 
 
 def _import_keys(cron: DataImportCron) -> Iterable[Key]:
-    """These may exist without the cron's label."""
+    """The imports that a cron refers to. They may lack its label."""
     found = (each.data_volume_name for each in (desired(cron), *cron.status.current_imports) if each)
     return [Key(cron.namespace, name) for name in (*found, last_imported(cron)) if name]
 
@@ -32,12 +32,12 @@ _by_data_source = Index(DataImportCron, lambda cron: (data_source_key(cron),))
 _every = Index(DataImportCron, lambda _: (None,))
 
 
-def _importers(cache: Cache, changed: Resource) -> Iterable[Key]:
+def _crons_of_import(cache: Cache, changed: Resource) -> Iterable[Key]:
     return (*cron_of(changed), *cache.lookup(_by_import, changed.key))
 
 
-def _managers(cache: Cache, changed: DataSource) -> Iterable[Key]:
-    """And the cron of what it points at, which may be collected once it no longer does."""
+def _crons_of_data_source(cache: Cache, changed: DataSource) -> Iterable[Key]:
+    """The crons that manage a DataSource, and the cron of its target, which may now be free to collect."""
     yield from (*cron_of(changed), *cache.lookup(_by_data_source, changed.key))
     for source in (changed.spec.source, changed.status.source):
         if target := named_by(source, changed.namespace):
@@ -45,7 +45,7 @@ def _managers(cache: Cache, changed: DataSource) -> Iterable[Key]:
             yield from cron_of(found) if found else ()
 
 
-def _rivals(cache: Cache, changed: DataImportCron) -> Iterable[Key]:
+def _crons_of_same_data_source(cache: Cache, changed: DataImportCron) -> Iterable[Key]:
     return cache.lookup(_by_data_source, data_source_key(changed))
 
 
@@ -59,15 +59,15 @@ def controller(settings: Settings) -> Controller:
         DataImportCron,
         with_worker_context(Reconciler(queue).reconcile, settings),
         watches=(
-            Watch(DataImportCron, _rivals, on=data_source_key),
+            Watch(DataImportCron, _crons_of_same_data_source, on=data_source_key),
             Watch(WORKER_PODS, owner(DataImportCron)),
             Watch(WORKER_PODS, queue.next_in_line, on=is_polling),
             # A cron that was next has gone, or its poller was refused.
             Watch(DataImportCron, queue.next_in_line, on=lambda it: it.annotations),
-            Watch(DataSource, _managers, on=lambda it: (it.spec, it.status.source, it.labels)),
-            Watch(DataVolume, _importers, on=lambda it: (it.status.phase, it.status.conditions, it.labels)),
-            Watch(Claim, _importers),
-            Watch(Source(VolumeSnapshot, optional=True), _importers),
+            Watch(DataSource, _crons_of_data_source, on=lambda it: (it.spec, it.status.source, it.labels)),
+            Watch(DataVolume, _crons_of_import, on=lambda it: (it.status.phase, it.status.conditions, it.labels)),
+            Watch(Claim, _crons_of_import),
+            Watch(Source(VolumeSnapshot, optional=True), _crons_of_import),
             Watch(StorageClass, _all),
             Watch(StorageProfile, _all),
         ),

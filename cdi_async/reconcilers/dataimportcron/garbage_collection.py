@@ -1,4 +1,4 @@
-"""Deletes imports: the surplus of a cron, and all of one that has gone and asked for that."""
+"""Deletes a cron's outdated imports, and all imports of a deleted cron whose retentionPolicy is None."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ RETRY_SECONDS = 30.0
 
 
 def cron_of(item: Resource) -> tuple[Key, ...]:
+    """The cron that an object's label names, as a tuple of one key or none."""
     name = item.labels.get(names.CRON_LABEL)
     return (Key(item.namespace, name),) if name else ()
 
@@ -32,7 +33,7 @@ _data_sources_by_cron = Index(DataSource, cron_of)
 
 
 def imports_of(cache: Cache, cron: Key) -> list[Import]:
-    """The label alone proves nothing: a copy or a restore under another name has it too."""
+    """A cron's imports. Their names are checked too, since a copy or a restore inherits the label."""
     keys = {key for index in _imports_by_cron for key in cache.lookup(index, cron)}
     return [Import.cached(cache, key) for key in sorted(keys) if is_import_name(key.name)]
 
@@ -49,7 +50,7 @@ def _cached_usage(cache: Cache) -> Usage:
 
 
 async def _live_usage(context: Context, namespace: str) -> Usage:
-    """It raises if something in `namespace` is unreadable, since that may be a user. Elsewhere it proves no right."""
+    """Usage from live reads. An unreadable object in `namespace` raises, since it may be using an import."""
     cache, client = context.cache, context.client
 
     async def everywhere(kind: type[R]) -> list[R]:
@@ -63,15 +64,15 @@ async def _live_usage(context: Context, namespace: str) -> Usage:
     return Usage.of(await everywhere(DataSource), await everywhere(DataVolume), claims, snapshots)
 
 
-def _earlier_pin(users: Iterable[Resource], parts: Parts) -> Resource | None:
-    """An import from before pins needed a right stays for any DataSource, so that an upgrade deletes no disk."""
+def _legacy_pin(users: Iterable[Resource], parts: Parts) -> Resource | None:
+    """A DataSource that keeps an import without RESTRICTED_PINS. It needs no right, so an upgrade deletes no disk."""
     if any(names.RESTRICTED_PINS in each.annotations for each in parts):
         return None
     return next((each for each in users if isinstance(each, DataSource)), None)
 
 
 async def delete(context: Context, deletion: Deletion, cron: DataImportCron | None) -> None:
-    """Only as they were seen: one that has changed may have finished, or be somebody else's now."""
+    """Delete an import's objects, unless they changed since they were read: they may be finished or adopted."""
     owner = None
     for each in deletion.parts:
         if not each.terminating:
@@ -93,65 +94,65 @@ class Collector:
     _may_pin: dict[tuple[str, CloneSource], bool] = field(default_factory=dict)
 
     async def collect(
-        self, doomed: Sequence[Deletion], cron: DataImportCron | None, *, just_moved: Key | None = None
+        self, deletions: Sequence[Deletion], cron: DataImportCron | None, *, just_moved: Key | None = None
     ) -> Requeue | None:
-        """Delete those that nobody needs. What the cache lets go is confirmed live.
+        """Delete the imports that nobody uses, after confirming that with live reads.
 
-        A clone that is choosing its source through the DataSource `just_moved` may yet choose any of them.
+        A clone that has not yet resolved the DataSource `just_moved` keeps them all, since it may get any of them.
         """
-        if not doomed:
+        if not deletions:
             return None
         holders: list[Resource] = []
 
         async def unneeded(usage: Usage, among: Iterable[Deletion]) -> list[Deletion]:
-            choosing = usage.choosing.get(just_moved, ()) if just_moved else ()
+            unresolved = usage.unresolved.get(just_moved, ()) if just_moved else ()
             free = []
             for each in among:
                 source = as_source(each.parts)
-                users = (*usage.users.get(source, ()), *choosing)
-                if holder := _earlier_pin(users, each.parts) or await self._first_entitled(users, source):
+                users = (*usage.users.get(source, ()), *unresolved)
+                if holder := _legacy_pin(users, each.parts) or await self._first_authorized(users, source):
                     holders.append(holder)
                 else:
                     free.append(each)
             return free
 
-        free = await unneeded(_cached_usage(self.context.cache), doomed)
+        free = await unneeded(_cached_usage(self.context.cache), deletions)
         if free := [each for each in free if not await self._is_mounted(each.parts)]:
             free = await unneeded(await _live_usage(self.context, free[0].parts[0].namespace), free)
         for each in free:
             await delete(self.context, each, cron)
-        pinned = sum(isinstance(each, DataSource) for each in holders)  # A watch tells when that ends.
-        return Requeue(RETRY_SECONDS) if len(free) + pinned < len(doomed) else None
+        pinned = sum(isinstance(each, DataSource) for each in holders)  # Those are watched, so need no retry.
+        return Requeue(RETRY_SECONDS) if len(free) + pinned < len(deletions) else None
 
     async def sweep(self, cron: Key) -> Requeue | None:
-        """For a cron that is not in the cache."""
+        """Delete what a deleted cron marked for clean-up."""
 
-        def is_doomed(parts: Parts) -> bool:
+        def is_marked(parts: Parts) -> bool:
             marked = all(each.labels.get(names.CRON_CLEANUP_LABEL) == "true" for each in parts)
             return marked and owns(cron.name, parts) and not all(each.terminating for each in parts)
 
         cache, cause = self.context.cache, f"DataImportCron {cron.name} has gone, and its retentionPolicy was None"
-        imports = [parts for it in imports_of(cache, cron) for parts in (it.disk, it.snapshots) if is_doomed(parts)]
-        data_sources = [each for each in labelled_data_sources(cache, cron) if is_doomed((each,))]
+        imports = [parts for it in imports_of(cache, cron) for parts in (it.disk, it.snapshots) if is_marked(parts)]
+        data_sources = [each for each in labelled_data_sources(cache, cron) if is_marked((each,))]
         if not (imports or data_sources) or await self.context.client.get(DataImportCron, cron):
             return None
-        choosing, again = _cached_usage(cache).choosing, None
+        unresolved, again = _cached_usage(cache).unresolved, None
         for each in data_sources:
             source = named_by(each.spec.source, each.namespace) or CloneSource(Key(each.namespace, ""))
-            if await self._first_entitled(choosing.get(each.key, ()), source):
+            if await self._first_authorized(unresolved.get(each.key, ()), source):
                 again = Requeue(RETRY_SECONDS)
             else:
                 await delete(self.context, Deletion((each,), cause), None)
         return await self.collect([Deletion(parts, cause) for parts in imports], None) or again
 
-    async def _first_entitled(self, users: Iterable[Resource], source: CloneSource) -> Resource | None:
-        for user in sorted(users, key=lambda it: it.namespace != source.key.namespace):  # Those cost no request.
-            if await self._is_entitled(user, source):
+    async def _first_authorized(self, users: Iterable[Resource], source: CloneSource) -> Resource | None:
+        for user in sorted(users, key=lambda it: it.namespace != source.key.namespace):  # Local ones cost no request.
+            if await self._is_authorized(user, source):
                 return user
         return None
 
-    async def _is_entitled(self, user: Resource, source: CloneSource) -> bool:
-        """Anyone can name another namespace's import. That holds it only together with the right to clone it."""
+    async def _is_authorized(self, user: Resource, source: CloneSource) -> bool:
+        """Whether `user` may keep an import alive. From another namespace, that takes the right to clone it."""
         client, namespace = self.context.client, user.namespace
         if namespace == source.key.namespace:
             return True

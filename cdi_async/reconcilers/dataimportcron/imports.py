@@ -14,14 +14,14 @@ from cdi_async.api.datasource import DataSourceSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.reconcilers.dataimportcron.polls import moment
+from cdi_async.reconcilers.dataimportcron.polls import parse_time
 from cdi_async.runtime import Cache, Key, Resource, find_condition
 from cdi_async.storage.requests import is_true, is_unfinished
 
 _DIGEST = re.compile(r"(?:sha256|uid):([0-9a-f-]{11}[0-9a-f])[0-9a-f-]{0,52}")
 _IMPORT_NAME = re.compile(r".+-[0-9a-f-]{12}")
 _FAILING = ("Error", "ImagePullFailed", "OOMKilled")
-_NAMES_OF_A_VERSION = 8
+_NAMES_PER_VERSION = 8
 
 Parts = tuple[Resource, ...]  # A DataVolume and its claim, or a snapshot: what is kept or deleted as one.
 
@@ -54,7 +54,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Import:
-    """Whatever has the name of one version."""
+    """The DataVolume, claim and snapshot of one version. They share a name, and any may be absent."""
 
     key: Key
     volume: DataVolume | None = None
@@ -67,7 +67,7 @@ class Import:
 
     @property
     def disk(self) -> Parts:
-        """In the order of deletion: the DataVolume would make its claim anew."""
+        """The DataVolume and the claim, in the order of deletion: a DataVolume would recreate its claim."""
         return tuple(each for each in (self.volume, self.claim) if each)
 
     @property
@@ -80,7 +80,7 @@ class Import:
 
     @property
     def filled(self) -> bool:
-        """Whether the claim holds the whole image, and is staying."""
+        """Whether the claim holds the whole image and is not being deleted."""
         volume, claim = self.volume, self.claim
         if any(each.terminating for each in self.disk):
             return False
@@ -89,12 +89,12 @@ class Import:
         return claim is not None and not (is_unfinished(claim) or _of_a_data_volume(claim))
 
     @property
-    def snapped(self) -> bool:
+    def snapshot_ready(self) -> bool:
         return bool(self.snapshot and self.snapshot.status.ready_to_use and not self.snapshot.terminating)
 
     @property
-    def whole(self) -> bool:
-        return self.filled or self.snapped
+    def usable(self) -> bool:
+        return self.filled or self.snapshot_ready
 
     @property
     def storage_class(self) -> str | None:
@@ -105,7 +105,7 @@ class Import:
     @property
     def failing(self) -> bool:
         if self.filled:
-            return bool(self.snapshot and self.snapshot.status.error) and not self.snapped
+            return bool(self.snapshot and self.snapshot.status.error) and not self.snapshot_ready
         if not self.volume:
             return False
         running = find_condition(self.volume.status.conditions, "Running")
@@ -114,7 +114,7 @@ class Import:
     def source(self, *, prefer_snapshot: bool) -> DataSourceSource | None:
         """What a DataSource may point at."""
         reference = Reference(**self.key._asdict())
-        if self.snapped and (prefer_snapshot or not self.filled):
+        if self.snapshot_ready and (prefer_snapshot or not self.filled):
             return DataSourceSource(snapshot=reference)
         return DataSourceSource(pvc=reference) if self.filled else None
 
@@ -125,7 +125,7 @@ def _of_a_data_volume(item: Resource) -> bool:
 
 
 def is_free(item: Resource) -> bool:
-    """Whether nothing else, such as a virtual machine or a clone under way, has a claim on it."""
+    """Whether no virtual machine, clone or other controller owns it."""
     return (not item.controller or _of_a_data_volume(item)) and names.OWNER_UID_LABEL not in item.labels
 
 
@@ -134,7 +134,7 @@ def owns(cron_name: str, parts: Parts) -> bool:
 
 
 def last_used(parts: Parts) -> datetime:
-    return max(moment(each.annotations.get(names.LAST_USE) or each.metadata.creation_timestamp) for each in parts)
+    return max(parse_time(each.annotations.get(names.LAST_USE) or each.metadata.creation_timestamp) for each in parts)
 
 
 def desired(cron: DataImportCron) -> CurrentImport | None:
@@ -145,7 +145,7 @@ def desired(cron: DataImportCron) -> CurrentImport | None:
 
 def names_of(cron: DataImportCron, digest_name: str) -> list[str]:
     """The names that one version may have: a successor on other storage is filled beside the import it replaces."""
-    hashes = (hashlib.sha256(f"{digest_name}/{n}".encode()).hexdigest() for n in range(1, _NAMES_OF_A_VERSION))
+    hashes = (hashlib.sha256(f"{digest_name}/{n}".encode()).hexdigest() for n in range(1, _NAMES_PER_VERSION))
     return [digest_name, *(f"{cron.spec.managed_data_source}-{each[:12]}" for each in hashes)]
 
 
@@ -159,34 +159,36 @@ def last_imported(cron: DataImportCron) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
+    """What one reconcile does about the current import."""
+
     current: CurrentImport | None = None
-    held: Import | None = None  # What there is of it.
+    import_: Import | None = None  # The objects of `current`.
     finished: bool = False  # The DataSource may move to it.
     create: bool = False
     snapshot: bool = False
-    abandon: tuple[Deletion, ...] = ()  # These hold no image.
+    abandon: tuple[Deletion, ...] = ()  # Unfinished objects to delete.
 
 
 def plan(cron: DataImportCron, find: Callable[[str], Import], placement: Placement, *, polled: bool) -> Step:
-    """`polled`: the source has answered just now, so what has failed is worth another try."""
+    """Decide the next step. `polled` says that a poll has just succeeded, so a failed import is retried."""
     current, abandon = _choose(cron, find, placement)
     if not current:
         return Step()
-    held, wanted = find(current.data_volume_name), desired(cron)
+    import_, wanted = find(current.data_volume_name), desired(cron)
     is_wanted = wanted is not None and wanted.digest == current.digest
-    if is_wanted and _returns_to_a_claim(cron, held, placement):
-        held = replace(held, snapshot=None)  # It stays on offer while the claim of its name is filled.
-    convert = placement.as_snapshot and held.filled and not held.snapped and owns(cron.name, held.disk)
-    convert = convert and not _is_misplaced(cron, held, placement)  # The snapshot class is for other storage.
+    if is_wanted and _returns_to_a_claim(cron, import_, placement):
+        import_ = replace(import_, snapshot=None)  # The DataSource keeps it until the claim is filled.
+    convert = placement.as_snapshot and import_.filled and not import_.snapshot_ready and owns(cron.name, import_.disk)
+    convert = convert and not _is_misplaced(cron, import_, placement)  # The snapshot class is for other storage.
     return Step(
         current=current,
-        held=held,
-        finished=held.whole and not convert,
-        create=is_wanted and not held.parts,
-        snapshot=convert and bool(held.claim) and not held.snapshot,
+        import_=import_,
+        finished=import_.usable and not convert,
+        create=is_wanted and not import_.parts,
+        snapshot=convert and bool(import_.claim) and not import_.snapshot,
         abandon=tuple(
             each
-            for each in (abandon, _false_start(cron, held, placement, polled=polled and is_wanted))
+            for each in (abandon, _to_restart(cron, import_, placement, polled=polled and is_wanted))
             if each and owns(cron.name, each.parts)
         ),
     )
@@ -207,83 +209,87 @@ def _choose(
 
     if not current:
         return named(fitting or copies[0]), None
-    held = find(current.data_volume_name)
-    if held not in copies:
-        if held.failing:
-            parts = held.snapshots if held.filled else held.disk
+    import_ = find(current.data_volume_name)
+    if import_ not in copies:
+        if import_.failing:
+            parts = import_.snapshots if import_.filled else import_.disk
             return named(fitting or copies[0]), Deletion(parts, "it was failing, and the source has a newer version")
-        return current if _is_under_way(cron, held) else named(fitting or copies[0]), None
-    if fitting and not held.whole and not (held.claim and _is_in_place(held, placement)):
-        return named(fitting), Deletion(held.disk, f"{fitting.key.name} holds this version already")
-    if held.whole and held.key.name == last_imported(cron) and _is_misplaced(cron, held, placement):
-        return named(fitting or next((each for each in copies if not each.parts), held)), None
-    return named(held), None
+        return current if _is_under_way(cron, import_) else named(fitting or copies[0]), None
+    if fitting and not import_.usable and not (import_.claim and _is_in_place(import_, placement)):
+        return named(fitting), Deletion(import_.disk, f"{fitting.key.name} holds this version already")
+    if import_.usable and import_.key.name == last_imported(cron) and _is_misplaced(cron, import_, placement):
+        return named(fitting or next((each for each in copies if not each.parts), import_)), None
+    return named(import_), None
 
 
-def _is_under_way(cron: DataImportCron, held: Import) -> bool:
-    """From the creation of its DataVolume until it has been recorded as imported."""
-    if not (owns(cron.name, held.disk) or owns(cron.name, held.snapshots)):
+def _is_under_way(cron: DataImportCron, import_: Import) -> bool:
+    """Whether an import of ours has started and is not yet recorded in the status."""
+    if not (owns(cron.name, import_.disk) or owns(cron.name, import_.snapshots)):
         return False
-    if held.whole:
-        return held.key.name != last_imported(cron)
-    return bool(held.volume and not held.volume.terminating)
+    if import_.usable:
+        return import_.key.name != last_imported(cron)
+    return bool(import_.volume and not import_.volume.terminating)
 
 
-def _is_ours(cron: DataImportCron, held: Import) -> bool:
-    return owns(cron.name, held.disk if held.filled else held.snapshots)
+def _is_ours(cron: DataImportCron, import_: Import) -> bool:
+    return owns(cron.name, import_.disk if import_.filled else import_.snapshots)
 
 
-def _returns_to_a_claim(cron: DataImportCron, held: Import, placement: Placement) -> bool:
-    only_a_snapshot = held.snapped and not held.filled and _is_ours(cron, held)
-    return only_a_snapshot and not placement.as_snapshot and held.key.name == last_imported(cron)
+def _returns_to_a_claim(cron: DataImportCron, import_: Import, placement: Placement) -> bool:
+    only_a_snapshot = import_.snapshot_ready and not import_.filled and _is_ours(cron, import_)
+    return only_a_snapshot and not placement.as_snapshot and import_.key.name == last_imported(cron)
 
 
-def _is_in_place(held: Import, placement: Placement) -> bool:
-    return placement.storage_class in (None, held.storage_class)
+def _is_in_place(import_: Import, placement: Placement) -> bool:
+    return placement.storage_class in (None, import_.storage_class)
 
 
-def _class_has_changed(cron: DataImportCron, held: Import, placement: Placement) -> bool:
+def _class_has_changed(cron: DataImportCron, import_: Import, placement: Placement) -> bool:
     recorded = cron.annotations.get(names.CRON_STORAGE_CLASS)
-    return placement.storage_class != recorded and not _is_in_place(held, placement)
+    return placement.storage_class != recorded and not _is_in_place(import_, placement)
 
 
-def _has_other_snapshot_class(held: Import, placement: Placement) -> bool:
-    taken_with = held.snapshot and held.snapshot.spec.volume_snapshot_class_name
-    return placement.as_snapshot and bool(held.snapshot) and placement.snapshot_class not in ("", taken_with)
+def _has_other_snapshot_class(import_: Import, placement: Placement) -> bool:
+    taken_with = import_.snapshot and import_.snapshot.spec.volume_snapshot_class_name
+    return placement.as_snapshot and bool(import_.snapshot) and placement.snapshot_class not in ("", taken_with)
 
 
-def _fits(cron: DataImportCron, held: Import, placement: Placement) -> bool:
+def _fits(cron: DataImportCron, import_: Import, placement: Placement) -> bool:
     """Whether it is a finished import that is where a new one would be put."""
-    in_place = _is_in_place(held, placement) and not _has_other_snapshot_class(held, placement)
-    return held.whole and _is_ours(cron, held) and in_place
+    in_place = _is_in_place(import_, placement) and not _has_other_snapshot_class(import_, placement)
+    return import_.usable and _is_ours(cron, import_) and in_place
 
 
-def _is_misplaced(cron: DataImportCron, held: Import, placement: Placement) -> bool:
+def _is_misplaced(cron: DataImportCron, import_: Import, placement: Placement) -> bool:
     """Whether a finished import needs a successor of another name. One that a new cron finds stays on its class."""
-    if not _is_ours(cron, held) or _returns_to_a_claim(cron, held, placement):
+    if not _is_ours(cron, import_) or _returns_to_a_claim(cron, import_, placement):
         return False
-    moved = names.CRON_STORAGE_CLASS in cron.annotations and _class_has_changed(cron, held, placement)
-    return moved or (held.snapped and _has_other_snapshot_class(held, placement))
+    moved = names.CRON_STORAGE_CLASS in cron.annotations and _class_has_changed(cron, import_, placement)
+    return moved or (import_.snapshot_ready and _has_other_snapshot_class(import_, placement))
 
 
-def _false_start(cron: DataImportCron, held: Import, placement: Placement, *, polled: bool) -> Deletion | None:
-    """What of the current import is unfinished, and has to start over."""
-    if held.volume and not held.whole:
-        if held.claim and not held.claim.bound and _class_has_changed(cron, held, placement):
-            return Deletion(held.disk, f"it had not begun, and starts over on StorageClass {placement.storage_class}")
-        failed = polled and held.volume.status.phase == "Failed"
-        return Deletion(held.disk, "it had failed, and is tried again") if failed else None
-    if not held.snapshot or held.snapped:
+def _to_restart(cron: DataImportCron, import_: Import, placement: Placement, *, polled: bool) -> Deletion | None:
+    """The unfinished objects of the current import that must be deleted and made again."""
+    if import_.volume and not import_.usable:
+        if import_.claim and not import_.claim.bound and _class_has_changed(cron, import_, placement):
+            return Deletion(
+                import_.disk, f"it had not begun, and starts over on StorageClass {placement.storage_class}"
+            )
+        failed = polled and import_.volume.status.phase == "Failed"
+        return Deletion(import_.disk, "it had failed, and is tried again") if failed else None
+    if not import_.snapshot or import_.snapshot_ready:
         return None
-    if polled and held.snapshot.status.error:
-        return Deletion(held.snapshots, "it had failed, and is tried again")
-    if held.filled and (not placement.as_snapshot or _has_other_snapshot_class(held, placement)):
-        return Deletion(held.snapshots, "it was not ready yet, and the StorageProfile no longer asks for it")
+    if polled and import_.snapshot.status.error:
+        return Deletion(import_.snapshots, "it had failed, and is tried again")
+    if import_.filled and (not placement.as_snapshot or _has_other_snapshot_class(import_, placement)):
+        return Deletion(import_.snapshots, "it was not ready yet, and the StorageProfile no longer asks for it")
     return None
 
 
 def class_to_record(cron: DataImportCron, step: Step, placement: Placement) -> str | None:
-    """The annotation keeps the old class for as long as the current import is on it."""
+    """The value of the storage class annotation. It keeps the old class while the current import is on it."""
     recorded = cron.annotations.get(names.CRON_STORAGE_CLASS)
-    settled = not step.held or step.create or _is_in_place(step.held, placement) or (step.finished and recorded is None)
+    settled = (
+        not step.import_ or step.create or _is_in_place(step.import_, placement) or (step.finished and recorded is None)
+    )
     return placement.storage_class if settled and placement.storage_class is not None else recorded

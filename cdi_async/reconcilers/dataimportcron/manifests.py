@@ -23,7 +23,7 @@ def source_of(cron: DataImportCron) -> DataVolumeSource:
     return cron.spec.template.spec.source or DataVolumeSource()
 
 
-def import_annotations_of(cron: DataImportCron) -> dict[str, str]:
+def claim_annotations(cron: DataImportCron) -> dict[str, str]:
     """The annotations that an import's claim will have, so that a poll goes the same way as the import."""
     template = cron.spec.template
     pod = {
@@ -34,21 +34,21 @@ def import_annotations_of(cron: DataImportCron) -> dict[str, str]:
     return {**template.metadata.annotations, **given, **import_source.import_annotations(source_of(cron))}
 
 
-def by_node(cron: DataImportCron) -> bool:
-    return import_source.origin_kind(import_annotations_of(cron)) == "node"
+def pulled_by_node(cron: DataImportCron) -> bool:
+    return import_source.origin_kind(claim_annotations(cron)) == "node"
 
 
 def poll_seconds(cron: DataImportCron) -> int:
-    """A node learns the digest only by pulling the whole image."""
-    return 3600 if by_node(cron) else 300
+    """The deadline of a poll. A node learns the digest only by pulling the whole image."""
+    return 3600 if pulled_by_node(cron) else 300
 
 
 def poller_name(cron: DataImportCron) -> str:
     return object_names.poller_pod(cron.name, cron.metadata.uid)
 
 
-def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Config) -> PodPlan:
-    annotations, pulled = import_annotations_of(cron), by_node(cron)
+def poller(cron: DataImportCron, poll_id: str, authorities: str | None, config: Config) -> PodPlan:
+    annotations, pulled = claim_annotations(cron), pulled_by_node(cron)
     if pulled:
         container = Container(
             name=names.POLLER_ROLE,
@@ -71,7 +71,7 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
         containers=(container,),
         init_containers=(node_pull.INSTALL_BUSYBOX,) if pulled else (),
         labels={names.CRON_LABEL: cron.name},
-        annotations={names.POLL_ID: turn},
+        annotations={names.POLL_ID: poll_id},
         node_selector=node_pull.node_selector(annotations) if pulled else {},
         extra={"activeDeadlineSeconds": poll_seconds(cron)},
     )
@@ -79,23 +79,23 @@ def poller(cron: DataImportCron, turn: str, authorities: str | None, config: Con
 
 def as_pod_owner(cron: DataImportCron) -> DataImportCron:
     """The cron with the labels and annotations of an import's claim, which its poller inherits as an importer would."""
-    labels, annotations = cron.spec.template.metadata.labels, import_annotations_of(cron)
+    labels, annotations = cron.spec.template.metadata.labels, claim_annotations(cron)
     return replace(cron, metadata=replace(cron.metadata, labels=labels, annotations=annotations))
 
 
-def marks(cron: DataImportCron) -> dict[str, str | None]:
-    """The labels of everything that a cron manages. None: it must not have this one."""
+def managed_labels(cron: DataImportCron) -> dict[str, str | None]:
+    """The labels of everything that a cron manages. A value of None removes that label."""
     cleanup = "true" if cron.spec.retention_policy == "None" else None
     return {**inheritable(cron.labels), names.CRON_LABEL: cron.name, names.CRON_CLEANUP_LABEL: cleanup}
 
 
 def last_use(now: datetime) -> dict[str, str]:
-    """Finer than a second, since it orders imports."""
+    """The last-use annotation. It orders imports, so it has microseconds."""
     return {names.LAST_USE: f"{now.astimezone(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"}
 
 
 def _metadata(cron: DataImportCron, name: str, labels: dict[str, str], annotations: dict[str, str]) -> Json:
-    merged = {**names.CONTROLLER_LABELS, **labels, **marks(cron)}
+    merged = {**names.CONTROLLER_LABELS, **labels, **managed_labels(cron)}
     present = {key: value for key, value in merged.items() if value is not None}
     return {"name": name, "namespace": cron.namespace, "labels": present, "annotations": annotations}
 

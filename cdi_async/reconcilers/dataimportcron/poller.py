@@ -1,4 +1,4 @@
-"""Carries out a cron's polls. Whatever needs the network is asked by a pod in the cron's namespace."""
+"""Runs a cron's polls. A source on the network is polled by a pod in the cron's namespace."""
 
 from datetime import datetime
 from functools import partial
@@ -27,18 +27,18 @@ from cdi_async.transfer.pod import PodPlan
 from cdi_async.transfer.pod_status import PodReport
 from cdi_async.transfer.source_access import access
 
-_WOKEN_BY_THE_POD = 30.0
+_POD_RECHECK_SECONDS = 30.0
 
 
 class Poll(NamedTuple):
     annotations: Annotations  # For the cron.
     wait: float  # Seconds until it needs another look.
-    good: bool = False  # The source has answered just now.
+    succeeded: bool = False  # The source has answered just now.
     queued: bool = False
 
 
 async def authorize(client: Client, cron: DataImportCron) -> None:
-    """We create the DataVolume, so admission sees only our own rights. This asks about the cron's."""
+    """Check that the cron's account may clone its PVC source. Admission sees only the controller's rights."""
     if not (claim := manifests.source_of(cron).pvc):
         return
     source = claim.key(cron.namespace)
@@ -49,7 +49,7 @@ async def authorize(client: Client, cron: DataImportCron) -> None:
 
 
 async def advance(context: WorkerContext, queue: PollQueue, cron: DataImportCron, volume: DataVolume | None) -> Poll:
-    """A pod is removed only in the pass after its answer was recorded, so a crash loses nothing."""
+    """Start or follow a poll. Its pod is deleted only after the result is recorded, so a crash loses nothing."""
     now, key = context.now(), Key(cron.namespace, manifests.poller_name(cron))
     if (pod := context.cache.get(Pod, key)) and cron.controls(pod):
         if not (_is_current(cron, pod) or pod.terminating):
@@ -61,17 +61,17 @@ async def advance(context: WorkerContext, queue: PollQueue, cron: DataImportCron
     try:
         if reference := manifests.source_of(cron).pvc:
             await authorize(context.client, cron)
-            return _concluded(cron, _claim_version(context, reference.key(cron.namespace)), now)
+            return _finished_poll(cron, _claim_version(context, reference.key(cron.namespace)), now)
         return await _start(context, queue, cron, key)
     except blockers.BlockedError as blocked:
         queue.release(key)
-        return _concluded(cron, blocked.reason.message, now)
+        return _finished_poll(cron, blocked.reason.message, now)
 
 
 async def _start(context: WorkerContext, queue: PollQueue, cron: DataImportCron, key: Key) -> Poll:
     if cron.key not in queue and (missing := await _missing_mount(context.client, cron, context.config)):
         return Poll({names.POLL_ERROR: missing}, look_again(cron, context.now()).after)
-    # An error that is not a failed poll's was about what has been found to exist.
+    # An error without a failure count was about a missing mount, which exists now.
     cleared: Annotations = {} if names.POLL_FAILURES in cron.annotations else {names.POLL_ERROR: None}
     if not queue.admit(context.cache, cron.key, key):
         return Poll(cleared, ASK_AGAIN_SECONDS, queued=True)
@@ -80,32 +80,36 @@ async def _start(context: WorkerContext, queue: PollQueue, cron: DataImportCron,
 
 
 def _is_current(cron: DataImportCron, pod: Pod) -> bool:
-    return pod.annotations.get(names.POLL_ID) == polls.turn(cron) and not pod.terminating
+    return pod.annotations.get(names.POLL_ID) == polls.poll_id(cron) and not pod.terminating
 
 
 async def _run(context: WorkerContext, cron: DataImportCron, key: Key) -> Poll:
-    now, by_node = context.now(), manifests.by_node(cron)
+    now, pulled_by_node = context.now(), manifests.pulled_by_node(cron)
 
     async def plan() -> PodPlan:
         name = object_names.proxy_authorities(key.name)
-        copy = None if by_node else await pod_resources.copy_cluster_authorities(context, cron, name, names.POLLER_ROLE)
-        return manifests.poller(cron, polls.turn(cron), copy, context.config)
+        copy = (
+            None
+            if pulled_by_node
+            else await pod_resources.copy_cluster_authorities(context, cron, name, names.POLLER_ROLE)
+        )
+        return manifests.poller(cron, polls.poll_id(cron), copy, context.config)
 
     if not (
         run := await run_once(context, manifests.as_pod_owner(cron), key, plan, is_current=partial(_is_current, cron))
     ):
-        return Poll({}, _WOKEN_BY_THE_POD)
+        return Poll({}, _POD_RECHECK_SECONDS)
     late = age(run.pod, now) > manifests.poll_seconds(cron)
-    found = polls.answer(run.pod, run.observed, by_node=by_node, late=late)
+    found = polls.answer(run.pod, run.observed, pulled_by_node=pulled_by_node, late=late)
     if isinstance(found, PodReport):
         return Poll({names.POLL_ERROR: found.reason.message} if found.trouble else {}, look_again(run.pod, now).after)
-    return _concluded(cron, found, now)
+    return _finished_poll(cron, found, now)
 
 
-def _concluded(cron: DataImportCron, found: Version | str, now: datetime) -> Poll:
+def _finished_poll(cron: DataImportCron, found: Version | str, now: datetime) -> Poll:
     annotations = polls.failed(cron, found, now) if isinstance(found, str) else polls.succeeded(cron, found, now)
-    wait = (polls.moment(annotations[names.NEXT_POLL]) - now).total_seconds()
-    return Poll(annotations, wait, good=isinstance(found, Version))
+    wait = (polls.parse_time(annotations[names.NEXT_POLL]) - now).total_seconds()
+    return Poll(annotations, wait, succeeded=isinstance(found, Version))
 
 
 def _claim_version(context: Context, key: Key) -> Version:
@@ -116,10 +120,10 @@ def _claim_version(context: Context, key: Key) -> Version:
 
 
 async def _missing_mount(client: Client, cron: DataImportCron, config: Config) -> str | None:
-    """The kubelet would say so too, but it takes up to two minutes to notice when that is put right."""
+    """A message if a Secret or ConfigMap is missing. The kubelet would take two minutes to notice its arrival."""
     if client.dry_run:
         return None
-    for mount in access(manifests.import_annotations_of(cron), config, None).mounts:
+    for mount in access(manifests.claim_annotations(cron), config, None).mounts:
         secret = mount.source.get("secret")
         kind: pod_resources.Mountable = Secret if secret else ConfigMap
         name = secret["secretName"] if secret else mount.source["configMap"]["name"]

@@ -20,8 +20,8 @@ _LONGEST_PAUSE = timedelta(minutes=5)
 _SHA256 = r"sha256:[0-9a-f]{64}"
 
 
-def moment(text: str | None) -> datetime:
-    """A time from an annotation. One that is missing or spoiled is long ago."""
+def parse_time(text: str | None) -> datetime:
+    """The time in an annotation, or LONG_AGO if it is missing or malformed."""
     try:
         parsed = datetime.fromisoformat((text or "").strip())
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
@@ -30,24 +30,25 @@ def moment(text: str | None) -> datetime:
 
 
 def due(cron: DataImportCron, volume: DataVolume | None) -> datetime:
-    """`volume` is the current import's. If it is pinned to a validator and fails, the source may have moved on."""
+    """When to poll next. That is sooner if `volume`, pinned to a validator, fails: the source may have changed."""
     annotations = cron.annotations
-    planned, last = moment(annotations.get(names.NEXT_POLL)), moment(annotations.get(names.LAST_POLL))
+    planned, last = parse_time(annotations.get(names.NEXT_POLL)), parse_time(annotations.get(names.LAST_POLL))
     if not volume or names.IMPORT_VALIDATOR not in volume.annotations or names.POLL_FAILURES in annotations:
         return planned
     running = find_condition(volume.status.conditions, "Running")
     failed = running and running.reason == "Error" and volume.status.phase != "Failed"
-    if running and failed and moment(running.last_heartbeat_time) >= last and planned - last > _FIRST_PAUSE:
+    if running and failed and parse_time(running.last_heartbeat_time) >= last and planned - last > _FIRST_PAUSE:
         return last + _FIRST_PAUSE
     return planned
 
 
-def turn(cron: DataImportCron) -> str:
-    """Changes whenever a poll is recorded. A pod carries it, so that its answer counts only once."""
+def poll_id(cron: DataImportCron) -> str:
+    """Identifies the next poll. A poller pod carries it, so that its result is recorded only once."""
     return ",".join(cron.annotations.get(key, "") for key in (names.NEXT_POLL, names.LAST_POLL, names.POLL_FAILURES))
 
 
 def succeeded(cron: DataImportCron, version: Version, now: datetime) -> Annotations:
+    """The cron's annotations after a poll that found `version`."""
     return {
         names.DESIRED_DIGEST: version.digest,
         names.POLLED_DIGEST: version.digest if version.validator or version.checksum or _is_http(cron) else None,
@@ -65,6 +66,7 @@ def _is_http(cron: DataImportCron) -> bool:
 
 
 def failed(cron: DataImportCron, message: str, now: datetime) -> Annotations:
+    """The cron's annotations after a failed poll, with exponential backoff."""
     failures = count(cron.annotations.get(names.POLL_FAILURES))
     pause = min(_FIRST_PAUSE * 2 ** min(failures, 10), _LONGEST_PAUSE)
     return {
@@ -74,10 +76,10 @@ def failed(cron: DataImportCron, message: str, now: datetime) -> Annotations:
     }
 
 
-def answer(pod: Pod, observed: PodReport, *, by_node: bool, late: bool) -> Version | str | PodReport:
-    """The version that a poller found, why it never will, or how it is getting on."""
+def answer(pod: Pod, observed: PodReport, *, pulled_by_node: bool, late: bool) -> Version | str | PodReport:
+    """A poller's result: the version that it found, an error message, or its report if it is still running."""
     statuses = pod.status.container_statuses
-    if by_node and (image_id := next((each.image_id for each in statuses if each.image_id), "")):
+    if pulled_by_node and (image_id := next((each.image_id for each in statuses if each.image_id), "")):
         if found := re.search(f"@({_SHA256})$", image_id):
             return Version(digest=found[1])
         return f"The node names no registry digest for the image, only {image_id[:200]}. Use pullMethod pod."

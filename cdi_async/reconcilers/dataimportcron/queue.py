@@ -1,4 +1,4 @@
-"""Which crons may start a poller now."""
+"""Limits how many poller pods run at once."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -9,12 +9,12 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.runtime import Cache, Index, Key
 
-IN_THE_CLUSTER = 16
-IN_A_NAMESPACE = 4
+MAX_IN_CLUSTER = 16
+MAX_PER_NAMESPACE = 4
 ASK_AGAIN_SECONDS = 30.0
 QUEUED = Reason(
     "PollQueued",
-    f"The poll waits its turn: {IN_THE_CLUSTER} pollers run at a time, and {IN_A_NAMESPACE} in one namespace.",
+    f"The poll waits its turn: {MAX_IN_CLUSTER} pollers run at a time, and {MAX_PER_NAMESPACE} in one namespace.",
 )
 
 _FORGET_SECONDS = 3 * ASK_AGAIN_SECONDS
@@ -28,7 +28,7 @@ _polling = Index(Pod, lambda pod: (True,) if is_polling(pod) else ())
 
 
 class PollQueue:
-    """Namespaces take turns, the one with the fewest pollers first, and a namespace's crons go in order of arrival.
+    """A fair queue of crons: the namespace with the fewest pollers goes first, and its crons in order of arrival.
 
     The order is kept in memory, where no tenant can write it. The pollers are counted in the cache, so the limits
     outlast a restart.
@@ -37,7 +37,7 @@ class PollQueue:
     def __init__(self) -> None:
         self._waiting: dict[Key, float] = {}  # When each cron last asked.
         self._starting: dict[Key, float] = {}  # When each pod that the cache does not show yet was admitted.
-        self._served: dict[str, float] = {}  # When each namespace last had a turn.
+        self._served: dict[str, float] = {}  # When each namespace last had a pod admitted.
 
     def __contains__(self, cron: Key) -> bool:
         return cron in self._waiting
@@ -57,7 +57,7 @@ class PollQueue:
         self._waiting.pop(cron, None)
 
     def release(self, pod: Key) -> None:
-        """For a pod that was admitted, and could not be created."""
+        """Free the place of a pod that was admitted but could not be created."""
         self._starting.pop(pod, None)
 
     def next_in_line(self, cache: Cache, *_: object) -> list[Key]:
@@ -74,8 +74,8 @@ class PollQueue:
 
     def _share(self, running: Counter[str], lines: dict[str, deque[Key]]) -> Iterator[Key]:
         # Anyone can label a pod as a poller, so no namespace counts for more than its share.
-        for _ in range(IN_THE_CLUSTER - sum(min(count, IN_A_NAMESPACE) for count in running.values())):
-            if not (ready := [name for name, line in lines.items() if line and running[name] < IN_A_NAMESPACE]):
+        for _ in range(MAX_IN_CLUSTER - sum(min(count, MAX_PER_NAMESPACE) for count in running.values())):
+            if not (ready := [name for name, line in lines.items() if line and running[name] < MAX_PER_NAMESPACE]):
                 return
             namespace = min(ready, key=lambda name: (running[name], self._served.get(name, 0)))
             running[namespace] += 1

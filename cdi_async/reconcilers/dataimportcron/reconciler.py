@@ -15,7 +15,7 @@ from cdi_async.reconcilers.dataimportcron import garbage_collection, imports, ma
 from cdi_async.reconcilers.dataimportcron.garbage_collection import Collector
 from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, Step
 from cdi_async.reconcilers.dataimportcron.poller import Poll, advance, authorize
-from cdi_async.reconcilers.dataimportcron.polls import moment
+from cdi_async.reconcilers.dataimportcron.polls import parse_time
 from cdi_async.reconcilers.dataimportcron.queue import PollQueue
 from cdi_async.reconcilers.dataimportcron.schedule import ScheduleError, next_time
 from cdi_async.reconcilers.dataimportcron.usage import surplus
@@ -29,7 +29,7 @@ from cdi_async.transfer.event_lookup import look_again
 
 _LONGEST_WAIT = 3600.0  # The wall clock may be set while we sleep.
 # A clone that read the DataSource just before it moved has recorded its choice by then.
-_CHOOSING_SECONDS = 60
+_RESOLVE_SECONDS = 60
 
 
 def _placement(cache: Cache, cron: DataImportCron) -> Placement:
@@ -43,7 +43,7 @@ def _placement(cache: Cache, cron: DataImportCron) -> Placement:
 def _unsupported(cron: DataImportCron) -> Reason | None:
     pollable = manifests.source_of(cron).member in ("registry", "http", "s3", "pvc")
     other = "Only registry, http, s3 and pvc sources can be polled."
-    message = import_source.unsupported(manifests.import_annotations_of(cron)) if pollable else other
+    message = import_source.unsupported(manifests.claim_annotations(cron)) if pollable else other
     return Reason("UnsupportedSource", message) if message else None
 
 
@@ -71,12 +71,11 @@ class _Draft:
         return self.cron.annotations != self._stored.annotations or step.current not in self.cron.status.current_imports
 
     async def save(self, new: DataImportCronStatus, *warnings: Reason | None) -> None:
-        """A warning becomes an Event when the conditions did not hold it before."""
+        """Patch the cron. Each warning that its conditions did not already show becomes an Event."""
         old = self._stored
         annotations, changes = merge_patch(old.annotations, self.cron.annotations), merge_patch(old.status, new)
-        patch = ({"metadata": {"annotations": annotations}} if annotations else {}) | (
-            {"status": changes} if changes else {}
-        )
+        patch = {"metadata": {"annotations": annotations}} if annotations else {}
+        patch |= {"status": changes} if changes else {}
         self._stored = self.cron = await self._context.client.patch(old, patch)
         if annotations.get(names.POLL_ERROR) or annotations.get(names.POLL_FAILURES):
             self._context.events.warning(old, status.POLL_FAILED, self.cron.annotations[names.POLL_ERROR])
@@ -95,26 +94,26 @@ class Reconciler:
             self._queue.leave(key)
             return None if cron else await collector.sweep(key)
         draft = _Draft(context, cron)
-        if flaw := publishing.rivalry(cache, cron) or _unsupported(cron):
+        if invalid := publishing.conflict(cache, cron) or _unsupported(cron):
             self._queue.leave(key)
-            await draft.save(status.updated(cron, Step(), context.now(), flaw=flaw), flaw)
+            await draft.save(status.updated(cron, Step(), context.now(), invalid=invalid), invalid)
             return None
-        poll, flaw = Poll({}, _LONGEST_WAIT), _bad_schedule(cron, context.now())
-        if cron.spec.schedule and not flaw:
+        poll, invalid = Poll({}, _LONGEST_WAIT), _bad_schedule(cron, context.now())
+        if cron.spec.schedule and not invalid:
             current = cron.status.current_imports
             volume = cache.get(DataVolume, Key(cron.namespace, current[0].data_volume_name)) if current else None
             poll = await advance(context, self._queue, cron, volume)
         if not poll.queued:
             self._queue.leave(key)
         draft.annotate(poll.annotations)
-        soon = await _advance(context, draft, collector, poll, flaw)
+        soon = await _import_and_publish(context, draft, collector, poll, invalid)
         return Requeue(min(poll.wait, soon.after if soon else _LONGEST_WAIT))
 
 
-async def _advance(
-    context: Context, draft: _Draft, collector: Collector, poll: Poll, flaw: Reason | None
+async def _import_and_publish(
+    context: Context, draft: _Draft, collector: Collector, poll: Poll, invalid: Reason | None
 ) -> Requeue | None:
-    """Everything but the poll. Returns when to look again, if no watch will say."""
+    """Every step after the poll. Returns a Requeue if no watch will trigger the next one."""
     cron, placement = draft.cron, _placement(context.cache, draft.cron)
 
     def find(name: str) -> Import:
@@ -123,31 +122,35 @@ async def _advance(
     await publishing.relabel(context, cron)
     if wanted := imports.desired(cron):
         await publishing.adopt(context, cron, find(wanted.data_volume_name))
-    step = imports.plan(cron, find, placement, polled=poll.good)
+    step = imports.plan(cron, find, placement, polled=poll.succeeded)
     draft.annotate({names.CRON_STORAGE_CLASS: imports.class_to_record(cron, step, placement)})
 
     async def report(blocked: Reason | None = None) -> None:
         pinned = publishing.is_pinned(context.cache, cron)
         new = status.updated(
-            draft.cron, step, context.now(), flaw=flaw, blocked=blocked, pinned=pinned, queued=poll.queued
+            draft.cron, step, context.now(), invalid=invalid, blocked=blocked, pinned=pinned, queued=poll.queued
         )
         kept_as = "snapshot" if placement.as_snapshot else "pvc"
-        failure = Reason("ImportFailed", status.trouble(step.held)) if step.held and step.held.failing else None
-        await draft.save(replace(new, source_format=kept_as), flaw, blocked, failure)
+        failure = (
+            Reason("ImportFailed", status.import_problem(step.import_))
+            if step.import_ and step.import_.failing
+            else None
+        )
+        await draft.save(replace(new, source_format=kept_as), invalid, blocked, failure)
 
     try:
         await publishing.publish(context, cron, step, placement)
         for deletion in step.abandon:
             await garbage_collection.delete(context, deletion, cron)
-        if step.create and step.current and step.held:
+        if step.create and step.current and step.import_:
             await authorize(context.client, cron)
             if draft.has_unsaved(step):
                 await report()  # First, so that a crash leaves no import that the cron does not know of.
-            if not await context.client.get(Claim, step.held.key):
+            if not await context.client.get(Claim, step.import_.key):
                 body = manifests.data_volume(cron, step.current, placement, context.now())
                 await blockers.create(context.client, DataVolume, body, "ErrCreatingDataVolume")
-        if step.snapshot and step.held and step.held.claim:
-            body = manifests.snapshot(cron, step.held.claim, placement, context.now())
+        if step.snapshot and step.import_ and step.import_.claim:
+            body = manifests.snapshot(cron, step.import_.claim, placement, context.now())
             await blockers.create(context.client, VolumeSnapshot, body, "ErrCreatingSnapshot")
     except blockers.BlockedError as blocked:
         await report(blocked.reason)
@@ -161,9 +164,9 @@ async def _advance(
 
 
 async def _collect(collector: Collector, cron: DataImportCron, step: Step, placement: Placement) -> Requeue | None:
-    if not (step.held and step.finished):
+    if not (step.import_ and step.finished):
         return None
     context = collector.context
-    just_moved = (context.now() - moment(cron.status.last_import_timestamp)).total_seconds() < _CHOOSING_SECONDS
-    doomed = surplus(cron, step.held, garbage_collection.imports_of(context.cache, cron.key), placement)
-    return await collector.collect(doomed, cron, just_moved=publishing.data_source_key(cron) if just_moved else None)
+    just_moved = (context.now() - parse_time(cron.status.last_import_timestamp)).total_seconds() < _RESOLVE_SECONDS
+    deletions = surplus(cron, step.import_, garbage_collection.imports_of(context.cache, cron.key), placement)
+    return await collector.collect(deletions, cron, just_moved=publishing.data_source_key(cron) if just_moved else None)

@@ -9,7 +9,7 @@ from cdi_async.api.common import Reference
 from cdi_async.api.conditions import Reason, set_condition
 from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
 from cdi_async.reconcilers.dataimportcron.imports import Import, Step, desired, last_imported
-from cdi_async.reconcilers.dataimportcron.polls import LONG_AGO, moment
+from cdi_async.reconcilers.dataimportcron.polls import LONG_AGO, parse_time
 from cdi_async.reconcilers.dataimportcron.queue import QUEUED
 from cdi_async.runtime import find_condition, timestamp
 from cdi_async.transfer.pod_status import is_trouble
@@ -30,21 +30,21 @@ def updated(
     step: Step,
     now: datetime,
     *,
-    flaw: Reason | None = None,
+    invalid: Reason | None = None,
     blocked: Reason | None = None,
     pinned: bool = False,
     queued: bool = False,
 ) -> DataImportCronStatus:
-    """`flaw` keeps the cron from polling for good. `blocked` kept this step from being taken."""
+    """The new status. `invalid` is why the cron cannot poll at all; `blocked` is why this step failed."""
     status = cron.status
     if step.current:
         status = replace(status, current_imports=(step.current,))
-    if step.held and step.finished and step.held.key.name != last_imported(cron):
-        reference = Reference(**step.held.key._asdict())
+    if step.import_ and step.finished and step.import_.key.name != last_imported(cron):
+        reference = Reference(**step.import_.key._asdict())
         status = replace(status, last_imported_pvc=reference, last_import_timestamp=timestamp(now))
-    if (polled := moment(cron.annotations.get(names.LAST_POLL))) != LONG_AGO:
+    if (polled := parse_time(cron.annotations.get(names.LAST_POLL))) != LONG_AGO:
         status = replace(status, last_execution_timestamp=timestamp(polled))
-    progress, freshness = _progress(cron, step, blocked), flaw or _freshness(cron, step, blocked)
+    progress, freshness = _progress(cron, step, blocked), invalid or _freshness(cron, step, blocked)
     progressing, up_to_date = progress.name == _PROGRESSING.name, freshness == _UP_TO_DATE
     if up_to_date and pinned:
         label = f"{names.CRON_LABEL}={cron.name}"
@@ -65,48 +65,48 @@ def _progress(cron: DataImportCron, step: Step, blocked: Reason | None) -> Reaso
         return NOT_AUTHORIZED._replace(message=error)
     if step.create:
         return _SCHEDULED
-    if not (step.held and step.held.volume) or (phase := step.held.volume.status.phase) == "Succeeded":
+    if not (step.import_ and step.import_.volume) or (phase := step.import_.volume.status.phase) == "Succeeded":
         return _NO_IMPORT
     known = {"": _SCHEDULED, "ImportScheduled": _SCHEDULED, "ImportInProgress": _PROGRESSING}
-    return _because(known.get(phase, Reason(phase, f"Import DataVolume phase {phase}")), trouble(step.held))
+    return _because(known.get(phase, Reason(phase, f"Import DataVolume phase {phase}")), import_problem(step.import_))
 
 
 def _freshness(cron: DataImportCron, step: Step, blocked: Reason | None) -> Reason:
     error, wanted = cron.annotations.get(names.POLL_ERROR, ""), desired(cron)
-    if not (wanted and step.held):
-        spoiled = f"The annotation {names.DESIRED_DIGEST} must be sha256: or uid:, and then the digits in lower case."
-        return _because(_NO_DIGEST, error or (spoiled if cron.annotations.get(names.DESIRED_DIGEST) else ""))
+    if not (wanted and step.import_):
+        malformed = f"The annotation {names.DESIRED_DIGEST} must be sha256: or uid:, and then the digits in lower case."
+        return _because(_NO_DIGEST, error or (malformed if cron.annotations.get(names.DESIRED_DIGEST) else ""))
     if error:
         return Reason(POLL_FAILED, error)
     if blocked:
         return _because(_OUTDATED, blocked.message)
     if step.current and step.current.digest != wanted.digest:
-        return _because(_OUTDATED, trouble(step.held))
+        return _because(_OUTDATED, import_problem(step.import_))
     if step.finished:
         return _UP_TO_DATE
-    return _because(_SNAPSHOTTING if step.held.filled else _PROGRESSING, trouble(step.held))
+    return _because(_SNAPSHOTTING if step.import_.filled else _PROGRESSING, import_problem(step.import_))
 
 
 def _because(reason: Reason, cause: str) -> Reason:
     return reason._replace(message=f"{reason.message}: {cause}") if cause else reason
 
 
-def trouble(held: Import) -> str:
-    """What keeps an import from finishing, if that is more than time."""
-    name = held.key.name
-    if held.snapped:
+def import_problem(import_: Import) -> str:
+    """Why an import is stuck; empty if it only needs time."""
+    name = import_.key.name
+    if import_.snapshot_ready:
         return ""
-    if held.snapshot and (error := held.snapshot.status.error):
+    if import_.snapshot and (error := import_.snapshot.status.error):
         return f"VolumeSnapshot {name}: {error.message[:1000]}"
-    if going := next((each for each in held.parts if each.terminating), None):
-        return f"{going.kind.name} {name} is being deleted, and is made anew once it has gone."
-    if held.filled:
+    if deleted := next((each for each in import_.parts if each.terminating), None):
+        return f"{deleted.kind.name} {name} is being deleted, and is made anew once it has gone."
+    if import_.filled:
         return ""
-    if held.snapshot and not held.disk:
+    if import_.snapshot and not import_.disk:
         return f"VolumeSnapshot {name} is not ready to use. Wait for it, or delete it."
-    if not held.volume:
-        return f"PVC {name} does not hold a finished import. Wait for it, or delete it." if held.claim else ""
-    running, bound = (find_condition(held.volume.status.conditions, each) for each in ("Running", "Bound"))
+    if not import_.volume:
+        return f"PVC {name} does not hold a finished import. Wait for it, or delete it." if import_.claim else ""
+    running, bound = (find_condition(import_.volume.status.conditions, each) for each in ("Running", "Bound"))
     if running and not running.holds and is_trouble(Reason(running.reason, running.message)):
         return f"DataVolume {name}: {running.message}"
     if bound and not bound.holds and bound.message not in ("", f"PVC {name} Pending"):

@@ -31,10 +31,10 @@ def as_source(parts: Parts) -> CloneSource:
 
 @dataclass(frozen=True)
 class Usage:
-    """Who says that they need what. From another namespace that is only a wish, and proves no right."""
+    """The objects that refer to each claim or snapshot. Their rights to do so are not checked here."""
 
     users: Mapping[CloneSource, Sequence[Resource]]  # DataSources, and unfinished clones, restores and snapshots.
-    choosing: Mapping[Key, Sequence[DataVolume]]  # The clones that have yet to choose a source through a DataSource.
+    unresolved: Mapping[Key, Sequence[DataVolume]]  # By DataSource: the clones that have yet to resolve it.
 
     @classmethod
     def of(
@@ -44,11 +44,11 @@ class Usage:
         claims: Iterable[Claim],
         snapshots: Iterable[VolumeSnapshot],
     ) -> "Usage":
-        """From the objects of every namespace."""
+        """Collect the references from the objects of every namespace."""
         known = {each.key: each for each in data_sources}
         unfinished = {each.key: each for each in volumes if each.status.phase != "Succeeded"}
         uses = [*_of_data_sources(known.values()), *_of_claims(claims, unfinished), *_of_snapshots(snapshots)]
-        choosing = defaultdict(list)
+        unresolved = defaultdict(list)
         for volume in unfinished.values():
             chain = [key] if (key := data_source_of(volume)) else []
             if key and key in known and (hop := known[key].spec.source.data_source):
@@ -57,11 +57,11 @@ class Usage:
             pinned = request_of(volume).source
             uses += [(source, volume) for source in {pinned, *targets} if source]
             for each in () if pinned else chain:
-                choosing[each].append(volume)
+                unresolved[each].append(volume)
         users = defaultdict(list)
         for source, user in uses:
             users[source].append(user)
-        return cls(dict(users), dict(choosing))
+        return cls(dict(users), dict(unresolved))
 
 
 _Uses = Iterator[tuple[CloneSource, Resource]]
@@ -92,40 +92,40 @@ def _of_snapshots(snapshots: Iterable[VolumeSnapshot]) -> _Uses:
 
 
 def surplus(cron: DataImportCron, current: Import, imports: Sequence[Import], placement: Placement) -> list[Deletion]:
-    """What goes once `current` is finished, unless somebody depends on it."""
+    """The imports to delete once `current` is finished, unless they are in use."""
     everything = [current, *(each for each in imports if each.key != current.key)]
-    disks = [each for each in everything if _stays(cron, each.disk)]
-    snapshots = [each for each in everything if _stays(cron, each.snapshots)]
+    disks = [each for each in everything if _is_live(cron, each.disk)]
+    snapshots = [each for each in everything if _is_live(cron, each.snapshots)]
     if placement.as_snapshot:
-        doomed = [Deletion(each.disk, "its snapshot has replaced it") for each in disks if each.snapped]
-        disks = [each for each in disks if not each.snapped]
+        deletions = [Deletion(each.disk, "its snapshot has replaced it") for each in disks if each.snapshot_ready]
+        disks = [each for each in disks if not each.snapshot_ready]
     else:
-        doomed = [
+        deletions = [
             Deletion(it.snapshots, "its claim has replaced it") for it in snapshots if it is current and it.filled
         ]
     if cron.spec.garbage_collect == "Never":
-        return doomed
+        return deletions
     keep = _DEFAULT_KEEP if cron.spec.imports_to_keep is None else cron.spec.imports_to_keep
     copies = names_of(cron, wanted.data_volume_name) if (wanted := desired(cron)) else []
     replaced = copies if current.key.name in copies else []
-    for found in ([(it.disk, it.filled) for it in disks], [(it.snapshots, it.snapped) for it in snapshots]):
-        older = [(parts, whole) for parts, whole in found if parts[0].key != current.key]
+    for found in ([(it.disk, it.filled) for it in disks], [(it.snapshots, it.snapshot_ready) for it in snapshots]):
+        older = [(parts, usable) for parts, usable in found if parts[0].key != current.key]
         room = max(0, keep - (len(found) - len(older)))
-        for parts, whole in sorted(older, key=lambda it: _recency(it[0]), reverse=True):
-            if not whole:
-                doomed.append(Deletion(parts, f"it is unfinished, and {current.key.name} is current"))
+        for parts, usable in sorted(older, key=lambda it: _recency(it[0]), reverse=True):
+            if not usable:
+                deletions.append(Deletion(parts, f"it is unfinished, and {current.key.name} is current"))
             elif parts[0].name in replaced:
-                doomed.append(
+                deletions.append(
                     Deletion(parts, f"{current.key.name} holds this version on the storage that is now asked for")
                 )
             elif room:
                 room -= 1
             else:
-                doomed.append(Deletion(parts, f"it is outdated, and importsToKeep is {keep}"))
-    return doomed
+                deletions.append(Deletion(parts, f"it is outdated, and importsToKeep is {keep}"))
+    return deletions
 
 
-def _stays(cron: DataImportCron, parts: Parts) -> bool:
+def _is_live(cron: DataImportCron, parts: Parts) -> bool:
     return owns(cron.name, parts) and not any(each.terminating for each in parts)
 
 

@@ -1,4 +1,4 @@
-"""What a StorageProfile should say."""
+"""Computes a StorageProfile's status and annotations."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -34,7 +34,7 @@ def status_for(
     snapshot_classes: Iterable[VolumeSnapshotClass],
     now: datetime,
 ) -> StorageProfileStatus:
-    """`volumes` are those of the class, and matter only if it has no provisioner."""
+    """The profile's status. `volumes` are those of the class, and matter only if it has no provisioner."""
     spec, advice = profile.spec, advice_for(storage_class)
     usable = [each.name for each in _ranked(snapshot_classes, storage_class)]
     snapshot_class = _first_of(usable, spec.snapshot_class, *usable)
@@ -79,8 +79,8 @@ def annotations_for(
     return wanted
 
 
-def goes_with_its_class(profile: StorageProfile) -> bool:
-    """Whether we or CDI made it. One with a spec that never met its class is a person's, whatever its labels."""
+def is_generated(profile: StorageProfile) -> bool:
+    """Whether we or CDI made it. A profile with a spec and no status was written by hand, whatever its labels."""
     labelled = profile.labels.get(names.APP_LABEL) == names.APP
     return labelled and (bool(profile.status.storage_class) or profile.spec == StorageProfileSpec())
 
@@ -90,7 +90,7 @@ def _first_of(allowed: Sequence[str], *candidates: str) -> str:
 
 
 def _ranked(snapshot_classes: Iterable[VolumeSnapshotClass], storage_class: StorageClass) -> list[VolumeSnapshotClass]:
-    """Those of the class's driver: the default first, then by name."""
+    """The snapshot classes of this provisioner: the default first, then by name."""
     own = (each for each in snapshot_classes if each.driver == storage_class.provisioner)
     return sorted(own, key=lambda each: (each.annotations.get(names.DEFAULT_SNAPSHOT_CLASS) != "true", each.name))
 

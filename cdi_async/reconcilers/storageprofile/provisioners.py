@@ -46,7 +46,7 @@ def table() -> tuple[Advice, ...]:
 
 
 def advice_for(storage_class: StorageClass) -> Advice:
-    """Without modes, if the class is not known."""
+    """The table's entry for a class, or one without modes if it has none."""
     entries = (each for each in table() if storage_class.provisioner in each.names)
     return next((each for each in entries if each.suits(storage_class.parameters)), Advice())
 

@@ -8,7 +8,7 @@ from cdi_async.reconcilers.storageprofile.decide import (
     LABELS,
     NO_PROVISIONER,
     annotations_for,
-    goes_with_its_class,
+    is_generated,
     status_for,
 )
 from cdi_async.runtime import (
@@ -32,7 +32,7 @@ async def reconcile(context: Context, key: Key) -> None:
     cache, client = context.cache, context.client
     profile, storage_class = cache.get(StorageProfile, key), cache.get(StorageClass, key)
     if not storage_class:
-        if profile and goes_with_its_class(profile) and not await client.get(StorageClass, key):
+        if profile and is_generated(profile) and not await client.get(StorageClass, key):
             await client.delete(profile, if_unchanged=True)
         return
 

@@ -6,11 +6,17 @@ from typing import Any
 from cdi_async.api.cdi import CDI
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.runtime import Webhook
+from cdi_async.installation.ownership import uninstall_refusal
+from cdi_async.runtime import AdmissionRequest, Verdict, Webhook
 from cdi_async.servers.webhooks.claims import complete_claim
 from cdi_async.servers.webhooks.context import Context
 from cdi_async.servers.webhooks.data_volumes import authorize_clone
-from cdi_async.servers.webhooks.uninstall_guard import guard_uninstall
+
+
+async def guard_uninstall(request: AdmissionRequest[CDI], context: Context) -> Verdict:
+    """Refuse to delete the CDI resource while there are DataVolumes, if its `uninstallStrategy` asks for that."""
+    refusal = request.operation == "DELETE" and await uninstall_refusal(context.client, request.object)
+    return request.deny(refusal) if refusal else request.allow()
 
 
 def webhooks(context: Context) -> list[Webhook[Any]]:

@@ -56,20 +56,20 @@ async def complete_claim(request: AdmissionRequest[Claim], context: Context) -> 
 
 
 def _class_name(claim: Claim, body: Json, classes: Sequence[StorageClass], *, archive: bool) -> str | None:
-    """Kubernetes puts its own default in before we are asked, but the default for virtual machines outranks it."""
+    """The class to use. The default for virtual machines replaces the one that Kubernetes has filled in."""
     spec, general = claim.spec, rendering.default_class(classes, archive=True)
     given = claim.annotations.get(_LEGACY_CLASS, spec.storage_class_name)
     writers = [entry.get("fieldsV1", {}).get("f:spec", {}) for entry in body["metadata"].get("managedFields", ())]
-    unasked = writers and not any("f:storageClassName" in fields for fields in writers)
+    defaulted = writers and not any("f:storageClassName" in fields for fields in writers)
     tied = spec.volume_name or spec.data_source or spec.data_source_ref or _LEGACY_CLASS in claim.annotations
-    if given is None or (general and given == general.name and unasked and not tied):
+    if given is None or (general and given == general.name and defaulted and not tied):
         preferred = rendering.default_class(classes, archive=archive)
         return preferred.name if preferred else None
     return given
 
 
 async def _awaited_profile(client: Client, name: str) -> StorageProfile:
-    """A class and a claim are often applied together, a moment ahead of the profile."""
+    """Wait briefly for the profile: a class and a claim are often applied together."""
     deadline = time.monotonic() + PROFILE_WAIT_SECONDS
     while True:
         profile = await client.get(StorageProfile, Key("", name)) or StorageProfile(metadata=ObjectMeta(name=name))
@@ -84,7 +84,7 @@ def _restores_snapshot(spec: ClaimSpec) -> bool:
 
 
 def _fill(body: Json, rendered: ClaimSpec) -> None:
-    """Only these fields: the claim may have others that we do not know."""
+    """Copy the rendered fields into `body`, which may have others that our type lacks."""
     spec = body.setdefault("spec", {})
     spec |= {"accessModes": list(rendered.access_modes), "volumeMode": rendered.volume_mode or "Filesystem"}
     if rendered.storage_class_name is not None:

@@ -27,9 +27,9 @@ _LONGEST_PREFIX = 58
 _SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 
 
-class _Wish(NamedTuple):
+class _RequestedSource(NamedTuple):
     source: CloneSource  # Without a name if a DataSource leads nowhere yet.
-    settled: bool = True  # False while a DataSource beside the source is not ready, and may yet name another.
+    final: bool = True  # False while a DataSource beside the source is not ready, and may yet name another.
 
 
 async def authorize_clone(request: AdmissionRequest[DataVolume], context: Context) -> Verdict:
@@ -44,18 +44,18 @@ async def authorize_clone(request: AdmissionRequest[DataVolume], context: Contex
 
     annotations.pop(names.CLONE_SOURCE, None)  # It came with a copied manifest.
     volume = request.object
-    wish = await _wish(context.client, volume, request.namespace)
+    requested = await _requested_source(context.client, volume, request.namespace)
     # KubeVirt creates restored DataVolumes without any check, and the annotation can be taken off afterwards.
-    if not wish or wish.source.key.namespace == request.namespace or names.PRE_POPULATED in annotations:
+    if not requested or requested.source.key.namespace == request.namespace or names.PRE_POPULATED in annotations:
         return request.replace(body)
-    granted = await _granted(context.client, request, wish)
+    granted = await _granted(context.client, request, requested)
     if granted and _unchecked_by_kubevirt(volume):
         request = dataclasses.replace(request, user=service_account(request.namespace))
-        granted = await _granted(context.client, request, _Wish(granted))
+        granted = await _granted(context.client, request, _RequestedSource(granted))
     if not granted:
         if names.CHECK_STATIC_VOLUME in annotations:
             return request.replace(body)  # Its data may be there already, and it can read nothing.
-        return request.deny(denial(request.user, wish.source.key.namespace))
+        return request.deny(denial(request.user, requested.source.key.namespace))
     if not volume.name and (prefix := metadata.get("generateName")):
         metadata["name"] = prefix[:_LONGEST_PREFIX] + "".join(secrets.choice(_SUFFIX_LETTERS) for _ in range(5))
     grant = tokens.Grant.clone(
@@ -73,31 +73,33 @@ async def authorize_clone(request: AdmissionRequest[DataVolume], context: Contex
 
 
 def _unchecked_by_kubevirt(volume: DataVolume) -> bool:
-    """KubeVirt may clone anything, and waives its check of a machine's account for a template with this annotation."""
+    """Whether KubeVirt, which may clone anything, created it without checking the virtual machine's account."""
     owner = volume.controller
     return bool(owner and owner.kind == "VirtualMachine") and names.CHECK_STATIC_VOLUME in volume.annotations
 
 
-async def _wish(client: Client, volume: DataVolume, namespace: str) -> _Wish | None:
+async def _requested_source(client: Client, volume: DataVolume, namespace: str) -> _RequestedSource | None:
     if not (key := data_source_of(volume)):
         source = named_by(volume.spec.source, namespace)
-        return _Wish(source) if source else None
+        return _RequestedSource(source) if source else None
     home = key.namespace or namespace
     data_source = await client.get(DataSource, Key(home, key.name))
     if not (data_source and (source := await named_by_data_source(client, data_source))):
-        return _Wish(CloneSource(Key(home, "")), settled=False)
+        return _RequestedSource(CloneSource(Key(home, "")), final=False)
     ready = find_condition(data_source.status.conditions, "Ready")
     # Whoever can edit a DataSource in another namespace than the source's must not get to choose again.
-    return _Wish(source, settled=source.key.namespace != home or bool(ready and ready.holds))
+    return _RequestedSource(source, final=source.key.namespace != home or bool(ready and ready.holds))
 
 
-async def _granted(client: Client, request: AdmissionRequest[DataVolume], wish: _Wish) -> CloneSource | None:
-    """For a wish that is not settled, the right to the whole namespace is asked for first."""
-    source = wish.source
+async def _granted(
+    client: Client, request: AdmissionRequest[DataVolume], requested: _RequestedSource
+) -> CloneSource | None:
+    """The source that the user may clone, if any. For one that is not final, the whole namespace is tried first."""
+    source = requested.source
     if not await client.get(Namespace, Key("", source.key.namespace)):
         return None
     whole = source._replace(key=Key(source.key.namespace, ""))
-    for candidate in dict.fromkeys((source,) if wish.settled else (whole, source)):
+    for candidate in dict.fromkeys((source,) if requested.final else (whole, source)):
         if await may_clone(client, request.user, candidate.key, request.namespace, snapshot=candidate.snapshot):
             return candidate
     return None

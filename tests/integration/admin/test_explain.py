@@ -67,7 +67,7 @@ async def blocked_at(kube, subject, kind, name, text=""):
         cause = blocker(link)
         assert cause, link
         assert (cause.kind, cause.name.removeprefix(f"{kube.namespace}/")) == (kind, name), link
-        assert text in cause.trouble, link
+        assert text in cause.problem, link
         return link
 
     return await eventually(look)
@@ -134,14 +134,14 @@ async def test_a_clone_names_its_source_claim_or_source_pod(volumes):
     async with volumes.running(datavolume):
         await blocked_at(kube, "dv/copy", "PersistentVolumeClaim", "original", "doesn't exist")
     await kube.claim("original", bound=True)
-    notes = {
+    annotations = {
         names.CLONE_REQUEST: f"{kube.namespace}/original",
         names.UPLOAD_POD_NAME: "cdi-upload-bare",
         f"{names.RUNNING_CONDITION}.reason": "Pod is running",
         f"{names.SOURCE_RUNNING_CONDITION}.reason": "Unschedulable",
         f"{names.SOURCE_RUNNING_CONDITION}.message": "Source pod x: Worker pod cannot be scheduled",
     }
-    uid = (await kube.claim("bare", annotations=notes, bound=True))["metadata"]["uid"]
+    uid = (await kube.claim("bare", annotations=annotations, bound=True))["metadata"]["uid"]
     await blocked_at(kube, "pvc/bare", "Pod", f"{uid}-source-pod", "cannot be scheduled")
 
 
@@ -207,7 +207,7 @@ async def test_a_failed_upload_shows_until_another_begins(volumes, logs):
     async def said():
         (row,) = await status.transfers(kube.client, kube.namespace)
         cause = blocker(await chain(kube, "pvc/disk"))
-        assert row.reason == (cause.trouble if cause else "")
+        assert row.reason == (cause.problem if cause else "")
         return row.reason, row.rate
 
     kube = volumes.kube
@@ -254,7 +254,9 @@ async def test_a_rejected_write_shows_while_it_is_current(volumes):
 
 async def test_advice_that_was_followed_is_not_repeated(volumes):
     async def reported(*conditions):
-        listed = [{"type": type_, "status": "False", "reason": why, "message": text} for type_, why, text in conditions]
+        listed = [
+            {"type": type_, "status": "False", "reason": reason, "message": text} for type_, reason, text in conditions
+        ]
         await kube.set_status(DataVolume, "disk", phase="ImportInProgress", conditions=listed)
 
     kube = volumes.kube
@@ -274,8 +276,11 @@ async def test_advice_that_was_followed_is_not_repeated(volumes):
     assert "It cannot grow." in text
     assert "Check the URL. Only the size of a DataVolume can be edited" in text
 
-    notes = {f"{names.RUNNING_CONDITION}.reason": too_small[1], f"{names.RUNNING_CONDITION}.message": too_small[2]}
-    await kube.claim("bare", size="2Gi", annotations={names.IMPORT_ENDPOINT: URL, **notes}, bound=True)
+    annotations = {
+        f"{names.RUNNING_CONDITION}.reason": too_small[1],
+        f"{names.RUNNING_CONDITION}.message": too_small[2],
+    }
+    await kube.claim("bare", size="2Gi", annotations={names.IMPORT_ENDPOINT: URL, **annotations}, bound=True)
     await kube.set_status(Claim, "bare", capacity={"storage": "1Gi"})
     await blocked_at(kube, "pvc/bare", "PersistentVolumeClaim", "bare", "raised to 2Gi, but the volume has yet to grow")
 
@@ -288,11 +293,11 @@ async def test_an_unreadable_data_volume_hides_no_other(volumes, monkeypatch):
         found = await status.transfers(kube.client, kube.namespace)
         return [row.phase for row in found] == ["", "Unreadable"] and found
 
-    kube, request = volumes.kube, volumes.kube.client.request
+    kube, request = volumes.kube, volumes.kube.client.transport.request
     await volumes.data_volume("good")
     await volumes.data_volume("odd")
     await kube.set_status(DataVolume, "odd", claimName="odd")
-    monkeypatch.setattr(kube.client, "request", as_stored_under_a_looser_schema)
+    monkeypatch.setattr(kube.client.transport, "request", as_stored_under_a_looser_schema)
     good, odd = await eventually(rows)
     assert (good.name, odd.name, "status.claimName" in odd.reason) == ("dv/good", "dv/odd", True)
     await blocked_at(kube, "dv/odd", "DataVolume", "odd", odd.reason)

@@ -1,6 +1,7 @@
 from itertools import combinations
+from unittest.mock import AsyncMock, Mock
 
-from cdi_async.api.cdi import CDI, CDIStatus
+from cdi_async.api.cdi import CDI, CDISpec, CDIStatus
 from cdi_async.api.core import ConfigMap
 from cdi_async.installation import FINALIZER
 from cdi_async.installation.ownership import installed_resource, is_newer, uninstall_refusal
@@ -30,7 +31,9 @@ def test_the_installed_resource():
     assert installed_resource([failed], None) is None
 
 
-def test_a_refusal_names_a_few_volumes():
+async def test_a_refusal_names_a_few_volumes():
+    guarded = CDI(spec=CDISpec(uninstall_strategy="BlockUninstallIfWorkloadsExist"), status=CDIStatus(phase="Deployed"))
     volumes = [ConfigMap(metadata=ObjectMeta(namespace="n", name=str(index))) for index in range(7)]
-    assert "n/0, n/1, n/2, n/3, n/4 and 2 more." in uninstall_refusal(volumes)
-    assert uninstall_refusal([]) == ""
+    client = Mock(list=AsyncMock(side_effect=[volumes, []]))
+    assert "n/0, n/1, n/2, n/3, n/4 and 2 more." in await uninstall_refusal(client, guarded)
+    assert await uninstall_refusal(client, guarded) == ""

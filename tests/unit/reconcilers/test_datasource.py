@@ -8,7 +8,7 @@ from cdi_async.api import names
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.reconcilers.datasource import Verdict, changes, judge
+from cdi_async.reconcilers.datasource import Readiness, changes, readiness_of
 from tests.support.structs import make
 
 THEN, NOW = "2020-01-01T00:00:00Z", "2024-05-06T07:08:09Z"
@@ -27,21 +27,21 @@ def having(ready, reason, claim=None):
     return data_source("a", {"source": source, "conditions": [OTHER, condition | times]})
 
 
-def patch(current, verdict):
-    return msgspec.to_builtins(changes(current, verdict, datetime(2024, 5, 6, 7, 8, 9, 999, UTC)))
+def patch(current, readiness):
+    return msgspec.to_builtins(changes(current, readiness, datetime(2024, 5, 6, 7, 8, 9, 999, UTC)))
 
 
-READY = Verdict("Ready", "Ready", data_source("a").spec.source)
+READY = Readiness("Ready", "Ready", data_source("a").spec.source)
 TIMES = {
     "the status flips": (having(False, "NotFound"), READY, NOW),
     "the source moves": (having(True, "Ready", "b"), READY, NOW),
-    "only the reason changes": (having(False, "NotFound"), Verdict("Pending", "Pending"), THEN),
+    "only the reason changes": (having(False, "NotFound"), Readiness("Pending", "Pending"), THEN),
 }
 
 
-@pytest.mark.parametrize(("current", "verdict", "transition"), TIMES.values(), ids=TIMES)
-def test_times_move_only_with_what_they_stand_for(current, verdict, transition):
-    other, ready = patch(current, verdict)["status"]["conditions"]
+@pytest.mark.parametrize(("current", "readiness", "transition"), TIMES.values(), ids=TIMES)
+def test_times_move_only_with_what_they_stand_for(current, readiness, transition):
+    other, ready = patch(current, readiness)["status"]["conditions"]
     assert (other, ready["lastTransitionTime"], ready["lastHeartbeatTime"]) == (OTHER, transition, NOW)
 
 
@@ -53,8 +53,8 @@ def test_nothing_new_is_no_patch_and_a_new_label_moves_no_time():
     }
 
 
-def claim(notes=None, *, spec=None, phase="Bound", **metadata):
-    return make(Claim, "a", annotations=notes, metadata=metadata, spec=spec or {}, status={"phase": phase})
+def claim(annotations=None, *, spec=None, phase="Bound", **metadata):
+    return make(Claim, "a", annotations=annotations, metadata=metadata, spec=spec or {}, status={"phase": phase})
 
 
 def volume(**metadata):
@@ -96,6 +96,6 @@ def test_only_a_whole_source_that_stays_is_ready_whatever_the_status_claims(obje
     source = {"snapshot" if VolumeSnapshot in by_kind else "pvc": {"namespace": "", "name": "a"}}
     forged = {"source": {"pvc": {"namespace": "far", "name": "b"}}, "conditions": [{"type": "Ready", "status": "True"}]}
     current = make(DataSource, spec={"source": source}, status=forged)
-    verdict = judge(current, SimpleNamespace(get=lambda kind, _: by_kind.get(kind)))
-    written = {member: it for member, it in patch(current, verdict)["status"]["source"].items() if it}
-    assert (verdict.reason, written) == (reason, source if reason == "Ready" else {})
+    readiness = readiness_of(current, SimpleNamespace(get=lambda kind, _: by_kind.get(kind)))
+    written = {member: it for member, it in patch(current, readiness)["status"]["source"].items() if it}
+    assert (readiness.reason, written) == (reason, source if reason == "Ready" else {})

@@ -86,7 +86,7 @@ async def test_an_import_of_an_earlier_release_stays_for_any_data_source(crons):
 async def test_going_back_reuses_an_import_and_makes_it_the_newest(crons):
     kube = crons.kube
     before = await kube.claim(named(1), bound=True)
-    await crons.create(schedule="", importsToKeep=2, notes={names.DESIRED_DIGEST: digest(1)})
+    await crons.create(schedule="", importsToKeep=2, annotations={names.DESIRED_DIGEST: digest(1)})
     async with crons.running():
         await crons.offers(1)
         await crons.imported(2)
@@ -107,7 +107,7 @@ async def test_a_data_source_without_the_label_is_pinned_and_a_second_cron_stand
     await crons.create(schedule="")
     async with crons.running():
         await crons.imported(1)
-        await crons.create("second", schedule="", notes={names.DESIRED_DIGEST: digest(1)})
+        await crons.create("second", schedule="", annotations={names.DESIRED_DIGEST: digest(1)})
         taken = ("ErrDataSourceAlreadyManaged", "DataSource os is already managed by DataImportCron cron")
         await crons.says("UpToDate", *taken, name="second")
         await kube.event("second", *taken)
@@ -131,7 +131,7 @@ async def test_retention(crons, monkeypatch):
 
     async def recreate(version, **spec):
         await kube.delete(DataImportCron, "cron")
-        await crons.create(schedule="", notes={names.DESIRED_DIGEST: digest(version)}, **spec)
+        await crons.create(schedule="", annotations={names.DESIRED_DIGEST: digest(version)}, **spec)
 
     await recreate(1, retentionPolicy="None")
     await kube.create(DataSource, "mine", spec={"source": pvc(kube, 1)})
@@ -227,10 +227,10 @@ async def test_on_a_new_default_class_a_successor_is_filled_before_the_import_go
         await kube.delete(DataSource, "pinned")
         await crons.left(successor)
         await kube.event("cron", "ImportDeleted", f"{named(successor)} holds this version")
-        assert (await crons.notes())[names.CRON_STORAGE_CLASS] == old
+        assert (await crons.annotations())[names.CRON_STORAGE_CLASS] == old
 
         await kube.delete(DataImportCron, "cron")
-        await crons.create(schedule="", notes={names.DESIRED_DIGEST: digest(1)})
+        await crons.create(schedule="", annotations={names.DESIRED_DIGEST: digest(1)})
         await crons.says("UpToDate", "UpToDate")
         await crons.left(successor)
 

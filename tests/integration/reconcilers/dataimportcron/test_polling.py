@@ -18,7 +18,7 @@ from tests.support.waiting import eventually
 async def test_from_the_first_poll_to_a_restart_that_writes_nothing(crons, caplog):
     kube, preference = crons.kube, {"instancetype.kubevirt.io/default-preference": "fedora"}
     async with crons.running():
-        cron = await crons.create(labels={**preference, "team": "a"}, notes={names.RETAIN_POD: "true"})
+        cron = await crons.create(labels={**preference, "team": "a"}, annotations={names.RETAIN_POD: "true"})
         pod = await crons.poller()
         assert pod["metadata"]["ownerReferences"][0]["uid"] == uid(cron)
         assert job_of(pod)["origin"]["url"] == REGISTRY["registry"]["url"]
@@ -64,7 +64,7 @@ async def test_failures_say_why_and_leave_the_last_good_image(crons):
         await crons.answer({"result": "fatal", "message": "HTTP 503"})
         await crons.says("UpToDate", "PollFailed", "HTTP 503")
         await kube.event("cron", "PollFailed", "HTTP 503")
-        assert (await crons.notes())[names.DESIRED_DIGEST] == digest(1)
+        assert (await crons.annotations())[names.DESIRED_DIGEST] == digest(1)
 
         await crons.poll(2, checksum=digest(2))
         await crons.work(named(2), "Failed", "ChecksumError", "checksum mismatch", fatal=True)
@@ -95,7 +95,7 @@ async def test_what_is_missing_is_named_and_need_not_wait_for_the_schedule(crons
 
 
 async def test_pollers_take_turns_and_a_waiting_cron_says_so(crons, monkeypatch):
-    monkeypatch.setattr(queue, "IN_A_NAMESPACE", 1)
+    monkeypatch.setattr(queue, "MAX_PER_NAMESPACE", 1)
     async with crons.running():
         await crons.create()
         first = await crons.poller()
@@ -147,10 +147,10 @@ async def test_another_namespaces_claim_needs_the_accounts_right(crons):
     async with crons.volumes.running(dataimportcron):
         await crons.create(source=source, schedule="@every 1s", serviceAccountName="golden")
         by_hand = {names.DESIRED_DIGEST: f"uid:{uid(master)}"}
-        await crons.create("by-hand", source=source, schedule="", managedDataSource="other", notes=by_hand)
+        await crons.create("by-hand", source=source, schedule="", managedDataSource="other", annotations=by_hand)
         for name, account in (("cron", "golden"), ("by-hand", "default")):
             await crons.says("Progressing", "NotAuthorized", f"{kube.namespace}:{account} has insufficient", name)
-        assert names.DESIRED_DIGEST not in await crons.notes()
+        assert names.DESIRED_DIGEST not in await crons.annotations()
 
         await let_clone(far, kube, "golden")
         assert await eventually(lambda: crons.names(DataVolume)) == {f"os-{uid(master)[:12]}"}

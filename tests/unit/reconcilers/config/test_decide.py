@@ -4,7 +4,7 @@ import pytest
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig, CDIConfigSpec, CDIConfigStatus
 from cdi_async.api.network import ClusterProxy
-from cdi_async.reconcilers.config.decide import LABELS, Findings, changes, status_for
+from cdi_async.reconcilers.config.decide import LABELS, Observed, changes, status_for
 from tests.support.structs import make, plain
 
 DEFAULTS = {
@@ -15,14 +15,14 @@ DEFAULTS = {
     },
     "filesystemOverhead": {"global": "0.06"},
 }
-EXPOSED = Findings(proxy_host="found", proxy_ca="PEM")
+EXPOSED = Observed(proxy_host="found", proxy_ca="PEM")
 OPENSHIFT = make(
     ClusterProxy, spec={"trustedCA": {"name": "ca"}}, status={"httpProxy": "h", "httpsProxy": "s", "noProxy": "n"}
 )
 FROM_OPENSHIFT = {"HTTPProxy": "h", "HTTPSProxy": "s", "noProxy": "n"}
 
 CASES = {
-    "nothing is set": ({}, Findings(), {}),
+    "nothing is set": ({}, Observed(), {}),
     "a host was found": ({}, EXPOSED, {"uploadProxyURL": "found", "uploadProxyCA": "PEM"}),
     "an override is verbatim": (
         {"uploadProxyURLOverride": "https://u:1/"},
@@ -30,21 +30,21 @@ CASES = {
         {"uploadProxyURL": "https://u:1/"},
     ),
     "an empty override ends the search": ({"uploadProxyURLOverride": ""}, EXPOSED, {"uploadProxyURL": ""}),
-    "a scratch class that is not there": ({"scratchSpaceStorageClass": "a"}, Findings(), {}),
+    "a scratch class that is not there": ({"scratchSpaceStorageClass": "a"}, Observed(), {}),
     "a scratch class that is": (
         {"scratchSpaceStorageClass": "a"},
-        Findings(["a"]),
+        Observed(["a"]),
         {"scratchSpaceStorageClass": "a", "filesystemOverhead": {"global": "0.06", "storageClass": {"a": "0.06"}}},
     ),
     "overhead covers exactly the classes that exist": (
         {"filesystemOverhead": {"global": "0.1", "storageClass": {"a": "bad", "b": "0", "gone": "0.5"}}},
-        Findings(["a", "b", "c"]),
+        Observed(["a", "b", "c"]),
         {"filesystemOverhead": {"global": "0.1", "storageClass": {"a": "0.1", "b": "0", "c": "0.1"}}},
     ),
-    "an invalid global overhead": ({"filesystemOverhead": {"global": "7"}}, Findings(), {}),
+    "an invalid global overhead": ({"filesystemOverhead": {"global": "7"}}, Observed(), {}),
     "each amount is replaced separately": (
         {"podResourceRequirements": {"limits": {"cpu": 2, "gpu": "1"}, "requests": {"memory": "0", "cpu": "1e999"}}},
-        Findings(),
+        Observed(),
         {
             "defaultPodResourceRequirements": {
                 "limits": {"cpu": "2", "memory": "600M"},
@@ -52,28 +52,28 @@ CASES = {
             }
         },
     ),
-    "no preallocation is unset": ({"preallocation": False}, Findings(), {}),
+    "no preallocation is unset": ({"preallocation": False}, Observed(), {}),
     "copies": (
         {"preallocation": True, "imagePullSecrets": [{"name": "s"}], "featureGates": ["Gate"]},
-        Findings(),
+        Observed(),
         {"preallocation": True, "imagePullSecrets": [{"name": "s"}]},
     ),
     "OpenShift's proxy": (
         {},
-        Findings(cluster_proxy=OPENSHIFT, cluster_proxy_ca_usable=True),
+        Observed(cluster_proxy=OPENSHIFT, cluster_proxy_ca_usable=True),
         {"importProxy": {**FROM_OPENSHIFT, "trustedCAProxy": "ca"}},
     ),
     "a CA that could not be copied is not named": (
         {},
-        Findings(cluster_proxy=OPENSHIFT),
+        Observed(cluster_proxy=OPENSHIFT),
         {"importProxy": {**FROM_OPENSHIFT, "trustedCAProxy": ""}},
     ),
     "the spec's proxy is not merged": (
         {"importProxy": {"trustedCAProxy": "own"}},
-        Findings(cluster_proxy=OPENSHIFT),
+        Observed(cluster_proxy=OPENSHIFT),
         {"importProxy": {"trustedCAProxy": "own"}},
     ),
-    "an empty proxy is none": ({"importProxy": {}}, Findings(cluster_proxy=OPENSHIFT), {"importProxy": {}}),
+    "an empty proxy is none": ({"importProxy": {}}, Observed(cluster_proxy=OPENSHIFT), {"importProxy": {}}),
 }
 
 
@@ -86,7 +86,7 @@ def test_the_status_follows_spec_and_cluster(spec, found, status):
 def test_another_spelling_of_a_quantity_is_no_change():
     amounts = {"limits": {"cpu": "0.75", "memory": "600000k"}, "requests": {"cpu": "100m", "memory": 60_000_000}}
     config = make(CDIConfig, labels=LABELS, status=DEFAULTS | {"defaultPodResourceRequirements": amounts})
-    assert changes(config, config.spec, status_for(config.spec, Findings(), config.status), None) == {}
+    assert changes(config, config.spec, status_for(config.spec, Observed(), config.status), None) == {}
 
 
 def owner(kind, uid, controller=True):

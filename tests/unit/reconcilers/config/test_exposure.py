@@ -49,9 +49,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("entrance", "host"), CASES.values(), ids=CASES)
-def test_the_host_of_one_object(entrance, host):
-    assert host_of(entrance) == host
+@pytest.mark.parametrize(("exposed_by", "host"), CASES.values(), ids=CASES)
+def test_the_host_of_one_object(exposed_by, host):
+    assert host_of(exposed_by) == host
 
 
 def test_the_choice_is_by_kind_then_by_name():

@@ -11,12 +11,12 @@ from tests.support.crons import import_value as held
 
 READY, ERROR = {"readyToUse": True}, {"error": {"message": "pool is full"}}
 SNAPSHOTS = {"placement": Placement(as_snapshot=True, snapshot_class="snaps")}
-MOVED = {"placement": Placement(storage_class="new"), "notes": {names.CRON_STORAGE_CLASS: "old"}}
+MOVED = {"placement": Placement(storage_class="new"), "annotations": {names.CRON_STORAGE_CLASS: "old"}}
 POLLED = {"polled": True}
 NEXT, DONE = {"wanted": 2}, {"imported": 1}
 MOVED_SNAPSHOTS = MOVED | {"placement": Placement(storage_class="new", as_snapshot=True, snapshot_class="snaps")}
 OLD, SECOND = held(1, "Succeeded"), (1, 1)
-REPLACING = MOVED | DONE | {"current": SECOND, "notes": {names.CRON_STORAGE_CLASS: "new"}}
+REPLACING = MOVED | DONE | {"current": SECOND, "annotations": {names.CRON_STORAGE_CLASS: "new"}}
 DISK = "DataVolume PersistentVolumeClaim"
 OF_A_VOLUME = [
     {"apiVersion": names.API_VERSION, "kind": "DataVolume", "name": named(1), "uid": "1", "controller": True}
@@ -28,14 +28,14 @@ CASES = {
     "under way": (held(1, "ImportInProgress"), {}, "1"),
     "done": (held(1, "Succeeded"), {}, "1 finished"),
     "a bare claim is reused": (held(1, "bare"), {}, "1 finished"),
-    "but not one that is being filled": (held(1, "bare", notes={names.UPLOAD_TARGET: ""}), {}, "1"),
+    "but not one that is being filled": (held(1, "bare", annotations={names.UPLOAD_TARGET: ""}), {}, "1"),
     "nor one whose DataVolume has gone": (held(1, "bare", ownerReferences=OF_A_VOLUME), {}, "1"),
     "nor one that is being deleted": (held(1, "Succeeded", deletionTimestamp="now"), {}, "1"),
     "a new digest waits for a healthy import": (held(1, "ImportInProgress"), NEXT, "1"),
     "and until that is recorded": (held(1, "Succeeded"), NEXT, "1 finished"),
     "and then goes on": (held(1, "Succeeded"), NEXT | DONE, "2 create"),
-    "it replaces a failing one": (held(1, "ImportInProgress", why="Error"), NEXT, f"2 create abandon {DISK}"),
-    "or one not pulled": (held(1, "ImportScheduled", why="ImagePullFailed"), NEXT, f"2 create abandon {DISK}"),
+    "it replaces a failing one": (held(1, "ImportInProgress", reason="Error"), NEXT, f"2 create abandon {DISK}"),
+    "or one not pulled": (held(1, "ImportScheduled", reason="ImagePullFailed"), NEXT, f"2 create abandon {DISK}"),
     "or a failed one": (held(1, "Failed"), NEXT, f"2 create abandon {DISK}"),
     "but leaves a stranger's": (held(1, "Failed", labels={}), NEXT, "2 create"),
     "a failed import stays until a poll": (held(1, "Failed"), {}, "1"),
@@ -48,7 +48,7 @@ CASES = {
     "without a snapshot for the new storage": (held(1, "Succeeded"), MOVED_SNAPSHOTS, "1 finished"),
     "as does a snapshot": (held(1, snapshot=READY), MOVED_SNAPSHOTS | DONE, "1 successor create"),
     "but not a stranger's": (held(1, "Succeeded", labels={}), MOVED | DONE, "1 finished"),
-    "nor what a new cron finds": (held(1, "Succeeded"), MOVED | DONE | {"notes": {}}, "1 finished"),
+    "nor what a new cron finds": (held(1, "Succeeded"), MOVED | DONE | {"annotations": {}}, "1 finished"),
     "the successor is waited for": ([OLD, held(SECOND, "Pending", on="new")], REPLACING, "1 successor"),
     "and tried again": ([OLD, held(SECOND, "Failed", on="new")], REPLACING | POLLED, f"1 successor abandon {DISK}"),
     "and taken": ([OLD, held(SECOND, "Succeeded", on="new")], REPLACING, "1 successor finished"),
@@ -117,7 +117,7 @@ CONDITIONS = {
         "False Outdated: Source digest updated since last import",
     ),
     "failed": (
-        held(1, "Failed", why="ChecksumError"),
+        held(1, "Failed", reason="ChecksumError"),
         {},
         f"False Failed: Import DataVolume phase Failed: DataVolume {named(1)}: no luck",
         f"{PROGRESSING}: DataVolume {named(1)}: no luck",
@@ -129,7 +129,12 @@ CONDITIONS = {
         f"False ImportProgressing: Snapshot of imported data is progressing: VolumeSnapshot {named(1)}: pool is full",
     ),
     "done": (held(1, "Succeeded"), {}, NO_IMPORT, "True UpToDate: Latest import is up to date"),
-    "a poll fails": (held(1, "Succeeded"), {"notes": {names.POLL_ERROR: "404"}}, NO_IMPORT, "False PollFailed: 404"),
+    "a poll fails": (
+        held(1, "Succeeded"),
+        {"annotations": {names.POLL_ERROR: "404"}},
+        NO_IMPORT,
+        "False PollFailed: 404",
+    ),
 }
 
 
@@ -150,5 +155,5 @@ def test_conditions(found, options, progressing, up_to_date):
     ],
 )
 def test_an_import_is_named_for_its_digest(digest, name):
-    found = desired(cron_value(notes={names.DESIRED_DIGEST: digest}))
+    found = desired(cron_value(annotations={names.DESIRED_DIGEST: digest}))
     assert (found and found.data_volume_name) == name

@@ -39,9 +39,9 @@ PINS = {
 }
 
 
-@pytest.mark.parametrize(("source", "notes", "checksum", "validator"), PINS.values(), ids=PINS)
-def test_a_download_is_pinned_to_what_the_poll_saw(source, notes, checksum, validator):
-    made = volume(source=source, notes=notes)
+@pytest.mark.parametrize(("source", "annotations", "checksum", "validator"), PINS.values(), ids=PINS)
+def test_a_download_is_pinned_to_what_the_poll_saw(source, annotations, checksum, validator):
+    made = volume(source=source, annotations=annotations)
     assert made["spec"]["source"].get("http", {}).get("checksum") == checksum
     assert made["metadata"]["annotations"].get(names.IMPORT_VALIDATOR) == validator
 
@@ -70,7 +70,7 @@ def poller_pod(cron):
 def test_a_poller_stands_where_the_importer_will():
     metadata = {"labels": {"egress": "web"}, "annotations": {"k8s.v1.cni.cncf.io/networks": "outside"}}
     template = {"metadata": metadata, "spec": {"source": HTTP, "serviceAccountName": "images"}}
-    cron = cron_value(template=template, notes={names.CHECKSUM_URL: "https://example.com/SUMS\n"})
+    cron = cron_value(template=template, annotations={names.CHECKSUM_URL: "https://example.com/SUMS\n"})
     pod = poller_pod(cron)
     assert (pod["metadata"]["name"], pod["spec"]["serviceAccountName"]) == ("poller-cron-01234567", "images")
     assert all(pod["metadata"][part].items() >= metadata[part].items() for part in metadata)

@@ -20,14 +20,14 @@ NOW = datetime.fromisoformat("2026-01-02T10:00:00Z")
     [("", "@daily", 10), ("2", "@daily", 40), ("999", "@daily", 300), ("9", "* * * * *", 60), ("many", "@daily", 10)],
 )
 def test_a_failed_poll_is_retried_later_and_later_but_not_past_the_schedule(failures, schedule, seconds):
-    notes = polls.failed(cron_value(notes={names.POLL_FAILURES: failures}, schedule=schedule), "why", NOW)
-    assert polls.moment(notes[names.NEXT_POLL]) == NOW + timedelta(seconds=seconds)
-    assert names.DESIRED_DIGEST not in notes
+    annotations = polls.failed(cron_value(annotations={names.POLL_FAILURES: failures}, schedule=schedule), "why", NOW)
+    assert polls.parse_time(annotations[names.NEXT_POLL]) == NOW + timedelta(seconds=seconds)
+    assert names.DESIRED_DIGEST not in annotations
 
 
 @pytest.mark.parametrize("spoiled", ["", "tomorrow", "0001-01-01T00:00:00+09:00"])
 def test_a_spoiled_due_time_is_due(spoiled):
-    assert polls.due(cron_value(notes={names.NEXT_POLL: spoiled}), None) < NOW
+    assert polls.due(cron_value(annotations={names.NEXT_POLL: spoiled}), None) < NOW
 
 
 EARLY = {
@@ -40,7 +40,7 @@ EARLY = {
 
 @pytest.mark.parametrize(("pin", "reason", "since", "early"), EARLY.values(), ids=EARLY)
 def test_a_source_that_may_have_moved_on_is_polled_early(pin, reason, since, early):
-    cron = cron_value(notes={names.LAST_POLL: "2026-01-02T10:00:00Z", names.NEXT_POLL: "2026-01-03T10:00:00Z"})
+    cron = cron_value(annotations={names.LAST_POLL: "2026-01-02T10:00:00Z", names.NEXT_POLL: "2026-01-03T10:00:00Z"})
     running = {"type": "Running", "status": "False", "reason": reason, "lastHeartbeatTime": f"2026-01-02T{since}Z"}
     volume = make(DataVolume, annotations=pin, status={"conditions": [running]})
     assert polls.due(cron, volume) - NOW == (timedelta(seconds=10) if early else timedelta(days=1))
@@ -67,15 +67,19 @@ ANSWERS = {
     "the kubelet's deadline": (pod("Failed", reason="DeadlineExceeded"), {}, "did not answer in time"),
     "our deadline": (pod("Pending"), {"late": True}, "did not answer in time"),
     "our own image's id": (pod("Running", {"running": {}}, f"cdi@{digest(1)}"), {}, PodReport),
-    "a pull by the node": (pod("Running", image_id=f"docker-pullable://a/b@{digest(1)}"), {"by_node": True}, FOUND),
-    "an image from no registry": (pod("Running", image_id=digest(1)), {"by_node": True}, "no registry digest"),
-    "a failed pull": (pod("Pending", PULL_FAILED), {"by_node": True}, "401 Unauthorized"),
+    "a pull by the node": (
+        pod("Running", image_id=f"docker-pullable://a/b@{digest(1)}"),
+        {"pulled_by_node": True},
+        FOUND,
+    ),
+    "an image from no registry": (pod("Running", image_id=digest(1)), {"pulled_by_node": True}, "no registry digest"),
+    "a failed pull": (pod("Pending", PULL_FAILED), {"pulled_by_node": True}, "401 Unauthorized"),
 }
 
 
 @pytest.mark.parametrize(("poller", "options", "expected"), ANSWERS.values(), ids=ANSWERS)
 def test_what_a_poller_says(poller, options, expected):
-    found = polls.answer(poller, report(poller, now=NOW), **{"by_node": False, "late": False, **options})
+    found = polls.answer(poller, report(poller, now=NOW), **{"pulled_by_node": False, "late": False, **options})
     if isinstance(expected, str):
         assert isinstance(found, str)
         assert expected in found

@@ -25,7 +25,7 @@ SURPLUS = {
     "even if it is the oldest": (FOUR[::-1], {}, False, ["pvc 2"]),
     "or all": (FOUR, {"garbageCollect": "Never"}, False, []),
     "times are compared as times": (
-        [FOUR[0], FOUR[2], held(1, "bare", notes={names.LAST_USE: "2026-01-01T23:00:00.123456789-02:00"})],
+        [FOUR[0], FOUR[2], held(1, "bare", annotations={names.LAST_USE: "2026-01-01T23:00:00.123456789-02:00"})],
         {"importsToKeep": 2},
         False,
         ["pvc 2"],
@@ -35,7 +35,7 @@ SURPLUS = {
     "a machine's": ([FOUR[0], held(1, "bare", ownerReferences=OF_A_MACHINE)], ONE, False, []),
     "a clone's": ([FOUR[0], held(1, "bare", labels=OURS | {names.OWNER_UID_LABEL: "1"})], ONE, False, []),
     "snapshots count apart": ([held(3, snapshot=READY), held(2, snapshot=READY), FOUR[3]], ONE, True, ["snapshot 2"]),
-    "a claim goes once it is snapped": (
+    "a claim goes once its snapshot is ready": (
         [held(1, "bare", snapshot=READY)],
         {"garbageCollect": "Never"},
         True,

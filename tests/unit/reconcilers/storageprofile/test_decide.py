@@ -9,7 +9,7 @@ from cdi_async.reconcilers.storageprofile.decide import (
     LABELS,
     NO_PROVISIONER,
     annotations_for,
-    goes_with_its_class,
+    is_generated,
     status_for,
 )
 from tests.support.structs import make, modes, plain
@@ -147,4 +147,4 @@ def test_annotations_are_advised_but_an_admins_stay():
     ids=["new", "edited", "restored ahead of its class", "an admin's"],
 )
 def test_only_a_controllers_profile_goes_with_its_class(fields, goes):
-    assert goes_with_its_class(make(StorageProfile, **fields)) == goes
+    assert is_generated(make(StorageProfile, **fields)) == goes

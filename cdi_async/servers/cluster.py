@@ -14,7 +14,7 @@ from cdi_async.servers.tls_profiles import tls_settings
 
 
 @dataclass(frozen=True)
-class ClusterCache:
+class Cluster:
     client: Client
     cache: Cache
 
@@ -26,8 +26,8 @@ class ClusterCache:
 
 
 @asynccontextmanager
-async def cluster_cache(kubeconfig: Kubeconfig, *watched: Source[Any]) -> AsyncIterator[ClusterCache]:
-    """Entered once the CDIConfig, which may be absent, and everything `watched` have been read."""
+async def open_cluster(kubeconfig: Kubeconfig, *watched: Source[Any]) -> AsyncIterator[Cluster]:
+    """Connect, and cache the CDIConfig, which may be absent, and the sources in `watched`."""
     config = Source(CDIConfig, fields=f"metadata.name={names.CONFIG}", optional=True)
     async with connect(kubeconfig) as client, open_cache(client, config, *watched) as cache:
-        yield ClusterCache(client, cache)
+        yield Cluster(client, cache)
