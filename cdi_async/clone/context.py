@@ -7,7 +7,7 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.clone import authorization
 from cdi_async.clone.request import CloneRequest, CloneSource
-from cdi_async.clone.temporary_objects import Owner, TemporaryObjects, marked
+from cdi_async.clone.temporary_objects import Owner, TemporaryObjects, is_temporary, marked
 from cdi_async.runtime import Json, Key, metadata_patch
 from cdi_async.runtime.objects import R
 from cdi_async.storage.claim_state import Annotations
@@ -64,7 +64,7 @@ class Clone(Generic[Owner]):
             return marked(replace(plan, priority_class=self.request.priority_class), self.owner)
 
         try:
-            run = await run_once(self.context, self.owner, key, prepare, retry_after=retry_after)
+            run = await run_once(self.context, self.owner, key, prepare, is_ours=is_temporary, retry_after=retry_after)
         except BlockedError as blocked:
             raise replace(blocked, in_progress=True) from blocked
         assert run

@@ -59,9 +59,9 @@ async def keep_running(context: WorkerContext, target: Claim, server: Pod) -> tu
         await SOURCE_PODS.add_finalizer(context, target, key)
         return temporary_objects.marked(replace(planned, annotations={names.CLONE_RECEIVER: server_run}), target)
 
-    if not (
-        run := await run_once(context, target, key, plan, is_current=is_current, retry_after=retry_delay(failures))
-    ):
+    delay = retry_delay(failures)
+    run = await run_once(context, target, key, plan, is_ours=is_source_pod, is_current=is_current, retry_after=delay)
+    if not run:
         return Reason(), {}
     pod, observed = run.pod, run.observed
     if observed.complete:
@@ -73,6 +73,11 @@ async def keep_running(context: WorkerContext, target: Claim, server: Pod) -> tu
     name, message = observed.reason
     reason = Reason(name, f"Source pod {key}: {message}" if observed.trouble else message)
     return reason, {names.POD_RESTARTS: str(failures + 1)} if run.retrying else {}
+
+
+def is_source_pod(pod: Pod) -> bool:
+    """Whether a pod with a source pod's name is ours to replace. One that CDI left has only the app label."""
+    return pod.labels.get(names.APP_LABEL) == names.APP or temporary_objects.is_temporary(pod)
 
 
 def _requested_source(target: Claim) -> Key:

@@ -15,7 +15,6 @@ from cdi_async.runtime import Cache, Index, Json, Key, Resource
 from cdi_async.runtime.objects import R
 from cdi_async.transfer import blockers
 from cdi_async.transfer.context import WorkerContext
-from cdi_async.transfer.one_shot import is_temporary
 from cdi_async.transfer.pod import PodPlan
 
 Owner = TypeVar("Owner", bound=Resource)
@@ -27,12 +26,16 @@ def _mark(kind: type[Resource], key: Key) -> str:
     return f"{kind.kind.name}/{key}"
 
 
+def is_temporary(item: Resource) -> bool:
+    return bool(item.annotations.get(names.TEMPORARY_FOR)) and names.OWNER_UID_LABEL in item.labels
+
+
 def _marks(item: Resource) -> tuple[str, ...]:
     return (item.annotations[names.TEMPORARY_FOR],) if is_temporary(item) else ()
 
 
 def _is_for(item: Resource, owner: Resource) -> bool:
-    return item.labels.get(names.OWNER_UID_LABEL) == owner.metadata.uid and bool(_marks(item))
+    return item.labels.get(names.OWNER_UID_LABEL) == owner.metadata.uid and is_temporary(item)
 
 
 def metadata(key: Key, owner: Resource) -> Json:
@@ -66,7 +69,7 @@ class TemporaryObjects(Generic[Owner]):
         """The owner as it is afterwards, and the object, which is made if it is missing. Raises `BlockedError`."""
         key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
         if found := context.cache.get(kind, key) or await context.client.get(kind, key):
-            if not _marks(found):
+            if not is_temporary(found):
                 raise blockers.taken(kind, key)
             return owner, found
         owner = await self.add_finalizer(context, owner, key)

@@ -45,20 +45,22 @@ async def run_once(
     key: Key,
     plan: Callable[[], Awaitable[PodPlan]],
     *,
+    is_ours: Callable[[Pod], bool] | None = None,
     is_current: Callable[[Pod], bool] = lambda _: True,
     retry_after: float = math.inf,
 ) -> Run | None:
-    """How the pod is doing. If there is none, it is created from `plan`. Raises `BlockedError`.
+    """Create the pod from `plan` if it is missing, and report on it. Raises `BlockedError`.
 
-    A pod is deleted, so that a later call creates the next, if it is not current (the result is then None) or if it has
-    ended without completing and is `retry_after` seconds old.
+    An existing pod must pass `is_ours`; by default, `owner` must control it. It is deleted, so that a later call
+    creates the next, if it is not current (the result is then None) or has ended without completing and is
+    `retry_after` seconds old.
     """
     client = context.client
     if not (pod := context.cache.get(Pod, key) or await client.get(Pod, key)):
         planned = await plan()
         body = manifest(key, planned, owner, context.config, context.settings)
         pod = await pod_resources.create_pod(client, body, planned.secrets)
-    elif not (owner.controls(pod) or is_temporary(pod)):
+    elif not (is_ours or owner.controls)(pod):
         raise blockers.taken(Pod, key)
     elif not is_current(pod):
         await delete_once(context, pod)
@@ -68,11 +70,6 @@ async def run_once(
     if retrying:
         await delete_once(context, pod)
     return Run(pod, observed, retrying)
-
-
-def is_temporary(item: Resource) -> bool:
-    """Whether it is marked as made for a clone, which may be in another namespace."""
-    return bool(item.annotations.get(names.TEMPORARY_FOR)) and names.OWNER_UID_LABEL in item.labels
 
 
 async def delete_once(context: WorkerContext, item: Resource) -> None:

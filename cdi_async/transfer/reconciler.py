@@ -44,6 +44,8 @@ class Transfer:
     """Plans the worker, and creates what must exist before it."""
     resources: Callable[[WorkerContext, Claim, Pod], Awaitable[Annotations]]
     """Keeps what an unfinished worker needs in repair. Returns more annotations for the claim."""
+    clone_request: Callable[[DataVolume, Claim], dict[str, str] | None] = lambda _volume, _claim: None
+    """The clone annotation that the claim of this DataVolume should have."""
     is_outdated: Callable[[WorkerContext, Claim, Pod], Awaitable[bool]] | None = None
     """Whether a worker must be replaced although it looks well."""
     drain: Callable[[WorkerContext, Claim], Awaitable[bool]] | None = None
@@ -181,7 +183,7 @@ class TransferReconciler:
             if volume and volume.controls(claim) and volume.status.phase == "Succeeded":
                 message = f"DataVolume {volume.name} has succeeded, so its PVC is not written again. Use a new one."
                 raise BlockedError(Reason("ErrAlreadyPopulated", message))
-            if volume and (edited := edited_request(volume, claim)):
+            if volume and (edited := edited_request(volume, claim, self._transfer.clone_request(volume, claim))):
                 raise BlockedError(edited)
         await self._transfer.check(context, claim)
         if users := [each for each in await users_of(context, claim) if not pod or each.name != pod.name]:

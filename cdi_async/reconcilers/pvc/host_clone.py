@@ -10,6 +10,7 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone import concurrency, source_pod
+from cdi_async.clone.request import expected_annotation, request_of
 from cdi_async.clone.source_pod import SOURCE_PODS
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Cache, Controller, Key, Requeue, Watch, via
@@ -42,6 +43,7 @@ class HostClones:
                 resources=self._resources,
                 is_outdated=upload_server.lacks_newest_authority,
                 drain=_is_idle,
+                clone_request=lambda volume, claim: expected_annotation(request_of(volume), claim),
             )
         )
 
