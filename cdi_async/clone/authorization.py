@@ -1,7 +1,8 @@
-"""Who may clone out of another namespace, and whether a request's token proves that right.
+"""Authorizes clones from another namespace: access reviews for the webhook, and token checks for controllers.
 
-A token names one source, or else a namespace. That kind opens only what the DataVolume's DataSource names, or named
-when the controller pinned and signed it: a tenant can write the pin, but not its signature.
+A token names either one source or a whole namespace. The second kind allows only the source that the DataVolume's
+DataSource names, or named when the controller pinned it (see `request`). The controller signs the pin, since a tenant
+can write the annotation but cannot forge the signature.
 """
 
 import hmac
@@ -28,18 +29,10 @@ _PODS = {"resource": "pods"}
 _PVCS = {"resource": "pvcs"}  # No such resource exists, but roles that were written for CDI name it.
 
 
-def service_account(namespace: str, name: str = "") -> UserInfo:
-    """The user that a pod of this account would be."""
-    return UserInfo(
-        username=f"system:serviceaccount:{namespace}:{name or 'default'}",
-        groups=("system:serviceaccounts", f"system:serviceaccounts:{namespace}", "system:authenticated"),
-    )
-
-
 async def may_clone(
     client: Client, user: UserInfo, source: Key, target_namespace: str, *, snapshot: bool = False
 ) -> bool:
-    """The source need not exist. With an empty name, this asks about every source in its namespace."""
+    """Whether `user` may clone `source`, which need not exist. An empty name means any source in the namespace."""
     if source.namespace in ("", target_namespace):
         return True
 
@@ -49,25 +42,33 @@ async def may_clone(
     return await may_create(_CLONE_SOURCE) or (await may_create(_PODS) and (not snapshot or await may_create(_PVCS)))
 
 
-async def named_by_data_source(client: Client, data_source: DataSource | None) -> CloneSource | None:
-    """What its spec leads to, ready or not. It may go through one other DataSource of its own namespace."""
-    if data_source and (hop := data_source.spec.source.data_source):
-        key = hop.key(data_source.namespace)
-        data_source = await client.get(DataSource, key) if key.namespace == data_source.namespace else None
-    return named_by(data_source.spec.source, data_source.namespace) if data_source else None
+def service_account(namespace: str, name: str = "") -> UserInfo:
+    """The user as which a pod of this ServiceAccount authenticates."""
+    return UserInfo(
+        username=f"system:serviceaccount:{namespace}:{name or 'default'}",
+        groups=("system:serviceaccounts", f"system:serviceaccounts:{namespace}", "system:authenticated"),
+    )
 
 
 def denial(user: UserInfo, source_namespace: str) -> str:
-    """Also the answer when the namespace or DataSource is missing, so that it tells a stranger nothing."""
+    """The message for a denied clone. It is also used for a missing namespace or DataSource, to reveal nothing."""
     return (
         f"User {user.username} has insufficient permissions in clone source namespace {source_namespace}. "
         f"Bind the ClusterRole {names.GROUP}:clone-sourcer to that user there."
     )
 
 
+async def named_by_data_source(client: Client, data_source: DataSource | None) -> CloneSource | None:
+    """The source in a DataSource's spec, ready or not. It may follow one DataSource in the same namespace."""
+    if data_source and (hop := data_source.spec.source.data_source):
+        key = hop.key(data_source.namespace)
+        data_source = await client.get(DataSource, key) if key.namespace == data_source.namespace else None
+    return named_by(data_source.spec.source, data_source.namespace) if data_source else None
+
+
 @dataclass(frozen=True)
 class CloneToken:
-    """What a DataVolume's token says."""
+    """The verified contents of a DataVolume's clone token."""
 
     source: CloneSource  # Without a name, the DataSource chooses one in that namespace.
     requester: UserInfo | None  # CDI's own tokens name nobody.
@@ -79,26 +80,41 @@ class CloneToken:
         return bool(self.requester) and source.key.namespace == self.source.key.namespace
 
     def signature(self, request: CloneRequest[Any], source: CloneSource) -> str | None:
-        """For a source that the DataSource is seen to name. None if the token leaves no choice."""
+        """The signature for pinning `source`. None if the token itself names the source."""
         if self.source.key.name or not self.signing_key:
             return None
         return hmac.digest(self.signing_key, f"{request.owner.metadata.uid} {source}".encode(), "sha256").hex()
 
-    def vouches_for(self, request: CloneRequest[Any], source: CloneSource) -> bool:
-        """Whether the source is known to be the DataVolume's, whatever its DataSource names by now."""
+    def proves(self, request: CloneRequest[Any], source: CloneSource) -> bool:
+        """Whether the token or a signed pin proves `source`, whatever the DataSource names by now."""
         if signature := self.signature(request, source):
             found = request.owner.annotations.get(names.CLONE_SOURCE_SIGNATURE, "")
             return hmac.compare_digest(found.encode(), signature.encode())
         return source == self.source
 
 
-def _refused(cause: str) -> BlockedError:
-    remedy = "Create the DataVolume anew, as a user who may clone the source."
-    return BlockedError(Reason(NOT_AUTHORIZED, f"Cloning from another namespace is not authorized. {cause} {remedy}"))
+async def require(
+    client: Client, request: CloneRequest[Any], source: CloneSource, install_namespace: str
+) -> CloneToken | None:
+    """Raise `BlockedError` unless the request may read `source`. Call this before looking at the source.
+
+    No token is needed within a namespace. The requester's rights are reviewed again, as they may have been revoked.
+    """
+    if source.key.namespace == request.target.namespace:
+        return None
+    token = await read_token(client, request, install_namespace)
+    if not token.covers(source):
+        raise _refused(f"Its token does not cover {source}.")
+    if not token.source.key.name:
+        await _require_named_by_data_source(client, request, source, token)
+    user = token.requester
+    if user and not await may_clone(client, user, source.key, request.target.namespace, snapshot=source.snapshot):
+        raise BlockedError(Reason(NOT_AUTHORIZED, denial(user, source.key.namespace)))
+    return token
 
 
 async def read_token(client: Client, request: CloneRequest[Any], install_namespace: str) -> CloneToken:
-    """What its token allowed when it was created, so that an outage strands nothing. Raises `BlockedError`."""
+    """Verify the token as of the owner's creation, so that an outage cannot expire it. Raises `BlockedError`."""
     if not (token := request.token):
         raise _refused("The DataVolume has no clone token, which the admission webhook gives when it is created.")
     from cdi_async.pki import store, tokens  # They cost 10 MiB.
@@ -126,37 +142,22 @@ async def data_source_names(client: Client, request: CloneRequest[Any], source: 
     return bool(key and await named_by_data_source(client, await client.get(DataSource, key)) == source)
 
 
-async def _require_rightly_chosen(
+async def _require_named_by_data_source(
     client: Client, request: CloneRequest[Any], source: CloneSource, token: CloneToken
 ) -> None:
-    """For a token that names only a namespace."""
+    """Check that the DataSource chose `source`, for a token that names only a namespace."""
     key = request.data_source
-    if not (key and (token.vouches_for(request, source) or await data_source_names(client, request, source))):
+    if not (key and (token.proves(request, source) or await data_source_names(client, request, source))):
         raise _refused(f"Its DataSource does not name {source}.")
     if key.namespace == source.key.namespace:
         return
-    # Earlier releases gave such tokens for a DataSource that a stranger to the source can edit. So it opens no more
-    # than what the tenant could have anyway.
+    # Earlier releases gave such tokens for a DataSource that someone without rights to the source can edit. So allow
+    # only what the tenant's default ServiceAccount may clone anyway.
     account = service_account(request.target.namespace)
     if not await may_clone(client, account, source.key, request.target.namespace, snapshot=source.snapshot):
         raise _refused(f"Its token names no source, and DataSource {key} may have been edited since.")
 
 
-async def require(
-    client: Client, request: CloneRequest[Any], source: CloneSource, install_namespace: str
-) -> CloneToken | None:
-    """Call it before looking at a source. Raises `BlockedError`; within a namespace no permit is needed.
-
-    The requester's rights are asked for again: they may have been revoked.
-    """
-    if source.key.namespace == request.target.namespace:
-        return None
-    token = await read_token(client, request, install_namespace)
-    if not token.covers(source):
-        raise _refused(f"Its token does not cover {source}.")
-    if not token.source.key.name:
-        await _require_rightly_chosen(client, request, source, token)
-    user = token.requester
-    if user and not await may_clone(client, user, source.key, request.target.namespace, snapshot=source.snapshot):
-        raise BlockedError(Reason(NOT_AUTHORIZED, denial(user, source.key.namespace)))
-    return token
+def _refused(cause: str) -> BlockedError:
+    remedy = "Create the DataVolume anew, as a user who may clone the source."
+    return BlockedError(Reason(NOT_AUTHORIZED, f"Cloning from another namespace is not authorized. {cause} {remedy}"))

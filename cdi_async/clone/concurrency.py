@@ -1,4 +1,4 @@
-"""Which copies run now. A copy needs two pods, so targets alone could take all the room and wait for ever."""
+"""Limits concurrent copies. Each needs two pods, so target pods alone could use up a quota and deadlock."""
 
 import time
 from collections.abc import Iterable
@@ -33,15 +33,17 @@ def _claims(cache: Cache, keys: Iterable[Key]) -> list[Claim]:
     return [claim for key in keys if (claim := cache.get(Claim, key))]
 
 
-def _seniority(claim: Claim) -> tuple[str, Key]:
+def _creation_order(claim: Claim) -> tuple[str, Key]:
     return claim.metadata.creation_timestamp, claim.key
 
 
 def queued(cache: Cache, claim: Claim, config: Config) -> Reason | None:
-    """Why a copy that has not begun must wait. One that is stuck takes nobody's place."""
+    """The reason for a copy to wait in the queue, if it must. Stuck copies do not count towards the limit."""
 
     def place(each: Claim) -> tuple[bool, str, Key]:
-        return names.UPLOAD_POD_NAME not in each.annotations or running_reason(each).name == QUEUED, *_seniority(each)
+        return names.UPLOAD_POD_NAME not in each.annotations or running_reason(each).name == QUEUED, *_creation_order(
+            each
+        )
 
     if not (source := copied_from(claim)):
         return None
@@ -60,9 +62,9 @@ def queued(cache: Cache, claim: Claim, config: Config) -> Reason | None:
 
 
 class Contention:
-    """Of the copies that lack room for their source's pod, all but the oldest give up their target's for a while.
+    """Breaks deadlocks: of the copies with no room for a source pod, all but the oldest delete their target pod.
 
-    This is kept in memory: with annotations, any tenant could make the others give way.
+    The state is kept in memory: with annotations, any tenant could make the others give way.
     """
 
     def __init__(self) -> None:
@@ -74,9 +76,9 @@ class Contention:
         (self._starved.add if full or source_pod.name == QUOTA else self._starved.discard)(claim.key)
 
     def gives_way(self, cache: Cache, claim: Claim) -> bool:
-        """Whether the claim's pod must go now. Its wait then begins."""
+        """Whether the claim's target pod must be deleted now. If so, its back-off begins."""
         starved = _claims(cache, self._starved) if claim.key in self._starved else []
-        if not any(_seniority(each) < _seniority(claim) for each in starved):
+        if not any(_creation_order(each) < _creation_order(claim) for each in starved):
             return False
         self._starved.discard(claim.key)
         self._waiting_until[claim.key] = time.monotonic() + GIVING_WAY_SECONDS

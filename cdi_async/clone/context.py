@@ -1,4 +1,4 @@
-"""What the steps of a clone work with."""
+"""The state that the steps of a clone share during one reconcile."""
 
 from dataclasses import dataclass, replace
 from typing import Generic
@@ -26,7 +26,7 @@ def invalid(message: str, *, watched: bool = True) -> BlockedError:
 
 @dataclass
 class Clone(Generic[Owner]):
-    """One reconcile of a clone. The request's owner is kept up to date with the writes that go through this."""
+    """One reconcile of a clone. Its methods keep `owner` at the version that was last written."""
 
     context: WorkerContext
     request: CloneRequest[Owner]
@@ -71,6 +71,5 @@ class Clone(Generic[Owner]):
         return run
 
     async def delete_temporary_objects(self) -> None:
-        self.owner = (
-            await self.temporary_objects.clean_up(self.context, self.owner.key, in_progress=False) or self.owner
-        )
+        updated = await self.temporary_objects.clean_up(self.context, self.owner.key, in_progress=False)
+        self.owner = updated or self.owner

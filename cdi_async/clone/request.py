@@ -1,4 +1,7 @@
-"""What is to be cloned, where to, and on whose behalf."""
+"""What is to be cloned, where to, and on whose behalf.
+
+A DataSource can change while a clone runs, so the source that it named is recorded in an annotation: the pin.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
@@ -25,7 +28,7 @@ class CloneSource(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CloneRequest(Generic[R]):
-    """All that this package needs to know. `owner` keeps the state of the clone, and owns its temporary objects."""
+    """A request for a clone. `owner` stores the clone's state and owns its temporary objects."""
 
     owner: R
     target: Key
@@ -39,12 +42,12 @@ class CloneRequest(Generic[R]):
 
     @property
     def source(self) -> CloneSource | None:
-        """None for a DataSource whose source is not pinned yet. A tenant can write the pin, so it proves no right."""
+        """The named or pinned source; None until it is pinned. A tenant can write the pin, so it grants nothing."""
         return parse(self.owner.annotations.get(names.CLONE_SOURCE, "")) if self.data_source else self.named
 
     @property
     def snapshot_name(self) -> str:
-        """Of the snapshot that is taken for this clone, and of its mirror's two objects."""
+        """The name of this clone's temporary snapshot, and of its mirror's VolumeSnapshot and content."""
         return f"tmp-snapshot-{self.owner.metadata.uid}"
 
     def restored_claim(self, snapshot: Key) -> Key:
@@ -56,7 +59,7 @@ class CloneRequest(Generic[R]):
 
 
 def request_of(volume: DataVolume) -> CloneRequest[DataVolume]:
-    """It names no source if the DataVolume is no clone."""
+    """A DataVolume's clone request. It has no source if the DataVolume is not a clone."""
     return CloneRequest(
         owner=volume,
         target=volume.key,
@@ -88,24 +91,24 @@ def is_clone(volume: DataVolume) -> bool:
 
 
 def parse(text: str) -> CloneSource | None:
-    """The reverse of `str`."""
+    """Read a source as `str` writes it. None if the text is invalid."""
     kind, _, rest = text.partition(" ")
     key = _key(rest)
     return CloneSource(key, kind == "snapshot") if key and kind in ("pvc", "snapshot") else None
 
 
 def copied_from(claim: Claim) -> Key | None:
-    """The claim whose content this one asks for a copy of."""
+    """The source claim in this claim's clone annotation."""
     return _key(claim.annotations.get(names.CLONE_REQUEST, ""))
 
 
 def is_driver_clone(claim: Claim) -> bool:
-    """Whether the storage driver fills it for a DataVolume that clones, so that no worker does."""
+    """Whether the claim is a clone that the CSI driver fills, with no worker pod."""
     return bool(claim.spec.data_source) and names.CLONE_SIZE in claim.annotations
 
 
 def expected_annotation(request: CloneRequest[Any], claim: Claim) -> dict[str, str]:
-    """The annotation by which the target's claim asks for a copy, as it should be. Empty if it should have none."""
+    """The clone annotation that the target claim should have. Empty if it should have none."""
     if is_driver_clone(claim):
         return {}
     if source := request.source:

@@ -18,7 +18,7 @@ _RETRY_SECONDS = 30
 
 
 async def disk_bytes(clone: Clone[Any], source: Claim) -> int:
-    """0 if it has no disk file. Clones that ask at the same time share one pod, which is the first one's."""
+    """The length of the source's disk file, or 0 if it has none. Concurrent clones share the first one's pod."""
     context, owner, uid = clone.context, clone.owner, source.metadata.uid
     measured, _, size = owner.annotations.get(names.CLONE_DISK_SIZE, "").partition(" ")
     key = Key(source.namespace, f"size-detection-{uid}")

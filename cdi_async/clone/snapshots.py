@@ -21,11 +21,11 @@ from cdi_async.runtime import Key
 from cdi_async.storage.rendering import Storage, with_size
 from cdi_async.transfer.blockers import BlockedError
 
-TAKING = "SnapshotForSmartCloneInProgress"
-RESTORING = "CloneFromSnapshotSourceInProgress"
+SNAPSHOT_PHASE = "SnapshotForSmartCloneInProgress"
+RESTORE_PHASE = "CloneFromSnapshotSourceInProgress"
 
 # Without it a bound content keeps its finalizer. The snapshot controller forgets it if a mirror is deleted half bound.
-_MAY_GO = {"snapshot.storage.kubernetes.io/volumesnapshot-being-deleted": "yes"}
+_BEING_DELETED = {"snapshot.storage.kubernetes.io/volumesnapshot-being-deleted": "yes"}
 
 
 def as_data_source(snapshot: VolumeSnapshot) -> ClaimSource:
@@ -45,17 +45,17 @@ async def take(clone: Clone[Any], source: Claim, snapshot_class: str) -> tuple[V
     metadata = temporary_objects.metadata(Key(source.namespace, clone.request.snapshot_name), clone.owner)
     metadata["annotations"][SOURCE_UID] = source.metadata.uid
     spec = {"source": {"persistentVolumeClaimName": source.name}, "volumeSnapshotClassName": snapshot_class}
-    snapshot = await clone.ensure(VolumeSnapshot, {"metadata": metadata, "spec": spec}, TAKING)
+    snapshot = await clone.ensure(VolumeSnapshot, {"metadata": metadata, "spec": spec}, SNAPSHOT_PHASE)
     if snapshot.annotations.get(SOURCE_UID) != source.metadata.uid:
         raise invalid(f"The source pvc {source.key} was replaced, so its snapshot is taken anew.", watched=False)
     message = f"Creating snapshot for smart-clone is in progress (for pvc {source.key})"
-    content = await _ready(clone, snapshot, TAKING, message)
+    content = await _ready(clone, snapshot, SNAPSHOT_PHASE, message)
     await clone.context.client.verify_current(source)
     return snapshot, content
 
 
 async def _surviving_class(clone: Clone[Any], content: VolumeSnapshotContent) -> str:
-    """A mirror may need the credentials that the class names, but never becomes ready with a class that has gone."""
+    """The content's class, if it still exists. A mirror may need its credentials, but hangs on a missing one."""
     name = content.spec.volume_snapshot_class_name
     found = await clone.context.client.get(VolumeSnapshotClass, Key("", name)) if name else None
     return name if found and found.driver == content.spec.driver else ""
@@ -64,7 +64,10 @@ async def _surviving_class(clone: Clone[Any], content: VolumeSnapshotContent) ->
 async def in_target_namespace(
     clone: Clone[Any], snapshot: VolumeSnapshot, content: VolumeSnapshotContent, phase: str
 ) -> VolumeSnapshot:
-    """A claim can only be restored from its own namespace, so one elsewhere gets a mirror there, on the same data."""
+    """The snapshot, or a mirror of it in the target's namespace: a claim can restore only from its own.
+
+    A mirror is a second VolumeSnapshot and content with the same snapshot handle.
+    """
     owner, name, namespace = clone.owner, clone.request.snapshot_name, clone.request.target.namespace
     if snapshot.namespace == namespace:
         return snapshot
@@ -78,7 +81,7 @@ async def in_target_namespace(
         "volumeSnapshotRef": {"namespace": namespace, "name": name},
     }
     metadata = temporary_objects.metadata(Key("", name), owner)
-    metadata["annotations"] |= _MAY_GO
+    metadata["annotations"] |= _BEING_DELETED
     body = {"metadata": metadata, "spec": {key: value for key, value in spec.items() if value}}
     mirrored = await clone.ensure(VolumeSnapshotContent, body, phase)
     metadata = temporary_objects.metadata(Key(namespace, name), owner)
@@ -95,7 +98,7 @@ async def in_target_namespace(
 
 
 def restoring_class(original: Original, spec: ClaimSpec, storage: Storage) -> StorageClass:
-    """The target's if that can restore the snapshot, else the first that can."""
+    """The class to restore a snapshot with: the target's if it has the right driver, else the first that does."""
     able = [each for each in storage.classes if each.provisioner == original.driver]
     if not able:
         raise invalid(f"No StorageClass has the source snapshot's driver, {original.driver}. Create one.")

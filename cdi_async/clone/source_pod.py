@@ -1,4 +1,4 @@
-"""The pod that reads a clone's source. It is made for one run of one target's server, and can send to no other."""
+"""The pod that reads a clone's source and sends it to the target's upload server, for one run of that server."""
 
 import copy
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from cdi_async.api.storage import Claim
 from cdi_async.clone import authorization, temporary_objects
 from cdi_async.clone.context import invalid
 from cdi_async.clone.request import CloneSource, copied_from, expected_annotation, request_of
-from cdi_async.clone.source import NOT_READY, missing, require_readable, require_undisturbed
+from cdi_async.clone.source import NOT_READY, missing, require_readable, require_unmodified
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Key
 from cdi_async.storage import object_names
@@ -36,14 +36,14 @@ def client_name(target: Claim) -> str:
 
 
 def server_name(target: Claim) -> str:
-    """No upload's certificate can have this name, whatever its claim and namespace are called."""
+    """The name in the target's certificate. No upload's certificate can have it, whatever its claim is called."""
     return f"{target.metadata.uid}.clone-target.{names.GROUP}"
 
 
 async def keep_running(context: WorkerContext, target: Claim, server: Pod) -> tuple[Reason, dict[str, str]]:
-    """How the source pod is doing, and more annotations for the target. Raises `BlockedError`.
+    """Keep a source pod running. Returns its state and more annotations for the target. Raises `BlockedError`.
 
-    The kubelet does not restart it, so that rights and writers are checked before every attempt.
+    We restart it instead of the kubelet, so that authorization and writers are checked before every attempt.
     """
     source = _requested_source(target)
     key = Key(source.namespace, object_names.clone_source_pod(target.metadata.uid))
@@ -65,9 +65,9 @@ async def keep_running(context: WorkerContext, target: Claim, server: Pod) -> tu
         return Reason(), {}
     pod, observed = run.pod, run.observed
     if observed.complete:
-        return RUNNING, {}  # The target has the last word.
+        return RUNNING, {}  # Only the target's pod can report success.
     if not pod.finished:
-        await _stop_if_disturbed(context, pod)
+        await _stop_if_modified(context, pod)
     if pod.status.phase == "Pending" and await _restore_secret(context, target, pod):
         return Reason(), {}
     name, message = observed.reason
@@ -105,7 +105,7 @@ async def readable_source(context: WorkerContext, target: Claim) -> Claim:
 
 
 async def _authorize(context: WorkerContext, target: Claim, volume: DataVolume | None, key: Key) -> None:
-    """A tenant can write anything on a claim, its owner too, so only the DataVolume's token and name count."""
+    """Authorize a copy from another namespace by the DataVolume's token. A tenant can forge anything on a claim."""
     request = request_of(volume) if volume and volume.controls(target) and not volume.terminating else None
     # A clone that CDI began has no pin, but its token names the source just as well.
     source = request and (request.source or (CloneSource(key) if request.data_source else None))
@@ -142,7 +142,7 @@ async def _secret(context: WorkerContext, target: Claim, key: Key) -> Json:
 
 
 async def _restore_secret(context: WorkerContext, target: Claim, pod: Pod) -> bool:
-    """Create the pod's Secret if it is missing, or the kubelet found it so. Returns whether."""
+    """Create the pod's Secret if it is missing, or the kubelet says so. Returns True in that case."""
     warning = await context.latest_event(pod)
     was_missing = warning and f'secret "{pod.name}" not found' in warning.message
     if not was_missing and await pod_resources.exists(context.client, Secret, pod.key):
@@ -151,10 +151,10 @@ async def _restore_secret(context: WorkerContext, target: Claim, pod: Pod) -> bo
     return True
 
 
-async def _stop_if_disturbed(context: WorkerContext, pod: Pod) -> None:
+async def _stop_if_modified(context: WorkerContext, pod: Pod) -> None:
     try:
         for source in filter(None, (context.cache.get(Claim, key) for key in claims_of(pod))):
-            await require_undisturbed(context, source)
+            await require_unmodified(context, source)
     except BlockedError:
         await delete_once(context, pod)  # What it reads from now on would not match what it has read.
         raise

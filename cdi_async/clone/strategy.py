@@ -21,21 +21,21 @@ class Strategy(StrEnum):
 
 class Choice(NamedTuple):
     strategy: Strategy
-    why_not_faster: Reason | None = None
+    fallback_reason: Reason | None = None
     fell_back: bool = False  # A faster one was asked for.
     snapshot_class: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Original:
-    """What matters of a source, be it a claim or a snapshot."""
+    """The facts about a source claim or snapshot that decide the strategy and the size."""
 
     namespace: str
     snapshot: bool = False
     driver: str = ""
     storage_class: str | None = None
     block: bool | None = None  # An old snapshot does not say.
-    capacity: int = 0  # Nor need it know this.
+    capacity: int = 0  # 0 if a snapshot does not say.
     requested: int = 0
 
     @classmethod
@@ -51,7 +51,7 @@ class Original:
 
     @classmethod
     def of_snapshot(cls, snapshot: VolumeSnapshot, content: VolumeSnapshotContent) -> "Original":
-        annotations = snapshot.annotations  # A DataImportCron notes what some drivers do not report.
+        annotations = snapshot.annotations  # A DataImportCron records what some drivers do not report.
         mode = content.spec.source_volume_mode or annotations.get(names.SOURCE_VOLUME_MODE)
         size = quantity.to_bytes(snapshot.status.restore_size)
         with suppress(quantity.QuantityError):
@@ -77,16 +77,16 @@ class Target:
 
 def choose(original: Original, target: Target, storage: Storage) -> Choice:
     profile, override = storage.profile(target.spec.storage_class_name), storage.config.cdi.clone_strategy_override
-    asked = override or (profile.status.clone_strategy if profile and not original.snapshot else "")
-    if asked == Strategy.COPY:
+    preferred = override or (profile.status.clone_strategy if profile and not original.snapshot else "")
+    if preferred == Strategy.COPY:
         who = "cloneStrategyOverride in the CDI resource" if override else f"StorageProfile {profile and profile.name}"
         return Choice(Strategy.COPY, Reason("CopyConfigured", f"{who} says to copy"))
     if obstacle := _obstacle(original, target, storage):
         return Choice(Strategy.COPY, obstacle, fell_back=True)
     if original.snapshot:
         return Choice(Strategy.SNAPSHOT)
-    no_csi_clone = _obstacle_to_csi_clone(original, target) if asked == Strategy.CSI_CLONE else None
-    if asked == Strategy.CSI_CLONE and not no_csi_clone:
+    no_csi_clone = _obstacle_to_csi_clone(original, target) if preferred == Strategy.CSI_CLONE else None
+    if preferred == Strategy.CSI_CLONE and not no_csi_clone:
         return Choice(Strategy.CSI_CLONE)
     profiles = (storage.profile(original.storage_class), profile)
     snapshot_class = next((each.status.snapshot_class for each in profiles if each and each.status.snapshot_class), "")
@@ -123,7 +123,7 @@ def _obstacle(original: Original, target: Target, storage: Storage) -> Reason | 
 
 
 def existing_volume(key: Key, spec: ClaimSpec, storage: Storage) -> str:
-    """One that Kubernetes would bind this claim to, with no regard for its `dataSource`."""
+    """The name of a PersistentVolume that Kubernetes would bind this claim to, ignoring its `dataSource`."""
     if spec.volume_name:
         return spec.volume_name
     for volume in (each for each in storage.volumes if each.status.phase == "Available" and not each.terminating):
@@ -146,18 +146,18 @@ def _obstacle_to_csi_clone(original: Original, target: Target) -> Reason | None:
 
 
 def must_measure(original: Original, spec: ClaimSpec) -> bool:
-    """Whether a copy's size hangs on the length of a disk file, which only a pod can see."""
+    """Whether a copy's size depends on the length of the disk file, which only a pod can see."""
     return not (original.snapshot or original.block) and spec.requested_bytes < original.requested
 
 
 def size_if_omitted(original: Original, disk_bytes: int, spec: ClaimSpec, storage: Storage) -> int:
-    """For a copy. `disk_bytes` is 0 unless a disk file was measured."""
+    """The size of a copy for which none was given. `disk_bytes` is 0 unless the disk file was measured."""
     has_overhead = original.snapshot and not original.block
     return claim_size(sizes.round_up(disk_bytes or original.capacity), spec, storage, inflate=not has_overhead)
 
 
 def room_needed(original: Original, disk_bytes: int, spec: ClaimSpec) -> int:
-    """What a copy is known to need; 0 if only the workers can tell."""
+    """The bytes that a copy is known to need, or 0 if only the workers can tell."""
     if not original.block:
         return disk_bytes
     # A driver that rounded the source's device up is likely to do the same for the target's.

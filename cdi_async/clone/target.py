@@ -33,7 +33,7 @@ class TargetPlan(NamedTuple):
 
 
 async def plan_target(clone: Clone[Any]) -> TargetPlan:
-    """Raises `BlockedError` or `RenderingError` until the claim can be created."""
+    """Plan the target claim. Raises `BlockedError` or `RenderingError` until it can be created."""
     try:
         return await _plan(clone)
     except (BlockedError, RenderingError) as error:
@@ -62,7 +62,7 @@ async def _plan(clone: Clone[Any]) -> TargetPlan:
         raise invalid("An archive cannot change its volume mode. Create the DataVolume anew with the source's.")
 
     choice = choose(original, _target(clone, spec), clone.storage)
-    reason = choice.why_not_faster
+    reason = choice.fallback_reason
     recorded = {names.CLONE_TYPE: choice.strategy.value, names.CLONE_FALLBACK_REASON: reason and reason.message}
     await clone.annotate(recorded)
     if choice.strategy is Strategy.COPY:
@@ -126,19 +126,19 @@ async def _by_driver(
     spec: ClaimSpec,
     choice: Choice,
 ) -> TargetPlan:
-    """Strict drivers clone only at the source's own size, so the claim is grown afterwards."""
+    """Plan a claim that the driver fills. It starts at the source's size, as some drivers demand, and grows later."""
     final = spec.requested_bytes or claim_size(original.capacity, spec, clone.storage, inflate=False)
-    first, phase = original.capacity or final, snapshots.RESTORING
+    first, phase = original.capacity or final, snapshots.RESTORE_PHASE
     if choice.strategy is Strategy.CSI_CLONE:
         data_source = ClaimSource(kind=Claim.kind.name, name=source.name)
     else:
         if isinstance(source, Claim):
             source, content = await snapshots.take(clone, source, choice.snapshot_class)
-            first, phase = max(first, quantity.to_bytes(source.status.restore_size)), snapshots.TAKING
+            first, phase = max(first, quantity.to_bytes(source.status.restore_size)), snapshots.SNAPSHOT_PHASE
         assert content
         data_source = snapshots.as_data_source(await snapshots.in_target_namespace(clone, source, content, phase))
     storage_class = clone.storage.storage_class(spec.storage_class_name)
     if not (storage_class and storage_class.allow_volume_expansion):
         final = first  # They differ only by the profile's minimum, which the source met.
-    asked = {names.CLONE_SIZE: str(final), SOURCE_UID: source.metadata.uid}
-    return TargetPlan(replace(with_size(spec, first), data_source=data_source), asked)
+    annotations = {names.CLONE_SIZE: str(final), SOURCE_UID: source.metadata.uid}
+    return TargetPlan(replace(with_size(spec, first), data_source=data_source), annotations)

@@ -1,7 +1,7 @@
-"""The objects that a clone needs for a while, which may lie outside its own namespace.
+"""The objects that a clone needs for a while, some of them in the source's namespace.
 
-No owner reference reaches there. So each names its owner in an annotation and a label, the owner holds a finalizer
-while any is in another namespace, and one whose owner has gone all the same is removed when it is seen.
+Owner references cannot cross namespaces. So each object names its owner in an annotation and a label, and the owner has
+a finalizer while any is in another namespace. An object whose owner is gone is deleted when it is seen.
 """
 
 from collections.abc import Iterable
@@ -53,7 +53,7 @@ def marked(plan: PodPlan, owner: Resource) -> PodPlan:
 
 
 class TemporaryObjects(Generic[Owner]):
-    """Those of one kind of owner. The controller must cache `kinds`, which are removed in the order given."""
+    """Manages the temporary objects of one kind of owner. `kinds` must be cached, and are deleted in that order."""
 
     def __init__(self, owner_kind: type[Owner], *kinds: type[Resource]) -> None:
         self._owner_kind, self._finalizer = owner_kind, _FINALIZERS[owner_kind.kind]
@@ -66,7 +66,7 @@ class TemporaryObjects(Generic[Owner]):
                 yield Key(*key)
 
     async def ensure(self, context: WorkerContext, kind: type[R], body: Json, owner: Owner) -> tuple[Owner, R]:
-        """The owner as it is afterwards, and the object, which is made if it is missing. Raises `BlockedError`."""
+        """Create the object if it is missing. Returns the updated owner and the object. Raises `BlockedError`."""
         key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
         if found := context.cache.get(kind, key) or await context.client.get(kind, key):
             if not is_temporary(found):
@@ -76,11 +76,11 @@ class TemporaryObjects(Generic[Owner]):
         return owner, await blockers.create(context.client, kind, body, "ErrCloning")
 
     async def add_finalizer(self, context: WorkerContext, owner: Owner, key: Key) -> Owner:
-        """Call it before an object is created. Within the owner's namespace, an owner reference is enough."""
+        """Add the finalizer before `key` is created in another namespace. Returns the updated owner."""
         return owner if key.namespace == owner.namespace else await context.client.add_finalizer(owner, self._finalizer)
 
     async def clean_up(self, context: WorkerContext, key: Key, *, in_progress: bool) -> Owner | None:
-        """Remove this owner's unless they are `in_progress`, and those of an earlier one of its name. Returns it."""
+        """Delete an owner's objects unless `in_progress`, and any of an earlier namesake. Returns the owner."""
         cache, mark = context.cache, _mark(self._owner_kind, key)
         cached = (cache.get(index.kind, each) for index in self._indexes for each in cache.lookup(index, mark))
         found: list[Resource] = [item for item in cached if item and not item.terminating]

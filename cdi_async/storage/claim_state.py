@@ -30,7 +30,7 @@ STATE_KEYS = frozenset(
 
 
 def waits_for_binding(claim: Claim, config: Config) -> bool:
-    """Whether a worker would bind the claim to a node that its virtual machine may not fit on."""
+    """Whether no worker may start yet, since it could bind the claim to a node that the VM does not fit on."""
     eager = names.BIND_IMMEDIATELY in claim.annotations or not config.enabled(names.HONOR_WAIT_FOR_FIRST_CONSUMER)
     return not (claim.bound or eager)
 

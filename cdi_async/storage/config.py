@@ -18,7 +18,7 @@ _OVERHEAD = re.compile(r"0|1|0\.[0-9]{1,3}")
 
 
 def active_cdi(resources: Sequence[CDI]) -> CDI | None:
-    """The only one; or of several, the only one that is not in error."""
+    """The CDI resource in effect: the only one, or else the only one that is not in phase Error."""
     candidates = resources if len(resources) == 1 else [each for each in resources if each.status.phase != "Error"]
     return candidates[0] if len(candidates) == 1 else None
 
@@ -29,7 +29,7 @@ def first_valid_overhead(*candidates: str | None) -> str:
 
 @dataclass(frozen=True)
 class Config:
-    """Without a CDIConfig or a CDI resource, everything has its default."""
+    """The cluster's settings. Without a CDIConfig or a CDI resource, each has its default."""
 
     spec: CDIConfigSpec
     status: CDIConfigStatus
@@ -45,7 +45,7 @@ class Config:
 
     @classmethod
     def cached(cls, cache: Cache) -> "Config":
-        """For a controller that caches CDIConfig and CDI."""
+        """Read the settings from a cache that holds CDIConfig and CDI."""
         return cls.of(cache.get(CDIConfig, CONFIG_KEY), cache.list(CDI))
 
     def enabled(self, feature_gate: str) -> bool:

@@ -1,4 +1,4 @@
-"""Whether a DataVolume's claim still asks for what the DataVolume does. Anyone can edit a claim, but not a spec."""
+"""Detects edits that make a claim ask for other data than its DataVolume, whose spec is immutable."""
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
@@ -40,9 +40,9 @@ def _request(volume: DataVolume) -> dict[str, str]:
 
 
 def corrections(volume: DataVolume, claim: Claim, clone_request: dict[str, str] | None = None) -> dict[str, str | None]:
-    """The annotations to put back, or with None to remove. An adopted or detached claim has a request of its own.
+    """The annotations to restore on a claim; None removes one. Adopted and detached claims are left alone.
 
-    `clone_request` is the annotation that asks for a copy, as it should be. Without it, that one is not compared.
+    `clone_request` is the expected clone annotation. Without it, that annotation is not compared.
     """
     if not (volume.controls(claim) and was_made_for(volume, claim) and is_unfinished(claim)):
         return {}
@@ -58,7 +58,7 @@ def corrections(volume: DataVolume, claim: Claim, clone_request: dict[str, str] 
 
 
 def edited_request(volume: DataVolume, claim: Claim, clone_request: dict[str, str] | None = None) -> Reason | None:
-    """Why no worker may be made from this version of the claim. It quotes no value: one may hold a password."""
+    """The reason to start no worker on an edited claim. It quotes no value, since one may hold a password."""
     if not (edited := corrections(volume, claim, clone_request)):
         return None
     return Reason(

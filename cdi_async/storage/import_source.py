@@ -1,4 +1,4 @@
-"""Where an import comes from: as a DataVolume says it, as a claim's annotations say it, and as a pod is told."""
+"""Turns a DataVolume's import source into annotations on its claim, and reads them back."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ WITHOUT_NETWORK = ("none", "node")
 
 
 def import_annotations(source: DataVolumeSource) -> dict[str, str]:
-    """Empty for a source that is not imported."""
+    """The annotations that request this import. Empty for an upload or a clone."""
     annotations: dict[str, str] = {}
     if remote := source.http or source.s3 or source.gcs or source.registry:
         annotations = {
@@ -47,7 +47,7 @@ def origin_kind(annotations: Mapping[str, str]) -> str:
 
 
 def image_format(annotations: Mapping[str, str]) -> str:
-    """Cut short, since a value that long is only there to be refused."""
+    """The format that the user named, cut to 64 characters: a longer one is invalid anyway."""
     return annotations.get(names.IMPORT_FORMAT, "").strip().lower()[:64]
 
 
@@ -66,7 +66,7 @@ def unsupported(annotations: Mapping[str, str]) -> str | None:
 
 
 def secrets(annotations: Mapping[str, str]) -> list[str]:
-    """The names of those that the worker mounts."""
+    """The names of the Secrets that the importer mounts."""
     named = (annotations.get(names.IMPORT_SECRET, ""), *numbered(annotations, names.IMPORT_SECRET_HEADERS))
     return [name for name in named if name and origin_kind(annotations) not in WITHOUT_NETWORK]
 

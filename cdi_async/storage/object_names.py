@@ -46,7 +46,7 @@ def poller_pod(cron: str, uid: str) -> str:
 
 
 def proxy_authorities(claim: str) -> str:
-    """The ConfigMap that brings the cluster's own authorities to an importer."""
+    """The name of the ConfigMap that holds an importer's copy of the cluster's CAs."""
     return _prefixed("import-proxy-cm", claim, _LONGEST_NAME)
 
 

@@ -26,13 +26,13 @@ class ProfilePendingError(RenderingError):
 
 @dataclass(frozen=True)
 class Storage:
-    """What the cluster offers. `volumes` need only hold the Available ones."""
+    """The cluster's storage classes, profiles and PersistentVolumes. Only Available volumes are needed."""
 
     classes: Sequence[StorageClass]
     profiles: Sequence[StorageProfile]
     volumes: Iterable[PersistentVolume]
     config: Config
-    can_wait: bool = False  # For a new class's profile, even if all that it could add is a minimum size.
+    can_wait: bool = False  # Wait for a missing StorageProfile, even if it could only add a minimum size.
 
     def storage_class(self, name: str | None) -> StorageClass | None:
         return next((each for each in self.classes if each.name == name), None)
@@ -59,7 +59,7 @@ def known_modes(profile: StorageProfile) -> tuple[ClaimPropertySet, ...]:
 
 
 def is_filled_in(profile: StorageProfile) -> bool:
-    """Whether the controller has written its status, which has no modes if none are known."""
+    """Whether the profile's status has been written. It may still list no modes."""
     return bool(profile.status.storage_class or profile.status.claim_property_sets)
 
 
@@ -142,7 +142,7 @@ def claim_size(disk_bytes: int, spec: ClaimSpec, storage: Storage, *, inflate: b
 
 
 def with_size(spec: ClaimSpec, size: int) -> ClaimSpec:
-    """A size that does not change keeps its spelling."""
+    """`spec` with this size. An unchanged size keeps its spelling, such as 1Gi."""
     if size == spec.requested_bytes:
         return spec
     return replace(spec, resources=replace(spec.resources, requests={**spec.resources.requests, "storage": str(size)}))

@@ -21,13 +21,13 @@ REQUEST_KEYS = {
 
 
 def requests(claim: Claim) -> set[Request]:
-    """Nothing, for a claim whose data comes from elsewhere: a restore, a static volume or one of CDI's populators."""
+    """The transfers that a claim asks for. Empty if a restore, a static volume or a populator supplies its data."""
     annotations = claim.annotations
     if not annotations or names.POPULATED_FOR in annotations or names.STATIC_VOLUMES in annotations:
         return set()
     if annotations.get(names.USE_POPULATOR) == "true" and claim.spec.data_source_ref:
         return set()
-    if names.POPULATOR_KIND in annotations:  # A populator's temporary claim, whose volume nothing would hand on.
+    if names.POPULATOR_KIND in annotations:  # One of CDI's prime claims, whose volume nothing would rebind.
         return set()
     return {request for key, request in REQUEST_KEYS.items() if key in annotations}
 
@@ -41,7 +41,7 @@ def is_filled(claim: Claim) -> bool:
 
 
 def has_failed(claim: Claim) -> bool:
-    """For good: no worker will try again."""
+    """Whether the transfer has failed for good, so that no worker will try again."""
     return names.FATAL_ERROR in claim.annotations
 
 
@@ -58,5 +58,5 @@ def is_true(text: str | None) -> bool:
 
 
 def count(text: str | None) -> int:
-    """A number from an annotation that a user may have spoiled."""
+    """Parse a whole number from an annotation. Anything invalid is 0."""
     return int(text) if text and text.isascii() and text.isdecimal() and len(text) < 20 else 0

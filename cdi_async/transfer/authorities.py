@@ -1,4 +1,4 @@
-"""The two authorities that sign for worker pods. Importing this costs 10 MiB, so it is imported on first use."""
+"""The two certificate authorities of worker pods. Importing this costs 10 MiB, so it is imported on first use."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Authorities(NamedTuple):
 
 
 async def obtain(context: WorkerContext) -> Authorities:
-    """The operator's; or with no operator, ones that are created and renewed here."""
+    """Read the operator's authorities. Where no operator runs, create and renew them here."""
     try:
         lifetimes = Lifetimes.of(context.config.cdi.cert_config)
     except UserError:  # The operator reports that, and keeps to the defaults too.

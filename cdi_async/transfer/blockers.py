@@ -1,4 +1,4 @@
-"""What keeps a volume from progressing: the error that carries it, and words for the API server's refusals."""
+"""The error that says why a volume cannot progress, and messages for creates that the API server refuses."""
 
 import re
 from dataclasses import KW_ONLY, dataclass
@@ -23,8 +23,8 @@ class BlockedError(Exception):
     reason: Reason
     _: KW_ONLY
     phase: str | None = None  # For a DataVolume that has no claim yet. None: Pending, or CloneScheduled.
-    routine: bool = False  # Its Event is no Warning.
-    watched: bool = False  # A watch reports its end, so there is no need to poll.
+    routine: bool = False  # The Event is Normal, not a Warning.
+    watched: bool = False  # A watch reports when it clears, so there is no need to poll.
     refused: bool = False  # The API server turned a create down.
     in_progress: bool = False  # A clone goes on meanwhile, and keeps its temporary objects.
 
@@ -38,7 +38,7 @@ def taken(kind: type[Resource], key: Key) -> BlockedError:
 
 
 async def own_or_absent(client: Client, kind: type[R], name: str, owner: Resource) -> R | None:
-    """The object of this name, read live, if `owner` controls it. A stranger's blocks the work."""
+    """Read an object live. Raises `BlockedError` if it exists and `owner` does not control it."""
     found = await client.get(kind, Key(owner.namespace, name))
     if found and not owner.controls(found):
         raise taken(kind, found.key)
@@ -57,7 +57,7 @@ async def create(client: Client, kind: type[R], body: Json, reason: str = STARTI
 
 
 def is_refusal(error: ApiError) -> bool:
-    """Whether a quota, an admission rule or validation said no, rather than the moment being bad."""
+    """Whether a quota, an admission rule or validation rejected the request, so that a prompt retry is no use."""
     if isinstance(error, ConflictError):
         return False
     return error.status in (400, 403, 404, 422) or "webhook" in error.message

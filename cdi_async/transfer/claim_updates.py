@@ -1,4 +1,4 @@
-"""Writing a worker's state to its claim, and saying so when the API server will not have it."""
+"""Writes a worker's state to its claim's annotations, and reports it when the API server refuses that."""
 
 import re
 from collections.abc import Mapping
@@ -7,11 +7,12 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.protocol import sizes
 from cdi_async.protocol.outcomes import Result
 from cdi_async.runtime import ApiError, Client, Context, NotFoundError, ObjectMeta, metadata_patch
 from cdi_async.storage.claim_state import Annotations, condition_annotations, unbound
 from cdi_async.storage.requests import count
-from cdi_async.transfer.blockers import is_refusal
+from cdi_async.transfer.blockers import is_refusal, refusal
 from cdi_async.transfer.pod_status import RUNNING, PodReport
 
 _PHASES = {
@@ -46,6 +47,19 @@ async def update_claim(
         if isinstance(error, NotFoundError) or not is_refusal(error):
             raise
         raise ClaimUpdateRefusedError(claim, error) from error
+
+
+async def expand_claim(
+    client: Client, claim: Claim, size: int, annotations: Annotations
+) -> tuple[Claim, Reason | None]:
+    """Request a larger size. Returns the updated claim, and the reason if the API server refused."""
+    larger = {"spec": {"resources": {"requests": {"storage": str(size)}}}}
+    try:
+        return await client.patch(claim, metadata_patch(claim, annotations=annotations) | larger), None
+    except ApiError as error:
+        if not is_refusal(error):
+            raise
+        return claim, refusal(f"Growing PVC {claim.name} to {sizes.readable(size)}", error, "ExpansionRefused")
 
 
 def warn(context: Context, claim: Claim, reason: Reason) -> None:

@@ -1,4 +1,4 @@
-"""Our own pods, which are cached, and other people's, which are asked for."""
+"""Finds the pods that use a claim. Our own come from the cache, and all others from the API server."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -26,16 +26,16 @@ by_mounted_claim = Index(Pod, claims_of)
 
 async def users_of(context: Context, claim: Claim) -> list[Pod]:
     """The unfinished pods that use a claim, by name. The controller must cache WORKER_PODS."""
-    strangers = await context.client.list(
+    others = await context.client.list(
         Pod, claim.namespace, labels=f"{names.APP_LABEL}!={names.APP}", fields=_UNFINISHED, cached=True
     )
     ours = (context.cache.get(Pod, key) for key in context.cache.lookup(by_mounted_claim, claim.key))
-    users = (pod for pod in (*strangers, *ours) if pod and not pod.finished and claim.key in claims_of(pod))
+    users = (pod for pod in (*others, *ours) if pod and not pod.finished and claim.key in claims_of(pod))
     return sorted(users, key=lambda pod: pod.name)
 
 
 def is_about_to_end(pod: Pod, now: datetime) -> bool:
-    """KubeVirt binds a claim that waits for its consumer with a pod that does nothing. An old one is stuck."""
+    """Whether this is a recent one of the short-lived pods with which KubeVirt gets a claim bound."""
     return _ONLY_BINDS in pod.annotations and age(pod, now) < _BINDING_SECONDS
 
 

@@ -16,7 +16,7 @@ from cdi_async.transfer.settings import Settings
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerContext(Context):
-    """The controller must cache CDIConfig, CDI and `WORKER_PODS`."""
+    """A `Context` with our settings. The controller must cache CDIConfig, CDI and `WORKER_PODS`."""
 
     settings: Settings
     event_lookup: EventLookup

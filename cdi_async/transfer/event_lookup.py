@@ -1,4 +1,4 @@
-"""The latest Event about a pod or claim that is not getting anywhere, and how often to look."""
+"""Finds the latest Event about a stuck pod or claim, and says how often to poll one."""
 
 import time
 from contextlib import suppress
@@ -24,7 +24,7 @@ def age(item: Resource, now: datetime) -> float:
 
 
 def look_again(item: Resource, now: datetime) -> Requeue:
-    """For what no watch will report: soon while the wait is young, and twice a minute at the least."""
+    """When to poll for a change that no watch reports: after 2 to 30 seconds, later as the object ages."""
     return Requeue(min(max(age(item, now) / 5, 2.0), 30.0))
 
 
@@ -39,15 +39,15 @@ class _Listing:
 
 
 class EventLookup:
-    """The server has no index of Events, so one list serves every waiting object of a namespace for a moment."""
+    """A short-lived cache of Events. The server has no index of them, so one list serves a whole namespace."""
 
     def __init__(self) -> None:
         self._listings: dict[tuple[str, str], _Listing] = {}
 
     async def about(self, item: Resource, client: Client, now: datetime) -> Event | None:
-        """A new object has none, since most never need to be explained.
+        """The latest Event about `item`. None for a new object, since most never need explaining.
 
-        For a pod, only warnings count, and only while it waits on its node: at other times its status says why.
+        For a pod, only warnings count, and only while it is Pending on a node. At other times its status is enough.
         """
         if isinstance(item, Pod) and not (item.status.phase == "Pending" and item.spec.node_name):
             return None

@@ -25,7 +25,7 @@ class Step(Enum):
 
 
 def next_step(request: Request, claim: Claim, pod: Pod | None, config: Config) -> Step:
-    """For the controller that serves `request`. `pod` is its worker for this claim."""
+    """The next step of the controller that serves `request`. `pod` is its worker for this claim."""
     if claim.terminating or request not in requests(claim) or is_filled(claim) or has_failed(claim):
         return Step.CLEAN_UP
     if claim_state.waits_for_binding(claim, config):
@@ -37,7 +37,7 @@ def next_step(request: Request, claim: Claim, pod: Pod | None, config: Config) -
 
 
 def trusts_exit_status(request: Request) -> bool:
-    """CDI's upload pods, which we inherit in a takeover, leave no outcome."""
+    """Whether exit status 0 means success. The upload pods that we take over from CDI write no outcome."""
     return request is Request.UPLOAD
 
 
@@ -66,7 +66,7 @@ class CleanUp(NamedTuple):
 def plan_clean_up(
     request: Request, claim: Claim, pod: Pod | None, scratch: Claim | None, resources: Sequence[Resource]
 ) -> CleanUp:
-    """For a claim that needs no worker now. `resources` are the cached objects that go with its pod."""
+    """Plan the clean-up of a claim that needs no worker. `resources` are the cached objects of its pod."""
     ended = not claim.terminating and (is_filled(claim) or has_failed(claim))
     # A pod that has not stopped would go on writing, so it is never retained.
     recorded = ended and bool(pod and (pod.finished or report(pod).outcome))
@@ -79,20 +79,20 @@ def plan_clean_up(
 
 
 def _was_cancelled(request: Request, claim: Claim, *, ended: bool) -> bool:
-    """Whether the request was taken off a claim that we had begun on."""
+    """Whether the request annotations were removed from a claim after work on it began."""
     still_there = any(key in claim.annotations for key, each in REQUEST_KEYS.items() if each is request)
     ended_by_us = ended and not requests(claim)  # With another request, it is that one's worker that has ended.
     return pod_name_key(request) in claim.annotations and not (still_there or ended_by_us or claim.terminating)
 
 
 def _final_annotations(request: Request, claim: Claim) -> Annotations:
-    asked = requests(claim)
-    if not (request in asked or (pod_name_key(request) in claim.annotations and not asked)):
+    requested = requests(claim)
+    if not (request in requested or (pod_name_key(request) in claim.annotations and not requested)):
         return {}  # They are another controller's to write.
     annotations: Annotations = {names.UPLOAD_SERVER_RUN: None}
     if any(is_true(claim.annotations.get(key)) for key in (names.POD_READY, names.RUNNING_CONDITION)):
         annotations |= claim_state.not_running(Reason())
-    if is_filled(claim) and asked == {request}:
+    if is_filled(claim) and requested == {request}:
         annotations[names.POD_PHASE] = "Succeeded"  # Fills in whichever spelling is missing.
     if claim.bound:
         annotations |= claim_state.unbound(None)

@@ -35,7 +35,7 @@ def node_selector(annotations: Mapping[str, str]) -> dict[str, str]:
 
 
 def disk_server(annotations: Mapping[str, str]) -> Container:
-    """Offers the files under /disk, by their inodes, to the importer beside it, until that has made the file `done`."""
+    """The container that serves the image's /disk files to the importer, until the file `done` appears."""
     return Container(
         name="server", image=image_of(annotations), command=(BUSYBOX, "sh", "-c", _SERVE), mounts=(SHARED,)
     )

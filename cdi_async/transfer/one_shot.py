@@ -25,7 +25,7 @@ class Run(NamedTuple):
 
 
 def manifest(key: Key, plan: PodPlan, owner: Resource, config: Config, settings: Settings) -> Json:
-    """In another namespace than its owner's, a pod takes nothing from the owner's metadata: a tenant can write that."""
+    """Build the pod. Outside its owner's namespace it inherits no metadata, since a tenant can write that."""
     if key.namespace == owner.namespace:
         body = worker_pod(key.name, plan, owner, config, settings)
     else:

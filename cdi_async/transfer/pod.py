@@ -38,7 +38,7 @@ class Mount(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Container:
-    """One container. Without an `image` it is ours."""
+    """One container of a worker pod. Without an `image`, it runs the worker image."""
 
     name: str
     command: Sequence[str]
@@ -51,7 +51,7 @@ class Container:
 
 @dataclass(frozen=True, kw_only=True)
 class PodPlan:
-    """The first of `containers` is the worker, whose outcome counts."""
+    """What sets one worker pod apart from the others. The outcome is that of the first of `containers`."""
 
     role: str
     containers: Sequence[Container]
@@ -71,20 +71,20 @@ def claim_mount(claim: Claim, *, read_only: bool = False) -> Mount:
 
 
 def volume_of(claim: Claim, config: Config) -> jobs.Volume:
-    asked = claim.annotations.get(names.PREALLOCATION_REQUESTED)
+    preallocate = claim.annotations.get(names.PREALLOCATION_REQUESTED)
     return jobs.Volume(
         path=claim_mount(claim).path,
         block=claim.spec.block,
         archive=is_archive(claim),
         requested_bytes=claim.spec.requested_bytes,
         overhead=config.overhead(claim.spec.storage_class_name, block=claim.spec.block),
-        preallocate=bool(config.spec.preallocation) if asked is None else is_true(asked),
+        preallocate=bool(config.spec.preallocation) if preallocate is None else is_true(preallocate),
         format=import_source.image_format(claim.annotations),
     )
 
 
 def spool_of(claim: Claim, scratch_claim: str | None) -> tuple[jobs.Scratch, Mount]:
-    """The scratch claim if there is one, else a bounded directory on the node."""
+    """A worker's temporary space: the scratch claim if there is one, else an emptyDir with a size limit."""
     if scratch_claim:
         source: Json = {"persistentVolumeClaim": {"claimName": scratch_claim}}
         return jobs.Scratch(), Mount(SCRATCH_VOLUME, jobs.SCRATCH_DIRECTORY, source)
@@ -97,7 +97,7 @@ def spool_of(claim: Claim, scratch_claim: str | None) -> tuple[jobs.Scratch, Mou
 
 
 def owned_metadata(name: str, owner: Resource, role: str) -> Json:
-    """For a pod, or what goes with it, in its owner's namespace."""
+    """The metadata of a worker pod, or of one of its resources, in its owner's namespace."""
     return {
         "name": name,
         "namespace": owner.namespace,
@@ -107,7 +107,7 @@ def owned_metadata(name: str, owner: Resource, role: str) -> Json:
 
 
 def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settings: Settings) -> Json:
-    """The pod takes its labels, networks, priority class and service account from `owner`."""
+    """Build the pod's manifest, with the labels, networks, priority class and service account of `owner`."""
     annotations, placement = owner.annotations, config.cdi.workload
     metadata = owned_metadata(name, owner, plan.role)
     networks = {key: annotations.get(key, default) for key, default in _NETWORK_ANNOTATIONS.items()}

@@ -19,7 +19,7 @@ Mountable = type[Secret] | type[ConfigMap]
 
 
 async def exists(client: Client, kind: Mountable, key: Key) -> bool:
-    """False only if a create, tried as a dry run, would succeed."""
+    """Whether the object exists, found by a dry-run create. Any error counts as yes."""
     with suppress(ApiError):
         body = {"metadata": {"name": key.name}}
         await client.request("POST", kind.kind.path(key.namespace), body, query={"dryRun": "All"})
@@ -43,20 +43,20 @@ async def create_secret(client: Client, pod: Pod, body: Json) -> None:
 
 
 async def remove_cluster_authorities(context: WorkerContext, key: Key, owner_uid: str) -> None:
-    """With no CA configured there is no copy to remove. One from an earlier setting goes with its owner."""
+    """Delete the copy of the cluster's CAs. If none are set now, an old copy is left to garbage collection."""
     if (proxy := context.config.status.import_proxy) and proxy.trusted_ca_proxy:
         await _remove_config_map(context.client, key, owner_uid)
 
 
 async def _remove_config_map(client: Client, key: Key, owner_uid: str) -> None:
-    """Delete it only if it was made for this owner."""
+    """Delete the ConfigMap if it was made for this owner."""
     found = await client.get(ConfigMap, key)
     if found and found.labels.get(names.OWNER_UID_LABEL) == owner_uid:
         await client.delete(found)
 
 
 async def _replace_config_map(client: Client, body: Json, owner: Resource) -> None:
-    """Create it, in place of an earlier one of ours. A stranger's blocks the work."""
+    """Create the ConfigMap, replacing an earlier one of ours. Raises `BlockedError` if the name is taken."""
     key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
     await _remove_config_map(client, key, owner.metadata.uid)
     try:

@@ -15,10 +15,10 @@ from cdi_async.transfer.source_access import access
 
 
 def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
-    """Changes with whatever a person might change to get a failing worker going.
+    """A digest of every setting that a user might change to fix a failing worker.
 
-    It is the digest of a pod that uses every setting, built by the functions that build real ones. So an annotation
-    counts as soon as one of them reads it, and those that report a state never do.
+    It hashes a sample pod, built by the functions that build real ones. So an annotation counts as soon as one of them
+    reads it, and those that report a state never do.
     """
     annotations = claim.annotations
     origin, mounts, environment = access(annotations, config, None)
@@ -31,9 +31,6 @@ def settings_digest(claim: Claim, config: Config, settings: Settings) -> str:
         node_selector=node_pull.node_selector(annotations),
     )
     pod = worker_pod("", plan, claim, config, settings)
-    beside_the_pod = (
-        annotations.get(names.SCRATCH_SIZE),
-        config.status.import_proxy,
-    )  # The scratch claim, and the CAs.
-    inputs = (pod["spec"], pod["metadata"]["annotations"], beside_the_pod)
+    scratch_and_proxy = (annotations.get(names.SCRATCH_SIZE), config.status.import_proxy)
+    inputs = (pod["spec"], pod["metadata"]["annotations"], scratch_and_proxy)
     return hashlib.sha256(msgspec.json.encode(inputs, order="deterministic")).hexdigest()[:16]

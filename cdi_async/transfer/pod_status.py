@@ -46,7 +46,7 @@ def retry_delay(failures: int) -> int:
 
 
 def is_trouble(reason: Reason) -> bool:
-    """Whether a person should hear of it: a routine step has no message, or one of these reasons."""
+    """Whether the reason deserves a warning. Routine ones have no message, or are named here."""
     return bool(reason.message) and reason.name not in ("Completed", NEEDS_SCRATCH.name, QUEUED)
 
 
@@ -55,8 +55,8 @@ def awaits_volume(reason: Reason) -> bool:
     return reason.name == "Unschedulable" and "unbound immediate" in reason.message
 
 
-class _Said(msgspec.Struct, rename="camel"):
-    """The least that a termination message in JSON has."""
+class _TerminationMessage(msgspec.Struct, rename="camel"):
+    """The fields that we read from a JSON termination message that is not an `Outcome`, such as CDI's."""
 
     result: str = ""
     message: str = ""
@@ -67,9 +67,10 @@ class _Said(msgspec.Struct, rename="camel"):
 def report(
     pod: Pod, *, trust_exit_status: bool = False, warning: Event | None = None, now: datetime | None = None
 ) -> PodReport:
-    """With `trust_exit_status`, a worker that ends well and names no result is complete.
+    """Interpret a worker pod's status.
 
-    With `now`, a failure that Kubernetes usually mends by trying again is told only once it has lasted.
+    With `trust_exit_status`, a worker that exits with 0 and names no result is complete. With `now`, a failure that
+    Kubernetes usually fixes by retrying is reported only once it has lasted.
     """
     statuses = pod.status.container_statuses
     worker = _worker(pod)
@@ -102,13 +103,13 @@ def _outcome(pod: Pod, ended: Terminated | None, *, trust_exit_status: bool) -> 
         text = ended.message if ended else ""
         if outcome := _decode(text, Outcome):
             return outcome
-        said = _decode(text, _Said) or _Said(message=text)
-        if said.deadline_passed:
+        parsed = _decode(text, _TerminationMessage) or _TerminationMessage(message=text)
+        if parsed.deadline_passed:
             return Outcome(result=Result.DEADLINE, message="Deadline Passed")
         interrupted = pod.terminating or pod.status.reason or pod.status.phase != "Succeeded"
-        if trust_exit_status and not (interrupted or said.result) and said.message in ("", "Upload Complete"):
+        if trust_exit_status and not (interrupted or parsed.result) and parsed.message in ("", "Upload Complete"):
             return Outcome(
-                result=Result.COMPLETE, message=said.message, preallocation_applied=said.preallocation_applied
+                result=Result.COMPLETE, message=parsed.message, preallocation_applied=parsed.preallocation_applied
             )
         if not pod.finished and trust_exit_status:
             return None
@@ -161,13 +162,13 @@ def _reason(pod: Pod, worker: ContainerStatus, warning: Event | None, now: datet
         remedy = "Check the nodes against the volume and spec.workload of the CDI resource."
         return Reason("Unschedulable", f"{who} pod cannot be scheduled: {cause}. {remedy}")
     waiting = worker.state.waiting
-    if warning and not (waiting and waiting.message) and _is_worth_telling(warning, pod, early=early):
+    if warning and not (waiting and waiting.message) and _should_report(warning, pod, early=early):
         return Reason(warning.reason, _with_remedy(warning.message, pod.namespace))
     return Reason(waiting.reason, _with_remedy(waiting.message, pod.namespace)) if waiting else Reason()
 
 
-def _is_worth_telling(warning: Event, pod: Pod, *, early: bool) -> bool:
-    """On a busy cluster a first try fails in many ways. Only what the user has yet to create is sure to last."""
+def _should_report(warning: Event, pod: Pod, *, early: bool) -> bool:
+    """Whether to report a warning. Most early ones pass, except those about a missing object of the user's."""
     if warning.reason == "FailedScheduling":  # The pod has a node by now.
         return False
     missing = _MISSING.search(warning.message)

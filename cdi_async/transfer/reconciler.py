@@ -28,14 +28,14 @@ from cdi_async.transfer.pod_settings import settings_digest
 from cdi_async.transfer.pod_status import RUNNING, PodReport, awaits_volume, is_trouble, retry_delay
 from cdi_async.transfer.settings import Settings
 
-_CHECK_UP = Requeue(300)
-_IN_A_MOMENT = Requeue(2)
+_RESYNC = Requeue(300)
+_SOON = Requeue(2)
 _AFTER_A_REFUSAL = Requeue(30)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer:
-    """What sets one way of filling a claim apart. The first three may raise `BlockedError`."""
+    """The parts in which imports, uploads and clones differ. The first three functions may raise `BlockedError`."""
 
     request: Request
     check: Callable[[WorkerContext, Claim], Awaitable[None]]
@@ -43,17 +43,17 @@ class Transfer:
     pod: Callable[[WorkerContext, Claim], Awaitable[PodPlan]]
     """Plans the worker, and creates what must exist before it."""
     resources: Callable[[WorkerContext, Claim, Pod], Awaitable[Annotations]]
-    """Keeps what an unfinished worker needs in repair. Returns more annotations for the claim."""
+    """Creates or repairs what an unfinished worker needs. Returns more annotations for the claim."""
     clone_request: Callable[[DataVolume, Claim], dict[str, str] | None] = lambda _volume, _claim: None
     """The clone annotation that the claim of this DataVolume should have."""
     is_outdated: Callable[[WorkerContext, Claim, Pod], Awaitable[bool]] | None = None
-    """Whether a worker must be replaced although it looks well."""
+    """Whether a worker must be replaced although it is healthy."""
     drain: Callable[[WorkerContext, Claim], Awaitable[bool]] | None = None
     """Keeps new work from an outdated worker. False while it is busy, and so must stay."""
     cached_resources: Callable[[Cache, Key], list[Resource]] = lambda _cache, _claim: []
-    """What goes with the worker of a claim of this name, and is deleted after it."""
+    """The cached objects, such as a Service, that are deleted after this claim's worker."""
     remove_uncached: Callable[[WorkerContext, Key, str], Awaitable[None]] | None = None
-    """Deletes the rest of what was made for the claim with this key and UID."""
+    """Deletes the uncached objects that were made for the claim with this key and UID."""
 
 
 def controlling_claim(item: Resource) -> tuple[Key, ...]:
@@ -77,7 +77,10 @@ class TransferReconciler:
         *watches: Watch[Any],
         settings_in: Iterable[Source[Any]] = (),
     ) -> Controller:
-        """`reconcile` is or calls `self.reconcile`. A change in `settings_in` wakes every unfinished claim."""
+        """Build the controller. `reconcile` is, or wraps, `self.reconcile`.
+
+        A change to an object in `settings_in` wakes every unfinished claim.
+        """
 
         def unfinished(cache: Cache, _: Resource) -> Iterable[Key]:
             return cache.lookup(_unfinished, self._request)
@@ -135,9 +138,9 @@ class TransferReconciler:
 
     async def _start_pod(self, context: WorkerContext, claim: Claim) -> Requeue | None:
         if len(requests(claim)) > 1 and context.cache.lookup(_by_claim, claim.key):
-            # The other request's worker goes on. Were both to report on the claim, they would never stop.
+            # The other request's worker goes on. Two controllers would overwrite each other's state for ever.
             context.events.warning(claim, *_conflict(claim))
-            return _CHECK_UP
+            return _RESYNC
         name, client = lifecycle.pod_name(self._request, claim), context.client
         pending = claim_updates.pod_annotations(claim, "Pending", PodReport(Reason()))
         annotations = {self._pod_name_key: name, **await _binding(context, claim)}
@@ -153,7 +156,7 @@ class TransferReconciler:
             if self._pod_name_key not in claim.annotations:
                 annotations |= pending
             written = await self._annotate(context, claim, annotations)
-            if written is claim:  # Nothing is made for a stale claim, and no write has shown that it is current.
+            if written is claim:  # No guarded write has proved that the cached claim is current.
                 await client.verify_current(claim, unchanged=True)
             claim = written
             await self._create_pod(context, claim, name)
@@ -216,11 +219,11 @@ class TransferReconciler:
         if claim_state.running_reason(claim) != observed.reason:
             self._record_event(context, claim, observed)
         if outdated:
-            return _IN_A_MOMENT
-        return look_again(pod, context.now()) if pending else _CHECK_UP
+            return _SOON
+        return look_again(pod, context.now()) if pending else _RESYNC
 
     async def _is_outdated(self, context: WorkerContext, claim: Claim, pod: Pod, observed: PodReport) -> bool:
-        """A changed setting replaces only a worker that is stuck or has yet to start."""
+        """Whether to replace the pod. A changed setting replaces only one that is stuck or has yet to start."""
         if self._transfer.is_outdated and await self._transfer.is_outdated(context, claim, pod):
             return True
         if not (observed.trouble or scheduling_gate.is_gated(pod)):
@@ -228,7 +231,7 @@ class TransferReconciler:
         return pod.annotations.get(names.POD_SETTINGS) != settings_digest(claim, context.config, context.settings)
 
     async def _record_outcome(self, context: WorkerContext, claim: Claim, pod: Pod) -> Requeue | None:
-        """The claim is written first and the pod deleted afterwards, so a crash in between loses nothing."""
+        """Write the outcome to the claim before the pod is deleted, so that a crash in between loses nothing."""
         observed = await self._report_on(context, pod)
         assert observed.outcome
         annotations = claim_updates.outcome_annotations(claim, observed)
@@ -236,7 +239,7 @@ class TransferReconciler:
         final = observed.outcome.result in (Result.COMPLETE, Result.FATAL)
         if final:
             await context.client.verify_current(pod)  # Had it gone unnoticed, its successor could be writing by now.
-            # First: if somebody deleted the pod after the claim was written, nothing would tell of these.
+            # Before the claim is written: if the pod were then deleted, nothing would trigger this clean-up.
             await self._remove_uncached(context, claim.key, claim.metadata.uid)
         elif not pod.terminating:
             annotations[names.POD_REPLACEMENTS] = str(replaced + 1)
@@ -263,7 +266,7 @@ class TransferReconciler:
         return await self._annotate(context, claim, {self._pod_name_key: None} if plan.forget_pod_name else {})
 
     async def _delete_orphans(self, context: WorkerContext, key: Key, pods: list[Pod]) -> None:
-        """For a claim that has gone. The garbage collector would do this too, but can take a while."""
+        """Delete what a deleted claim has left. The garbage collector would too, but can take a while."""
         left = (*pods, *self._transfer.cached_resources(context.cache, key))
         orphans = [each for each in left if not each.terminating]
         if not orphans or await context.client.get(Claim, key):
@@ -292,7 +295,7 @@ class TransferReconciler:
     ) -> Requeue:
         await self._annotate(context, claim, annotations | claim_state.not_running(reason))
         if not is_trouble(reason):
-            return _IN_A_MOMENT
+            return _SOON
         if claim_state.running_reason(claim) != reason:
             context.events.warning(claim, *reason)
         return look_again(claim, context.now())

@@ -22,7 +22,7 @@ class Access(NamedTuple):
 
 
 def access(annotations: Mapping[str, str], config: Config, cluster_authorities: str | None) -> Access:
-    """`cluster_authorities` names the namespace's copy of the cluster's trusted CAs."""
+    """Work out how a pod reaches the source. `cluster_authorities` names the ConfigMap with the cluster's CAs."""
     kind, mounts = origin_kind(annotations), list[Mount]()
     if kind in WITHOUT_NETWORK:
         return Access(jobs.Origin(kind=kind), mounts, {})

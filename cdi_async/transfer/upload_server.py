@@ -75,7 +75,7 @@ async def lacks_newest_authority(context: WorkerContext, _: Claim, pod: Pod) -> 
         return "-----END" in pem and _newest_authority(pem) != pod.annotations.get(names.POD_CLIENT_CA)
 
     key = Key(context.settings.namespace, _CLIENT_BUNDLE)
-    ours = names.POD_CLIENT_CA in pod.annotations  # Whether an older pod is busy cannot be told.
+    ours = names.POD_CLIENT_CA in pod.annotations  # A pod without it is left alone: it may be busy.
     return ours and is_newer(context.cache.get(ConfigMap, key)) and is_newer(await context.client.get(ConfigMap, key))
 
 
@@ -83,7 +83,7 @@ async def new_secret(context: WorkerContext, claim: Claim, identity: "Identity")
     """The TLS Secret for a new pod, and when that pod must stop waiting for a sender."""
     name = lifecycle.pod_name(Request.UPLOAD, claim)
     if await pod_resources.exists(context.client, Secret, Key(claim.namespace, name)):
-        name = f"{name}-{secrets.token_hex(3)}"  # That one is a stranger's, or an earlier pod's.
+        name = f"{name}-{secrets.token_hex(3)}"  # The name is taken, maybe by an earlier pod's Secret.
     return await _issue(context, claim, identity, name)
 
 

@@ -21,7 +21,7 @@ _UPLOAD_FAILED = "The upload failed: "
 
 
 class Attempt(NamedTuple):
-    """The last that a worker said of its latest transfer: how far it had come, or why it failed."""
+    """A worker's last log line about its latest transfer: its progress, or why it failed."""
 
     time: datetime
     progress: Progress | None = None
@@ -56,7 +56,7 @@ def last_progress(log: bytes) -> Progress | None:
 
 
 def last_attempt(log: bytes) -> Attempt | None:
-    """From a log with timestamps."""
+    """The latest attempt in a log whose lines begin with timestamps."""
     for line in reversed(log.splitlines()):
         stamp, _, text = line.partition(b" ")
         with suppress(ValueError, msgspec.DecodeError):
@@ -83,7 +83,7 @@ async def read_progress(client: Client, claim: Claim) -> Progress | None:
 
 
 async def read_attempt(client: Client, claim: Claim) -> Attempt | None:
-    """Of a worker that is running. Raises `RequestError` if its log cannot be read."""
+    """The latest attempt of the claim's worker, if that is running. Raises `RequestError` if the log is unreadable."""
     if running_reason(claim) != RUNNING:
         return None
     attempt = last_attempt(await read_log(client, claim, timestamps=True))

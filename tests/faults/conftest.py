@@ -1,4 +1,4 @@
 from tests.integration.conftest import kube, own_kube, sandbox
-from tests.integration.reconcilers.volumes.conftest import volumes
+from tests.integration.reconcilers.conftest import volumes
 
 __all__ = ["kube", "own_kube", "sandbox", "volumes"]

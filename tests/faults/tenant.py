@@ -12,7 +12,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.runtime import RequestError
-from tests.faults.permits import permit, signing_key
+from tests.faults.clone_tokens import clone_token, signing_key
 from tests.support.clones import pvc, snapshot, storage
 from tests.support.crons import cron_spec
 from tests.support.kube import annotations, condition
@@ -120,7 +120,7 @@ class Tenant:
             choose([HTTP, BLANK, UPLOAD, *clones]),
             storage={**size("1Gi"), "storageClassName": CLASS},
             labels={FATE: choose(["plain", "plain", NEEDS_SCRATCH, ENDLESS, ENDLESS, FATAL])},
-            annotations=adoption | permit(self._key, clones[1], self._kube, name),
+            annotations=adoption | clone_token(self._key, clones[1], self._kube, name),
         )
 
     async def _toggle_driver_clone(self):
@@ -131,7 +131,7 @@ class Tenant:
         if await self._kube.get(DataVolume, name):
             await self._kube.delete(DataVolume, name)
         else:
-            token = permit(self._key, source, self._kube, name)
+            token = clone_token(self._key, source, self._kube, name)
             await self._volumes.data_volume(name, source, annotations=token, pvc=wish)
 
     async def _delete_temporary(self):

@@ -6,7 +6,7 @@ from cdi_async.api.core import ConfigMap
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
-from tests.faults.permits import permit, signing_key
+from tests.faults.clone_tokens import clone_token, signing_key
 from tests.faults.trials import Trial, crash_at_each_write
 from tests.support.clones import pvc, storage
 from tests.support.crashes import install_fuses
@@ -39,12 +39,16 @@ class Copy(Trial):
     async def begin(self):
         self.stand_in.ledger.protect(uid(await self.there.kube.claim("golden", bound=True)))
         source = pvc(self.there.kube)
-        token = permit(await signing_key(self.here.home), source, self.here.kube, "disk") if self.abroad else None
+        token = (
+            clone_token(await signing_key(self.here.home), source, self.here.kube, "disk")
+            if self.cross_namespace
+            else None
+        )
         await self.here.data_volume("disk", source, annotations=token, pvc=storage("2Gi"))
 
 
 class CopyFromAbroad(Copy):
-    abroad = True
+    cross_namespace = True
 
 
 class CronImport(Trial):

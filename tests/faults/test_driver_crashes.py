@@ -5,7 +5,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotContent
-from tests.faults.permits import permit, signing_key
+from tests.faults.clone_tokens import clone_token, signing_key
 from tests.faults.trials import COMPANIONS, Trial, crash_at_each_write
 from tests.support.clones import pvc, snapshot, storage
 from tests.support.crashes import install_fuses
@@ -33,7 +33,7 @@ class DriverClone(Trial):
             await there.until(VolumeSnapshot, "kept", lambda it: it["status"]["readyToUse"])
         self.before = await self.all_storage()
         source = snapshot(there) if self.of_snapshot else pvc(there)
-        token = permit(await signing_key(self.here.home), source, here, "disk") if self.abroad else None
+        token = clone_token(await signing_key(self.here.home), source, here, "disk") if self.cross_namespace else None
         wish = storage(str(self.size), storageClassName=self.class_name, volumeMode=self.mode)
         await self.here.data_volume("disk", source, annotations=token, pvc=wish)
 
@@ -76,7 +76,7 @@ class SnapshotClone(DriverClone):
 
 
 class LateSnapshotCloneFromAbroadThatGrows(DriverClone):
-    abroad, binding, size = True, "WaitForFirstConsumer", 2 * GIB
+    cross_namespace, binding, size = True, "WaitForFirstConsumer", 2 * GIB
 
 
 class BlockRestoreThatGrows(DriverClone):
@@ -84,13 +84,13 @@ class BlockRestoreThatGrows(DriverClone):
 
 
 class RestoreFromAbroad(DriverClone):
-    of_snapshot, abroad = True, True
+    of_snapshot, cross_namespace = True, True
 
 
 class DeletionOfWaitingClone(DriverClone):
     """Only the writes that clear it away count."""
 
-    abroad, binding, armed = True, "WaitForFirstConsumer", False
+    cross_namespace, binding, armed = True, "WaitForFirstConsumer", False
 
     async def begin(self):
         await super().begin()

@@ -1,4 +1,4 @@
-"""Makes each DataVolume's claim, and tells its story in the DataVolume's status."""
+"""The DataVolume controller: it creates each DataVolume's claim, and reports the claim's state in the status."""
 
 from collections.abc import Iterable
 

@@ -38,7 +38,7 @@ _NOT_PASSED_ON = STATE_KEYS | {
 
 
 def claim_spec(volume: DataVolume, storage: Storage) -> ClaimSpec:
-    """`pvc` is taken as it is; `storage` is completed."""
+    """The claim's spec: `spec.pvc` as it is, or `spec.storage` completed from the StorageProfile."""
     if volume.spec.pvc:
         return volume.spec.pvc
     return render(volume.spec.claim, storage, archive=volume.spec.content_type == "archive")
@@ -82,25 +82,28 @@ def static_volumes(volume: DataVolume, storage: Storage) -> dict[str, str]:
 
 
 def reserved_claim_spec(volume: DataVolume, storage: Storage) -> ClaimSpec:
-    """For a clone whose data is there already. If it gives no size, it has that of its volume."""
+    """The spec for a clone whose data is on a reserved volume already. The size defaults to that volume's."""
     spec = claim_spec(volume, storage)
     capacities = (quantity.to_bytes(each.spec.capacity.get("storage", 0)) for each in _reserved(volume, storage))
     return spec if volume.spec.claim.requested_bytes else with_size(spec, min(capacities))
 
 
-def claim_manifest(volume: DataVolume, spec: ClaimSpec, asked: dict[str, str], storage: Storage) -> Json:
-    """The owner is part of the create: KubeVirt would boot from a claim that has none."""
-    wish = volume.spec
-    preallocate = storage.config.spec.preallocation if wish.preallocation is None else wish.preallocation
-    pod = {names.POD_PRIORITY_CLASS: wish.priority_class_name, names.POD_SERVICE_ACCOUNT: wish.service_account_name}
+def claim_manifest(volume: DataVolume, spec: ClaimSpec, request: dict[str, str], storage: Storage) -> Json:
+    """The claim to create. It has its owner from the start: KubeVirt would boot from a claim that has none."""
+    volume_spec = volume.spec
+    preallocate = storage.config.spec.preallocation if volume_spec.preallocation is None else volume_spec.preallocation
+    pod = {
+        names.POD_PRIORITY_CLASS: volume_spec.priority_class_name,
+        names.POD_SERVICE_ACCOUNT: volume_spec.service_account_name,
+    }
     annotations = {
         **{key: value for key, value in volume.annotations.items() if key not in _NOT_PASSED_ON},
         **{key: value for key, value in pod.items() if value},
-        **asked,
-        names.CONTENT_TYPE: wish.content_type or "kubevirt",
+        **request,
+        names.CONTENT_TYPE: volume_spec.content_type or "kubevirt",
         names.PREALLOCATION_REQUESTED: str(bool(preallocate)).lower(),
         names.CREATED_FOR_DATA_VOLUME: volume.metadata.uid,
-        names.DATA_VOLUME_SIZE: str(wish.claim.requested_bytes),
+        names.DATA_VOLUME_SIZE: str(volume_spec.claim.requested_bytes),
         names.USE_POPULATOR: "false",
     }
     labels = {**names.CONTROLLER_LABELS, **volume.labels, names.APP_LABEL: names.APP}

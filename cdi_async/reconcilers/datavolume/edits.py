@@ -17,7 +17,7 @@ from cdi_async.transfer.pod_settings import settings_digest
 
 
 async def discard_if_wrongly_pinned(clone: Clone[DataVolume], claim: Claim) -> bool:
-    """Delete an unfinished clone's claim, so that it starts over from what its DataSource names. Returns whether."""
+    """Delete an unfinished clone's claim if its pin is unproven, so that it starts over. Returns True if so."""
     context, volume = clone.context, clone.owner
     begun = is_clone(volume) and was_made_for(volume, claim) and names.STATIC_VOLUMES not in claim.annotations
     if not begun or claim.terminating or ownership.holds_data(volume, claim) or await verify_pin(clone):
@@ -30,7 +30,7 @@ async def discard_if_wrongly_pinned(clone: Clone[DataVolume], claim: Claim) -> b
 
 
 async def restore_request(clone: Clone[DataVolume], claim: Claim) -> Claim:
-    """The claim, once it asks for what its DataVolume does."""
+    """Undo edits to the claim's request annotations. Returns the updated claim."""
     context, volume = clone.context, clone.owner
     clone_request = expected_annotation(clone.request, claim)
     if not (reason := edited_request(volume, claim, clone_request)):
@@ -40,7 +40,7 @@ async def restore_request(clone: Clone[DataVolume], claim: Claim) -> Claim:
     annotations = {key: value for key, value in (claim.annotations | wanted).items() if value is not None}
     corrected = replace(claim, metadata=replace(claim.metadata, annotations=annotations))
     digest = settings_digest(corrected, clone.storage.config, context.settings)
-    # Earlier releases started workers from an edited claim. Such a one goes first, while the edit still tells of it.
+    # Earlier releases started workers from an edited claim. Delete those before the edit is undone.
     for key in context.cache.lookup(by_mounted_claim, claim.key):
         pod = context.cache.get(Pod, key)
         if pod and claim.controls(pod) and pod.annotations.get(names.POD_SETTINGS, digest) != digest:

@@ -1,4 +1,4 @@
-"""The Events that a change of status is worth."""
+"""The Events to record when a DataVolume's status changes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -18,31 +18,31 @@ def is_restored(volume: DataVolume, claim: Claim) -> bool:
     return claim.annotations.get(names.POPULATED_FOR) == volume.name
 
 
-def _adoption(volume: DataVolume, claim: Claim) -> str:
-    """It names the claim's UID too, so that a backup of the claim does not pass for the claim."""
+def _adoption_mark(volume: DataVolume, claim: Claim) -> str:
+    """The value of the adoption annotation. It has the claim's UID, so that a restored backup does not match."""
     return f"{volume.metadata.uid} {claim.metadata.uid}"
 
 
 def is_detached(volume: DataVolume, claim: Claim) -> bool:
     """Whether somebody took the DataVolume's owner reference off its claim, so that the claim outlives it."""
-    adopted = claim.annotations.get(names.ADOPTED_BY_DATA_VOLUME) == _adoption(volume, claim)
+    adopted = claim.annotations.get(names.ADOPTED_BY_DATA_VOLUME) == _adoption_mark(volume, claim)
     made = was_made_for(volume, claim) and not is_restored(volume, claim)
     return (adopted or made) and not volume.controls(claim)
 
 
 def awaits_populator(claim: Claim) -> bool:
-    """CDI began it with a populator, which nothing will finish now."""
+    """Whether the claim waits for one of CDI's populators, which no longer run."""
     source = claim.spec.data_source_ref
     return bool(source and source.api_group == names.GROUP) and not (claim.bound or is_filled(claim))
 
 
 def _belongs_to_predecessor(volume: DataVolume, claim: Claim) -> bool:
-    """For a claim that it does not control. The garbage collector is about to delete such a one."""
+    """Whether a deleted DataVolume of the same name owns the claim, which is then about to be collected."""
     owner = claim.controller
     return bool(owner and (owner.kind, owner.name) == (DataVolume.kind.name, volume.name))
 
 
-def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
+def adoption_patch(volume: DataVolume, claim: Claim, config: Config) -> Json:
     """The patch that makes the claim this DataVolume's. Raises `BlockedError` if it may not be taken."""
     if claim.terminating or _belongs_to_predecessor(volume, claim):
         message = f'Resource "{claim.name}" marked for deletion. It is made anew once no pod uses it and it has gone.'
@@ -53,8 +53,8 @@ def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
             "the PVC stays; or delete the PVC, and it is made anew."
         )
         raise BlockedError(Reason("ClaimDetached", message), watched=True)
-    asked = volume.annotations.get(names.ALLOW_CLAIM_ADOPTION)
-    adopt = config.enabled(names.CLAIM_ADOPTION_GATE) if asked is None else is_true(asked)
+    allowed = volume.annotations.get(names.ALLOW_CLAIM_ADOPTION)
+    adopt = config.enabled(names.CLAIM_ADOPTION_GATE) if allowed is None else is_true(allowed)
     if claim.controller or not (adopt or is_restored(volume, claim)):
         remedy = (
             f"It belongs to {claim.controller.kind} {claim.controller.name}. Create the DataVolume under another name."
@@ -67,13 +67,13 @@ def taking(volume: DataVolume, claim: Claim, config: Config) -> Json:
     others = [each for each in claim.metadata.owner_references if each.uid != volume.metadata.uid]
     annotations = {
         names.DATA_VOLUME_SIZE: str(volume.spec.claim.requested_bytes),
-        names.ADOPTED_BY_DATA_VOLUME: _adoption(volume, claim),
+        names.ADOPTED_BY_DATA_VOLUME: _adoption_mark(volume, claim),
     }
     return {"metadata": {"annotations": annotations, "ownerReferences": [*others, volume.as_owner()]}}
 
 
 def holds_data(volume: DataVolume, claim: Claim) -> bool:
-    """For a claim that the DataVolume controls."""
+    """Whether a claim that the DataVolume controls has its data."""
     if volume.status.phase == "Succeeded" or is_restored(volume, claim) or is_filled(claim):
         return True
     if is_driver_clone(claim):  # Bound is not enough: it may yet have to grow.
@@ -88,7 +88,7 @@ def holds_data(volume: DataVolume, claim: Claim) -> bool:
 
 
 def bound_to_reserved_volume(claim: Claim) -> bool | None:
-    """None unless the claim was made for reserved volumes, and has been bound."""
+    """Whether the claim got one of the volumes reserved for it. None if it is unbound, or none was reserved."""
     if not claim.bound or not (listed := claim.annotations.get(names.STATIC_VOLUMES)):
         return None
     try:
@@ -97,8 +97,8 @@ def bound_to_reserved_volume(claim: Claim) -> bool | None:
         return None
 
 
-def claim_upkeep(volume: DataVolume, claim: Claim) -> Json:
-    """What a claim takes from its DataVolume after it was made."""
+def claim_patch(volume: DataVolume, claim: Claim) -> Json:
+    """The patch that keeps an existing claim's annotations in step with its DataVolume."""
     annotations: dict[str, str | None] = {}
     if bound_to_reserved_volume(claim):
         annotations = {names.STATIC_VOLUMES: None, names.POPULATED_FOR: volume.name}
@@ -110,12 +110,12 @@ def claim_upkeep(volume: DataVolume, claim: Claim) -> Json:
     elif not claim.bound and names.BIND_IMMEDIATELY in volume.annotations:
         annotations[names.BIND_IMMEDIATELY] = volume.annotations[names.BIND_IMMEDIATELY]
     if not was_made_for(volume, claim) or names.POPULATED_FOR in (claim.annotations | annotations):
-        annotations[names.ADOPTED_BY_DATA_VOLUME] = _adoption(volume, claim)
+        annotations[names.ADOPTED_BY_DATA_VOLUME] = _adoption_mark(volume, claim)
     return metadata_patch(claim, annotations=annotations)
 
 
-def volume_upkeep(volume: DataVolume, claim: Claim | None) -> Json:
-    """The labels and annotations that a DataVolume is given. `claim` is its own."""
+def volume_patch(volume: DataVolume, claim: Claim | None) -> Json:
+    """The patch for a DataVolume's own labels and annotations. `claim` is the one that it controls, if any."""
     annotations, labels = {}, {}
     # With "true", virtctl looks for a second claim. With no annotation at all, KubeVirt's restore cannot patch one in.
     if volume.status.phase != "Succeeded" or names.USE_POPULATOR not in volume.annotations:

@@ -1,4 +1,4 @@
-"""One pass over a DataVolume: get it a claim, then report on that claim."""
+"""Reconciles a DataVolume: creates or adopts its claim, then reports on that claim."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -35,7 +35,7 @@ _NO_CLAIM = Reason("NotFound", "No PVC found")
 
 
 class _LazyVolumes:
-    """A cluster may have many PersistentVolumes, and few DataVolumes need to look at them."""
+    """Lists PersistentVolumes only when iterated: there may be many, and few DataVolumes need them."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
@@ -63,13 +63,13 @@ async def reconcile(context: WorkerContext, key: Key) -> Requeue | None:
     if not (claim and volume.controls(claim)):
         if volume.status.claim_name or volume.status.phase == "Succeeded":
             return await _start_over(context, volume)
-        volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
+        volume = await context.client.patch(volume, ownership.volume_patch(volume, None))
     clone = Clone(context, request_of(volume), storage, TEMPORARY_OBJECTS)  # Its owner is the volume as last written.
     try:
         if not claim:
             claim = await _create_claim(clone)
         elif not volume.controls(claim):
-            adoption = ownership.taking(volume, claim, storage.config)
+            adoption = ownership.adoption_patch(volume, claim, storage.config)
             await context.client.verify_current(volume, unchanged=True)  # A deleted owner would take the claim with it.
             claim = await context.client.patch(claim, adoption)
         return await _follow_claim(clone, claim)
@@ -81,7 +81,7 @@ async def reconcile(context: WorkerContext, key: Key) -> Requeue | None:
 
 
 async def _start_over(context: WorkerContext, volume: DataVolume) -> Requeue | None:
-    """Its claim has gone. That is written down before another is made, or an empty one would count as filled."""
+    """Reset the status of a DataVolume whose claim is gone, or the next, empty claim would count as filled."""
     live = await context.client.get(Claim, volume.key)
     if live and volume.controls(live):
         return Requeue(1)
@@ -127,8 +127,8 @@ async def _plan_claim(clone: Clone[DataVolume]) -> TargetPlan:
 async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | None:
     context, volume, storage = clone.context, clone.owner, clone.storage
     client, now = context.client, context.now()
-    strayed = ownership.bound_to_reserved_volume(claim) is False
-    if strayed and was_made_for(volume, claim) and not ownership.holds_data(volume, claim):
+    bound_elsewhere = ownership.bound_to_reserved_volume(claim) is False
+    if bound_elsewhere and was_made_for(volume, claim) and not ownership.holds_data(volume, claim):
         if not claim.terminating:
             await client.delete(claim, if_unchanged=True)  # Nothing was written to it.
         return None
@@ -138,15 +138,15 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
     if await edits.discard_if_wrongly_pinned(clone, claim):
         return None
     claim, volume = await edits.restore_request(clone, claim), clone.owner
-    if upkeep := ownership.claim_upkeep(volume, claim):
+    if patch := ownership.claim_patch(volume, claim):
         await client.verify_current(volume, unchanged=True)
-        claim = await client.patch(claim, upkeep)
-    clone.owner = volume = await client.patch(volume, ownership.volume_upkeep(volume, claim))
+        claim = await client.patch(claim, patch)
+    clone.owner = volume = await client.patch(volume, ownership.volume_patch(volume, claim))
     not_grown = obstacle = None
     if _needs_driver(volume, claim):
         claim, obstacle = await csi.advance(clone, claim)
         volume = clone.owner
-    if resize.wants_more(volume, claim):
+    if resize.size_was_raised(volume, claim):
         claim, not_grown = await resize.grow(client, volume, claim, storage)
     unbound = claim.status.phase != "Lost" and not claim.bound and volume.status.phase != "Succeeded"
     growing = claim.bound and is_driver_clone(claim) and _needs_driver(volume, claim)
@@ -161,7 +161,7 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
         not_grown=not_grown,
         obstacle=obstacle,
     )
-    new = status.following(volume, observed, now)
+    new = status.from_claim(volume, observed, now)
     if new.phase == "Succeeded" != volume.status.phase:
         await client.verify_current(claim)  # An empty one may have taken its place.
     await _report(context, volume, new, events.on_progress(volume.status, new, claim))
@@ -173,17 +173,17 @@ def _needs_driver(volume: DataVolume, claim: Claim) -> bool:
 
 
 async def _follow_detached(context: WorkerContext, volume: DataVolume, claim: Claim, storage: Storage) -> None:
-    """Machines go on using the DataVolume, so it goes on reporting. The claim is never written to again."""
-    volume = await context.client.patch(volume, ownership.volume_upkeep(volume, None))
+    """Report on a detached claim, without writing to it. Virtual machines still read the DataVolume's status."""
+    volume = await context.client.patch(volume, ownership.volume_patch(volume, None))
     observed = status.Observed(
-        claim=claim, config=storage.config, not_grown=resize.why_detached_stays_small(volume, claim)
+        claim=claim, config=storage.config, not_grown=resize.detached_resize_refusal(volume, claim)
     )
-    new = status.following(volume, observed, context.now())
+    new = status.from_claim(volume, observed, context.now())
     await _report(context, volume, new, events.on_progress(volume.status, new, claim))
 
 
 def _is_cloning(volume: DataVolume | None, claim: Claim | None) -> bool:
-    """Whether it may have a use for temporary objects."""
+    """Whether the DataVolume may still need its temporary objects."""
     if not volume or volume.terminating or not is_clone(volume):
         return False
     if not claim:

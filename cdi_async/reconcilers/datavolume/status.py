@@ -29,7 +29,7 @@ class Observed:
     storage_class: StorageClass | None = None
     event_message: str = ""  # The latest Event about an unbound claim.
     not_grown: Reason | None = None
-    obstacle: Reason | None = None  # To a step of a clone that no worker of the claim's takes.
+    obstacle: Reason | None = None  # What blocks the CSI driver's part of a clone.
 
 
 def work_of(claim: Claim) -> Request | None:
@@ -45,7 +45,7 @@ def while_blocked(volume: DataVolume, blocked: BlockedError, now: datetime) -> D
     return _with_conditions(status, reason, reason if reason.name == UNSUPPORTED else Reason(), None, now)
 
 
-def following(volume: DataVolume, observed: Observed, now: datetime) -> DataVolumeStatus:
+def from_claim(volume: DataVolume, observed: Observed, now: datetime) -> DataVolumeStatus:
     claim, old = observed.claim, volume.status
     phase, running = _phase(volume, observed), _with_remedy(observed.obstacle or _running(claim))
     if phase == "Succeeded" and running.name != "Completed":
@@ -116,13 +116,13 @@ def _bound(observed: Observed, phase: str) -> Reason:
         return Reason("ClaimLost", "Claim Lost")
     if claim.bound:
         scratch = condition_of(claim, names.BOUND_CONDITION)
-        in_the_way = phase != "Succeeded" and scratch.name not in ("", "Pending")
-        return scratch if in_the_way else Reason("Bound", f"PVC {claim.name} Bound")
-    cause = _why_unbound(observed, phase)
+        scratch_blocks = phase != "Succeeded" and scratch.name not in ("", "Pending")
+        return scratch if scratch_blocks else Reason("Bound", f"PVC {claim.name} Bound")
+    cause = _unbound_cause(observed, phase)
     return Reason("Pending", f"target PVC {claim.name} Pending and {cause}" if cause else f"PVC {claim.name} Pending")
 
 
-def _why_unbound(observed: Observed, phase: str) -> str:
+def _unbound_cause(observed: Observed, phase: str) -> str:
     class_name = observed.claim.spec.storage_class_name
     if phase == "WaitForFirstConsumer" and "first consumer" in (observed.event_message or "first consumer"):
         # The annotation binds a claim by starting our worker, so without one it does nothing.

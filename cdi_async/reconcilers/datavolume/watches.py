@@ -1,4 +1,4 @@
-"""What a DataVolume that clones waits for."""
+"""The watches that wake a DataVolume when its clone's source or temporary objects change."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +17,7 @@ TEMPORARY_OBJECTS = TemporaryObjects(DataVolume, Pod, Claim, VolumeSnapshot, Vol
 
 
 def _awaited(volume: DataVolume) -> list[Key]:
-    """Kinds are not told apart: an object of the same name costs one idle pass."""
+    """The keys of the source and DataSource. Kinds are ignored: a name clash costs one needless reconcile."""
     if volume.status.phase == "Succeeded":
         return []
     source = request_of(volume).source

@@ -1,4 +1,4 @@
-"""Copies a claim into each claim that asks for that: a server pod writes the target, and a source pod sends to it."""
+"""Host-assisted clones: an upload server pod writes the target claim, and a source pod sends it the data."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -63,7 +63,7 @@ class HostClones:
         return look_again(server, context.now()) if server and (not result or result.after > 30) else result
 
     async def _wait_in_line(self, context: WorkerContext, claim: Claim, server: Pod | None) -> Requeue | None:
-        """None if it is this copy's turn."""
+        """Queue the copy if it must wait for others. Returns None if it may run."""
         if not server or server.terminating or not claim.controls(server):
             self._contention.observe(claim, Reason())
         elif self._contention.gives_way(context.cache, claim):
@@ -122,7 +122,7 @@ def _same_source(cache: Cache, claim: Claim) -> Iterable[Key]:
     return [key for source in concurrency.by_source.keys(claim) for key in cache.lookup(concurrency.by_source, source)]
 
 
-def _concerns_us(claim: Claim) -> bool:
+def _is_clone_target(claim: Claim) -> bool:
     return names.CLONE_REQUEST in claim.annotations or names.CLAIM_FINALIZER in claim.metadata.finalizers
 
 
@@ -137,4 +137,4 @@ def controller(settings: Settings) -> Controller:
         Watch(DataVolume, via(concurrency.by_source), on=lambda it: it.status.phase),
         settings_in=[upload_server.client_bundle(settings)],
     )
-    return replace(made, when=_concerns_us)
+    return replace(made, when=_is_clone_target)

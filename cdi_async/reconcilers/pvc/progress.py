@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Context, Controller, Key, RequestError, Requeue, find_condition
@@ -11,7 +13,7 @@ from cdi_async.transfer.worker_log import read_progress
 
 _INTERVAL_SECONDS = 2.0
 _SLOW_INTERVAL_SECONDS = 15.0
-_FAILURES_WORTH_TELLING = 3
+_FAILURES_BEFORE_WARNING = 3
 
 
 def is_moving(volume: DataVolume) -> bool:
@@ -46,22 +48,18 @@ class Reader:
             line = await read_progress(context.client, claim)
         except RequestError as error:
             reading.failures += 1
-            if reading.failures == _FAILURES_WORTH_TELLING:
+            if reading.failures == _FAILURES_BEFORE_WARNING:
                 message = (
                     f"The transfer goes on, but its progress is in the worker's log, which cannot be read. {error}"
                 )
                 context.events.warning(volume, "ProgressUnavailable", message)
-            if reading.failures >= _FAILURES_WORTH_TELLING:
+            if reading.failures >= _FAILURES_BEFORE_WARNING:
                 reading.due = time.monotonic() + _SLOW_INTERVAL_SECONDS
             return
         reading.failures = 0
-        # 100% is for a disk that is whole and synced.
-        if (
-            line
-            and line.progress is not None
-            and (text := f"{min(line.progress, 99.99):.2f}%") != volume.status.progress
-        ):
-            await context.client.patch(volume, {"status": {"progress": text}}, subresource="status")
+        if line and line.progress is not None:
+            text = f"{min(line.progress, 99.99):.2f}%"  # 100% is for a disk that is whole and synced.
+            await context.client.patch_status(volume, replace(volume.status, progress=text))
 
 
 def controller(_: Settings) -> Controller:

@@ -60,7 +60,7 @@ def _sizes(claim: Claim) -> str:
 
 
 async def _is_busy(client: Client, claim: Claim) -> bool:
-    """Whether an upload has begun and not failed. One that converts is silent, so the line's age says nothing."""
+    """Whether an upload has begun and not failed. A conversion logs nothing, so the last line's age is ignored."""
     attempt = await read_attempt(client, claim)
     return bool(attempt and not attempt.failure)
 
@@ -70,7 +70,7 @@ def _run_of(pod: Pod) -> str:
 
 
 def _loss(claim: Claim, pod: Pod | None) -> str:
-    """What to tell the user, if the server that the claim was last ready with has ended for no reason of ours."""
+    """The message for an upload server that was ready and has ended unexpectedly. Empty if it has not."""
     if not (run := claim.annotations.get(names.UPLOAD_SERVER_RUN)):
         return ""
     deleted = f"The upload pod was deleted. {_SEND_AGAIN}"
@@ -88,7 +88,7 @@ def _loss(claim: Claim, pod: Pod | None) -> str:
 
 
 async def _report_lost_server(context: WorkerContext, claim: Claim) -> None:
-    """A server that was open to uploads has ended without a whole disk. It may have answered one with 200."""
+    """Warn if a ready server has ended without a whole disk. It may already have answered an upload with 200."""
     key = Key(claim.namespace, lifecycle.pod_name(Request.UPLOAD, claim))
     if _loss(claim, context.cache.get(Pod, key)) and (message := _loss(claim, await context.client.get(Pod, key))):
         annotations = {names.UPLOAD_SERVER_RUN: None, names.UPLOAD_LAST_FAILURE: message}
@@ -121,6 +121,7 @@ async def _is_outdated(context: WorkerContext, claim: Claim, pod: Pod) -> bool:
 
 
 async def _drain(context: WorkerContext, claim: Claim) -> bool:
+    """Stop new uploads to an outdated server. Returns False while one is running."""
     if names.UPLOAD_SERVER_RUN not in claim.annotations and not is_true(claim.annotations.get(names.POD_READY)):
         return True  # The proxy has never been sent to it.
     with suppress(RequestError):  # With no log, it is replaced all the same, and that is reported as a loss.

@@ -81,7 +81,7 @@ CHOICES = {
 def test_the_fastest_strategy_that_works_is_chosen(original, target, offered, expected):
     choice = choose(original, Target(**{"key": Key("a", "disk"), "spec": spec(), **target}), offered)
     strategy, _, reason = expected.partition(" ")
-    assert (choice.strategy, choice.why_not_faster.name if choice.why_not_faster else "") == (strategy, reason)
+    assert (choice.strategy, choice.fallback_reason.name if choice.fallback_reason else "") == (strategy, reason)
     assert choice.fell_back == (reason not in ("", "CopyConfigured"))
 
 
@@ -100,7 +100,7 @@ def test_an_omitted_size_fits_the_disk(original, disk, mode, expected):
 
 
 @pytest.mark.parametrize(("advised", "expected"), [("1Gi", GIB), ("much", 0)])
-def test_a_crons_notes_stand_in_for_what_a_driver_does_not_report(advised, expected):
+def test_a_crons_annotations_stand_in_for_what_a_driver_does_not_report(advised, expected):
     notes = {names.ADVISED_RESTORE_SIZE: advised, names.SOURCE_VOLUME_MODE: "Block"}
     original = Original.of_snapshot(VolumeSnapshot(metadata=ObjectMeta(annotations=notes)), VolumeSnapshotContent())
     assert (original.capacity, original.block) == (expected, True)

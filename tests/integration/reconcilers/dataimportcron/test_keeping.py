@@ -7,7 +7,7 @@ from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.reconcilers import storageprofile
 from cdi_async.reconcilers.dataimportcron import garbage_collection
-from tests.faults.permits import permit, signing_key
+from tests.faults.clone_tokens import clone_token, signing_key
 from tests.support.crons import OURS, digest, let_clone, named
 from tests.support.kube import annotations, condition, idle, unique
 from tests.support.volumes import size, uid
@@ -27,7 +27,7 @@ async def test_old_imports_go_unless_somebody_depends_on_them(crons, monkeypatch
     await far.create(DataSource, "pinned", spec={"source": pvc(kube, 1)})
     reference = {"kind": "DataSource", "namespace": kube.namespace, "name": "os"}
     pin = {names.CLONE_SOURCE: f"pvc {kube.namespace}/{named(2)}"}
-    pin |= permit(await signing_key(crons.volumes.home), pvc(kube, 2), far, "clone")
+    pin |= clone_token(await signing_key(crons.volumes.home), pvc(kube, 2), far, "clone")
     await far.create(DataVolume, "clone", annotations=pin, spec={"sourceRef": reference, "storage": STORAGE})
     await crons.volumes.foreign_pod("reader", named(3))
     async with crons.running():
@@ -47,7 +47,7 @@ async def test_without_the_right_to_clone_it_nobody_holds_an_import_from_another
     await crons.volumes.cluster_wide.install(VolumeSnapshot)
     await crons.create(schedule="", importsToKeep=1, retentionPolicy="None")
     through = {"sourceRef": {"kind": "DataSource", "namespace": kube.namespace, "name": "os"}, "storage": STORAGE}
-    for_another = permit(await signing_key(crons.volumes.home), pvc(kube, 7), far, "token")
+    for_another = clone_token(await signing_key(crons.volumes.home), pvc(kube, 7), far, "token")
     await far.claim("copy", annotations={names.CLONE_REQUEST: f"{kube.namespace}/{named(1)}"})
     await far.create(DataVolume, "direct", spec={"source": pvc(kube, 1), "storage": STORAGE})
     await far.create(DataVolume, "token", annotations=for_another, spec={"source": pvc(kube, 1), "storage": STORAGE})

@@ -11,7 +11,7 @@ async def signing_key(home):
     return await CertificateStore(home.client, home.namespace).ensure_signing_key()
 
 
-def permit(key, source, kube, name):
+def clone_token(key, source, kube, name):
     """The annotation that lets the DataVolume `name` in `kube` read `source`, which is its `spec.source`."""
     ((kind, named),) = source.items()
     resource = tokens.SNAPSHOTS if kind == "snapshot" else tokens.CLAIMS
