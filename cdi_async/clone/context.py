@@ -12,7 +12,7 @@ from cdi_async.runtime import Json, Key, metadata_patch
 from cdi_async.runtime.objects import R
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.rendering import Storage
-from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.blockers import BlockedError, create, taken
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.one_shot import Run, run_once
 from cdi_async.transfer.pod import PodPlan
@@ -49,12 +49,17 @@ class Clone(Generic[Owner]):
         return await authorization.require(self.context.client, self.request, source, self.context.settings.namespace)
 
     async def ensure(self, kind: type[R], body: Json, phase: str | None = None) -> R:
-        """A temporary object, created if it is missing."""
+        """Get a temporary object, creating it if it is missing. Raises `BlockedError`."""
+        context, key = self.context, Key(body["metadata"]["namespace"], body["metadata"]["name"])
         try:
-            self.owner, made = await self.temporary_objects.ensure(self.context, kind, body, self.owner)
+            if not (found := context.cache.get(kind, key) or await context.client.get(kind, key)):
+                self.owner = await self.temporary_objects.add_finalizer(context, self.owner, key)
+                return await create(context.client, kind, body, "ErrCloning")
+            if not is_temporary(found):
+                raise taken(kind, key)
+            return found
         except BlockedError as blocked:
             raise replace(blocked, phase=phase, in_progress=True) from blocked
-        return made
 
     async def run_pod(self, key: Key, plan: PodPlan, *, retry_after: float) -> Run:
         """A temporary pod, created if it is missing."""

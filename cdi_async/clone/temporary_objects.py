@@ -12,8 +12,6 @@ from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Cache, Index, Json, Key, Resource
-from cdi_async.runtime.objects import R
-from cdi_async.transfer import blockers
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import PodPlan
 
@@ -64,16 +62,6 @@ class TemporaryObjects(Generic[Owner]):
             kind, *key = mark.split("/")
             if kind == self._owner_kind.kind.name and len(key) == len(Key._fields):
                 yield Key(*key)
-
-    async def ensure(self, context: WorkerContext, kind: type[R], body: Json, owner: Owner) -> tuple[Owner, R]:
-        """Create the object if it is missing. Returns the updated owner and the object. Raises `BlockedError`."""
-        key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
-        if found := context.cache.get(kind, key) or await context.client.get(kind, key):
-            if not is_temporary(found):
-                raise blockers.taken(kind, key)
-            return owner, found
-        owner = await self.add_finalizer(context, owner, key)
-        return owner, await blockers.create(context.client, kind, body, "ErrCloning")
 
     async def add_finalizer(self, context: WorkerContext, owner: Owner, key: Key) -> Owner:
         """Add the finalizer before `key` is created in another namespace. Returns the updated owner."""

@@ -32,7 +32,8 @@ def _import_details(annotations: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in annotations.items() if key.startswith(_IMPORT_DETAILS)}
 
 
-def _request(volume: DataVolume) -> dict[str, str]:
+def source_annotations(volume: DataVolume) -> dict[str, str]:
+    """The annotations that request this DataVolume's import or upload."""
     source = volume.spec.source
     if source and source.upload is not None:
         return {names.UPLOAD_TARGET: ""}
@@ -46,7 +47,7 @@ def corrections(volume: DataVolume, claim: Claim, clone_request: dict[str, str] 
     """
     if not (volume.controls(claim) and was_made_for(volume, claim) and is_unfinished(claim)):
         return {}
-    wanted = _import_details(volume.annotations) | _request(volume) | (clone_request or {})
+    wanted = _import_details(volume.annotations) | source_annotations(volume) | (clone_request or {})
     if import_source.unsupported(wanted):  # CDI made it, and nothing here fills it.
         return {}
     wanted[names.CONTENT_TYPE] = volume.spec.content_type or "kubevirt"

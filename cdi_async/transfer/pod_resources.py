@@ -55,16 +55,6 @@ async def _remove_config_map(client: Client, key: Key, owner_uid: str) -> None:
         await client.delete(found)
 
 
-async def _replace_config_map(client: Client, body: Json, owner: Resource) -> None:
-    """Create the ConfigMap, replacing an earlier one of ours. Raises `BlockedError` if the name is taken."""
-    key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
-    await _remove_config_map(client, key, owner.metadata.uid)
-    try:
-        await blockers.create(client, ConfigMap, body)
-    except AlreadyExistsError:
-        raise blockers.taken(ConfigMap, key) from None
-
-
 async def copy_cluster_authorities(context: WorkerContext, owner: Resource, name: str, role: str) -> str | None:
     """Bring the CAs of `importProxy.trustedCAProxy`, if any, into the owner's namespace. Returns `name` if so."""
     client, proxy, install_namespace = context.client, context.config.status.import_proxy, context.settings.namespace
@@ -77,5 +67,10 @@ async def copy_cluster_authorities(context: WorkerContext, owner: Resource, name
         )
         raise blockers.BlockedError(Reason(blockers.STARTING, message))
     content = {"data": original.data, "binaryData": original.binary_data}
-    await _replace_config_map(client, {"metadata": owned_metadata(name, owner, role), **content}, owner)
+    key = Key(owner.namespace, name)
+    await _remove_config_map(client, key, owner.metadata.uid)
+    try:
+        await blockers.create(client, ConfigMap, {"metadata": owned_metadata(name, owner, role), **content})
+    except AlreadyExistsError:
+        raise blockers.taken(ConfigMap, key) from None
     return name

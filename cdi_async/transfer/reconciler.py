@@ -38,7 +38,7 @@ class Transfer:
     """The parts in which imports, uploads and clones differ. The first three functions may raise `BlockedError`."""
 
     request: Request
-    check: Callable[[WorkerContext, Claim], Awaitable[None]]
+    check: Callable[[WorkerContext, Claim], Awaitable[object]]
     """Runs before anything is created."""
     pod: Callable[[WorkerContext, Claim], Awaitable[PodPlan]]
     """Plans the worker, and creates what must exist before it."""

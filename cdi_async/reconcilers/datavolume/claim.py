@@ -9,6 +9,7 @@ from cdi_async.api.storage import ClaimSpec, PersistentVolume
 from cdi_async.runtime import Json
 from cdi_async.storage import import_source
 from cdi_async.storage.claim_state import STATE_KEYS
+from cdi_async.storage.data_volume_request import source_annotations
 from cdi_async.storage.rendering import ProfilePendingError, RenderingError, Storage, render, with_size
 from cdi_async.storage.requests import REQUEST_KEYS
 from cdi_async.transfer.blockers import BlockedError
@@ -52,12 +53,9 @@ def not_rendered(error: RenderingError) -> BlockedError:
 
 def request_annotations(volume: DataVolume) -> dict[str, str]:
     """The annotations that get the claim filled, unless it is a clone's."""
-    spec, source = volume.spec, volume.spec.source
-    if spec.claim.data_source or spec.claim.data_source_ref:
+    if volume.spec.claim.data_source or volume.spec.claim.data_source_ref:
         return {names.EXTERNAL_POPULATION: "true"}
-    if source and source.upload is not None:
-        return {names.UPLOAD_TARGET: ""}
-    annotations = import_source.import_annotations(source) if source else {}
+    annotations = source_annotations(volume)
     if message := import_source.unsupported(annotations):
         raise BlockedError(Reason(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed", watched=True)
     return annotations

@@ -5,13 +5,22 @@ from dataclasses import replace
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
+from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
-from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass
+from cdi_async.api.storage import (
+    Claim,
+    ClaimSpec,
+    PersistentVolume,
+    StorageClass,
+    VolumeSnapshot,
+    VolumeSnapshotContent,
+)
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.clone import csi
 from cdi_async.clone.context import Clone
 from cdi_async.clone.request import is_clone, is_driver_clone, request_of
 from cdi_async.clone.target import TargetPlan, plan_target
+from cdi_async.clone.temporary_objects import TemporaryObjects
 from cdi_async.reconcilers.datavolume import edits, events, ownership, resize, status
 from cdi_async.reconcilers.datavolume.claim import (
     NOT_VALID,
@@ -22,7 +31,6 @@ from cdi_async.reconcilers.datavolume.claim import (
     reserved_claim_spec,
     static_volumes,
 )
-from cdi_async.reconcilers.datavolume.watches import TEMPORARY_OBJECTS
 from cdi_async.runtime import Cache, Key, Requeue, find_condition
 from cdi_async.storage.data_volume_request import was_made_for
 from cdi_async.storage.rendering import RenderingError, Storage
@@ -31,6 +39,7 @@ from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.event_lookup import look_again
 
+TEMPORARY_OBJECTS = TemporaryObjects(DataVolume, Pod, Claim, VolumeSnapshot, VolumeSnapshotContent)
 _NO_CLAIM = Reason("NotFound", "No PVC found")
 
 

@@ -38,7 +38,7 @@ class HostClones:
         self.transfers = TransferReconciler(
             Transfer(
                 request=Request.CLONE,
-                check=_check,
+                check=source_pod.readable_source,
                 pod=_pod,
                 resources=self._resources,
                 is_outdated=upload_server.lacks_newest_authority,
@@ -90,10 +90,6 @@ class HostClones:
         if is_trouble(reason) and reason != claim_state.condition_of(claim, names.SOURCE_RUNNING_CONDITION):
             context.events.warning(claim, *reason)
         return _source_condition(reason) | more
-
-
-async def _check(context: WorkerContext, claim: Claim) -> None:
-    await source_pod.readable_source(context, claim)
 
 
 async def _pod(context: WorkerContext, claim: Claim) -> PodPlan:

@@ -95,8 +95,8 @@ async def _report_lost_server(context: WorkerContext, claim: Claim) -> None:
         warn(context, await update_claim(context.client, claim, annotations), Reason("UploadInterrupted", message))
 
 
-async def _check(context: WorkerContext, claim: Claim) -> None:
-    await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim)
+async def _own_service(context: WorkerContext, claim: Claim) -> Service | None:
+    return await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim)
 
 
 async def _pod(context: WorkerContext, claim: Claim) -> PodPlan:
@@ -143,7 +143,7 @@ def _cached_service(cache: Cache, claim: Key) -> list[Resource]:
 async def _ensure_service(context: WorkerContext, claim: Claim) -> None:
     if any(map(claim.controls, _cached_service(context.cache, claim.key))):
         return
-    if not await blockers.own_or_absent(context.client, Service, object_names.upload_service(claim.name), claim):
+    if not await _own_service(context, claim):
         await blockers.create(context.client, Service, service_manifest(claim))
 
 
@@ -155,7 +155,7 @@ def _identity(claim: Claim) -> "Identity":
 
 UPLOAD = Transfer(
     request=Request.UPLOAD,
-    check=_check,
+    check=_own_service,
     pod=_pod,
     resources=_resources,
     is_outdated=_is_outdated,

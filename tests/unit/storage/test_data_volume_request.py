@@ -4,6 +4,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
+from cdi_async.clone.request import expected_annotation, request_of
 from cdi_async.storage.data_volume_request import corrections, edited_request
 
 URL, OTHER = "https://example.com/a", "https://user:password@example.com/b"
@@ -16,10 +17,10 @@ REFERENCE = {"sourceRef": {"kind": "DataSource", "name": "linux"}}
 OWNER = {"apiVersion": names.API_VERSION, "kind": "DataVolume", "name": "disk", "uid": "1", "controller": True}
 
 
-def pair(spec, asked, *, notes=None, owners=(OWNER,)):
-    volume = {"metadata": {"name": "disk", "namespace": "ns", "uid": "1", "annotations": notes or {}}, "spec": spec}
-    asked = {names.CREATED_FOR_DATA_VOLUME: "1", **asked}
-    claim = {"metadata": {"name": "disk", "namespace": "ns", "annotations": asked, "ownerReferences": owners}}
+def pair(spec, on_claim, *, on_volume=None, owners=(OWNER,)):
+    volume = {"metadata": {"name": "disk", "namespace": "ns", "uid": "1", "annotations": on_volume or {}}, "spec": spec}
+    on_claim = {names.CREATED_FOR_DATA_VOLUME: "1", **on_claim}
+    claim = {"metadata": {"name": "disk", "namespace": "ns", "annotations": on_claim, "ownerReferences": owners}}
     return msgspec.convert(volume, DataVolume), msgspec.convert(claim, Claim)
 
 
@@ -33,10 +34,10 @@ CASES = {
     ),
     "another content type": (pair(HTTP, {**IMPORT, names.CONTENT_TYPE: "archive"}), {names.CONTENT_TYPE: "kubevirt"}),
     "a cron's validator removed": (
-        pair(HTTP, IMPORT, notes={names.IMPORT_VALIDATOR: "etag"}),
+        pair(HTTP, IMPORT, on_volume={names.IMPORT_VALIDATOR: "etag"}),
         {names.IMPORT_VALIDATOR: "etag"},
     ),
-    "an annotation of the DataVolume does not outrank its spec": (pair(HTTP, IMPORT, notes=EDITED), {}),
+    "an annotation of the DataVolume does not outrank its spec": (pair(HTTP, IMPORT, on_volume=EDITED), {}),
     "an import in place of an upload": (
         pair({"source": {"upload": {}}}, {names.IMPORT_ENDPOINT: OTHER}),
         {names.IMPORT_ENDPOINT: None, names.UPLOAD_TARGET: ""},
@@ -47,7 +48,7 @@ CASES = {
     ),
     "a snapshot's copy": (pair({"source": {"snapshot": GOLDEN}}, {names.CLONE_REQUEST: "images/tmp-source-pvc-1"}), {}),
     "another claim than is pinned": (
-        pair(REFERENCE, {names.CLONE_REQUEST: "ns/mine"}, notes={names.CLONE_SOURCE: "pvc ns/golden"}),
+        pair(REFERENCE, {names.CLONE_REQUEST: "ns/mine"}, on_volume={names.CLONE_SOURCE: "pvc ns/golden"}),
         {names.CLONE_REQUEST: "ns/golden"},
     ),
     "a clone that CDI began": (pair(REFERENCE, {names.CLONE_REQUEST: "ns/golden"}), {}),
@@ -55,7 +56,7 @@ CASES = {
     "work that was called off is not begun again": (pair(HTTP, {}), {}),
     "a format chosen on the claim": (pair(HTTP, {**IMPORT, names.IMPORT_FORMAT: "raw"}), {}),
     "a Secret that the DataVolume's annotation names": (
-        pair(HTTP, {**IMPORT, names.IMPORT_SECRET: "a"}, notes={names.IMPORT_SECRET: "a"}),
+        pair(HTTP, {**IMPORT, names.IMPORT_SECRET: "a"}, on_volume={names.IMPORT_SECRET: "a"}),
         {},
     ),
     "a restored claim": (pair(HTTP, {**EDITED, names.POPULATED_FOR: "disk"}), {}),
@@ -67,8 +68,10 @@ CASES = {
 
 @pytest.mark.parametrize(("objects", "expected"), CASES.values(), ids=CASES)
 def test_a_claim_asks_for_what_its_data_volume_does(objects, expected):
-    assert corrections(*objects) == expected
-    assert bool(edited_request(*objects)) == bool(expected)
+    volume, claim = objects
+    clone_request = expected_annotation(request_of(volume), claim)
+    assert corrections(volume, claim, clone_request) == expected
+    assert bool(edited_request(volume, claim, clone_request)) == bool(expected)
 
 
 def test_the_message_names_the_annotation_and_not_its_value():

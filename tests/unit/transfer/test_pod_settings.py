@@ -36,7 +36,7 @@ def digest(annotations):
 
 def pod(annotations):
     claim = make(Claim, "disk", annotations=annotations)
-    return worker_pod("importer", pod_plan(claim, CONFIG, None, None), claim, CONFIG, SETTINGS)
+    return worker_pod("importer", pod_plan(claim, CONFIG, None), claim, CONFIG, SETTINGS)
 
 
 @pytest.mark.parametrize(("before", "key", "value"), CORRECTIONS)
@@ -47,6 +47,7 @@ def test_a_correction_changes_the_digest(before, key, value):
 @pytest.mark.parametrize("before", [HTTP, REGISTRY, NODE])
 def test_every_known_annotation_that_changes_an_importer_changes_the_digest(before):
     keys = {value for value in vars(names).values() if isinstance(value, str) and "/" in value}
+    keys.remove(names.REQUIRES_SCRATCH)  # The controller sets it, between one pod and the next.
     edits = [before | {key: value} for key in sorted(keys) for value in ("true", "1Mi", "node", "archive")]
     shaping = [after for after in edits if pod(after) != pod(before)]
     assert shaping
