@@ -81,16 +81,8 @@ def progress_text(attempt: Attempt | None) -> str:
 
 
 def _row(item: Resource, alias: str, work: str, phase: str, reason: str, progress: str = "") -> Row:
-    name = f"{alias}/{item.name}"
-    return Row(
-        uid=item.metadata.uid,
-        namespace=item.namespace,
-        name=name,
-        work=work,
-        phase=phase,
-        progress=progress,
-        reason=reason,
-    )
+    uid, name = item.metadata.uid, f"{alias}/{item.name}"
+    return Row(uid=uid, namespace=item.namespace, name=name, work=work, phase=phase, progress=progress, reason=reason)
 
 
 def _volume_row(volume: DataVolume, claim: Claim | None) -> Row:

@@ -1,9 +1,13 @@
-"""The tree that `explain` builds: an object and those that it depends on."""
+"""The tree of an object and those that it depends on, and how it is drawn."""
 
 from collections.abc import Iterable
 
 import msgspec
+from rich.console import Group
+from rich.text import Text
+from rich.tree import Tree
 
+from cdi_async.admin.terminal import plain
 from cdi_async.runtime import Key, Resource
 
 UNREADABLE = "you may not read it"
@@ -29,5 +33,24 @@ def blocker(link: Link) -> Link | None:
     return next(filter(None, map(blocker, link.needs)), link if link.problem else None)
 
 
-def is_fully_read(link: Link) -> bool:
-    return link.state not in (UNREADABLE, UNAVAILABLE) and all(map(is_fully_read, link.needs))
+def _is_fully_read(link: Link) -> bool:
+    return link.state not in (UNREADABLE, UNAVAILABLE) and all(map(_is_fully_read, link.needs))
+
+
+def _tree(link: Link, cause: Link | None) -> Tree:
+    label = Text.assemble(f"{link.kind} ", plain(link.name, "bold"), plain(f"  {link.state}" if link.state else ""))
+    if link is cause:
+        label.append("  <-- blocks", "bold red")
+    # An object repeats the message of the one that it waits for.
+    if link.problem and not (cause and cause is not link and cause.problem.partition(". Create it")[0] in link.problem):
+        label.append("\n").append(plain(link.problem, "red" if link is cause else "yellow"))
+    tree = Tree(label, guide_style="dim")
+    tree.children = [_tree(each, cause) for each in link.needs]
+    return tree
+
+
+def draw(link: Link) -> Group:
+    cause = blocker(link)
+    all_clear = "Nothing blocks it." if _is_fully_read(link) else "Nothing that could be read blocks it."
+    verdict = f"Blocked at {cause.kind} {cause.name}." if cause else all_clear
+    return Group(_tree(link, cause), Text(), plain(verdict))

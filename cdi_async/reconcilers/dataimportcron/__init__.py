@@ -1,6 +1,7 @@
 """Polls each DataImportCron's source, imports every new version, and keeps its DataSource at the latest."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
@@ -14,7 +15,7 @@ from cdi_async.reconcilers.dataimportcron.garbage_collection import cron_of
 from cdi_async.reconcilers.dataimportcron.imports import desired, last_imported
 from cdi_async.reconcilers.dataimportcron.publishing import data_source_key
 from cdi_async.reconcilers.dataimportcron.queue import PollQueue, is_polling
-from cdi_async.reconcilers.dataimportcron.reconciler import Reconciler
+from cdi_async.reconcilers.dataimportcron.reconciler import reconcile
 from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Source, Watch, owner
 from cdi_async.transfer.claim_users import WORKER_PODS
 from cdi_async.transfer.context import with_worker_context
@@ -57,7 +58,7 @@ def controller(settings: Settings) -> Controller:
     queue = PollQueue()
     return Controller(
         DataImportCron,
-        with_worker_context(Reconciler(queue).reconcile, settings),
+        with_worker_context(partial(reconcile, queue), settings),
         watches=(
             Watch(DataImportCron, _crons_of_same_data_source, on=data_source_key),
             Watch(WORKER_PODS, owner(DataImportCron)),

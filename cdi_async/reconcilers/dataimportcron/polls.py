@@ -78,7 +78,7 @@ def failed(cron: DataImportCron, message: str, now: datetime) -> Annotations:
 
 def answer(pod: Pod, observed: PodReport, *, pulled_by_node: bool, late: bool) -> Version | str | PodReport:
     """A poller's result: the version that it found, an error message, or its report if it is still running."""
-    statuses = pod.status.container_statuses
+    statuses, message = pod.status.container_statuses, observed.reason.message
     if pulled_by_node and (image_id := next((each.image_id for each in statuses if each.image_id), "")):
         if found := re.search(f"@({_SHA256})$", image_id):
             return Version(digest=found[1])
@@ -88,18 +88,10 @@ def answer(pod: Pod, observed: PodReport, *, pulled_by_node: bool, late: bool) -
     if observed.reason.name == "ImagePullFailed":
         waiting = (each.state.waiting for each in (*pod.status.init_container_statuses, *statuses))
         said = next((each.message for each in waiting if each and each.message), "")[:700]
-        return f"{observed.reason.message}. Check its name, and that the node may pull it. {said}".strip()
+        return f"{message}. Check its name, and that the node may pull it. {said}".strip()
     if late or pod.status.reason == "DeadlineExceeded":
-        cause = (
-            observed.reason.message
-            if observed.trouble and not observed.outcome
-            else "Check the source and the network."
-        )
-        return f"The poller did not answer in time. {cause}"
+        stuck = observed.trouble and not observed.outcome
+        return f"The poller did not answer in time. {message if stuck else 'Check the source and the network.'}"
     if observed.outcome:
-        return (
-            observed.reason.message
-            if observed.trouble
-            else "The poller named no digest. Use the controller's worker image."
-        )
+        return message if observed.trouble else "The poller named no digest. Use the controller's worker image."
     return observed

@@ -84,30 +84,26 @@ class _Draft:
                 self._context.events.warning(old, *reason)
 
 
-class Reconciler:
-    def __init__(self, queue: PollQueue) -> None:
-        self._queue = queue
-
-    async def reconcile(self, context: WorkerContext, key: Key) -> Requeue | None:
-        cache, collector = context.cache, Collector(context, context.settings.namespace)
-        if not (cron := cache.get(DataImportCron, key)) or cron.terminating:
-            self._queue.leave(key)
-            return None if cron else await collector.sweep(key)
-        draft = _Draft(context, cron)
-        if invalid := publishing.conflict(cache, cron) or _unsupported(cron):
-            self._queue.leave(key)
-            await draft.save(status.updated(cron, Step(), context.now(), invalid=invalid), invalid)
-            return None
-        poll, invalid = Poll({}, _LONGEST_WAIT), _bad_schedule(cron, context.now())
-        if cron.spec.schedule and not invalid:
-            current = cron.status.current_imports
-            volume = cache.get(DataVolume, Key(cron.namespace, current[0].data_volume_name)) if current else None
-            poll = await advance(context, self._queue, cron, volume)
-        if not poll.queued:
-            self._queue.leave(key)
-        draft.annotate(poll.annotations)
-        soon = await _import_and_publish(context, draft, collector, poll, invalid)
-        return Requeue(min(poll.wait, soon.after if soon else _LONGEST_WAIT))
+async def reconcile(queue: PollQueue, context: WorkerContext, key: Key) -> Requeue | None:
+    cache, collector = context.cache, Collector(context, context.settings.namespace)
+    if not (cron := cache.get(DataImportCron, key)) or cron.terminating:
+        queue.leave(key)
+        return None if cron else await collector.sweep(key)
+    draft = _Draft(context, cron)
+    if invalid := publishing.conflict(cache, cron) or _unsupported(cron):
+        queue.leave(key)
+        await draft.save(status.updated(cron, Step(), context.now(), invalid=invalid), invalid)
+        return None
+    poll, invalid = Poll({}, _LONGEST_WAIT), _bad_schedule(cron, context.now())
+    if cron.spec.schedule and not invalid:
+        current = cron.status.current_imports
+        volume = cache.get(DataVolume, Key(cron.namespace, current[0].data_volume_name)) if current else None
+        poll = await advance(context, queue, cron, volume)
+    if not poll.queued:
+        queue.leave(key)
+    draft.annotate(poll.annotations)
+    soon = await _import_and_publish(context, draft, collector, poll, invalid)
+    return Requeue(min(poll.wait, soon.after if soon else _LONGEST_WAIT))
 
 
 async def _import_and_publish(

@@ -20,15 +20,7 @@ from cdi_async.reconcilers.operator.rollout import Rollout, config_map, desired_
 from cdi_async.reconcilers.operator.settings import Settings
 from cdi_async.reconcilers.operator.status import Fault, Findings
 from cdi_async.reconcilers.operator.teardown import tear_down
-from cdi_async.runtime import (
-    ConflictError,
-    Context,
-    Key,
-    LeaseLostError,
-    Requeue,
-    find_condition,
-    metadata_patch,
-)
+from cdi_async.runtime import ConflictError, Context, Key, LeaseLostError, Requeue, find_condition, metadata_patch
 
 _SOON = Requeue(0.5)
 _AFTER_A_FAULT = Requeue(10)
@@ -91,11 +83,8 @@ class Reconciler:
             if resource.spec.config is None and config and config.get("spec"):
                 patch["spec"] = {"config": config["spec"]}
         resource = await context.client.add_finalizer(await context.client.patch(resource, patch), FINALIZER)
-        version = self._settings.version
-        if (resource.status.phase, resource.status.target_version) != (
-            status.rollout_phase(resource, version),
-            version,
-        ):
+        version, before = self._settings.version, resource.status
+        if before.phase != status.rollout_phase(resource, version) or before.target_version != version:
             starting = Findings(waiting=("The components are being applied.",))
             resource = await _write_status(
                 context, resource, status.rolling_out(resource, version, starting, context.now())

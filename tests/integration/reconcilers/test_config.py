@@ -160,7 +160,7 @@ async def test_route_apis_are_picked_up_when_they_appear(kube, scratch, running)
 
 
 async def test_openshifts_proxy_is_used_and_only_our_copy_of_its_ca_is_touched(kube, scratch, running, monkeypatch):
-    monkeypatch.setattr("cdi_async.reconcilers.config.reconciler._CA_POLL_SECONDS", 0.2)
+    monkeypatch.setattr("cdi_async.reconcilers.config._CA_POLL_SECONDS", 0.2)
     openshift = Kube(kube.sandbox, kube.client, "openshift-config")
     await openshift.create(NAMESPACE, openshift.namespace)
     for name in ("corporate", "taken"):
