@@ -9,6 +9,7 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import SOURCE_KINDS, VolumeImportSource, VolumeUploadSource
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.runtime import Column, Json, Resource, crd_for
 
@@ -17,6 +18,8 @@ _RULES: dict[type[Resource], Callable[[Json], None]] = {
     StorageProfile: validation.storage_profile,
     DataImportCron: validation.data_import_cron,
     DataVolume: validation.data_volume,
+    VolumeImportSource: validation.volume_import_source,
+    VolumeUploadSource: validation.volume_upload_source,
 }
 
 
@@ -31,12 +34,13 @@ def crds() -> list[Json]:
         _crd(StorageProfile),
         _crd(DataSource, short_names=("das",), status_subresource=False),
         _crd(DataImportCron, short_names=("dic", "dics"), columns=(source_format,), status_subresource=False),
+        *(_crd(kind, status_subresource=False, categories=()) for kind in SOURCE_KINDS),
         _crd(DataVolume, short_names=("dv", "dvs"), columns=(phase, progress, restarts, age)),
     ]
 
 
 def _crd(resource: type[Resource], **options: Any) -> Json:
-    crd = crd_for(resource, categories=("all",) if resource.kind.namespaced else (), **options)
+    crd = crd_for(resource, **{"categories": ("all",) if resource.kind.namespaced else (), **options})
     if add_rules := _RULES.get(resource):
         for version in crd["spec"]["versions"]:
             add_rules(version["schema"]["openAPIV3Schema"])

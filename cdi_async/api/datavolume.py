@@ -97,7 +97,7 @@ class VddkSource(Model, frozen=True, kw_only=True):
     """A ConfigMap with further settings for the library."""
 
 
-class DataVolumeSource(Model, frozen=True, kw_only=True):
+class ImportSource(Model, frozen=True, kw_only=True):
     http: HttpSource | None = None
     """Download from a web server."""
     s3: S3Source | None = None
@@ -106,12 +106,6 @@ class DataVolumeSource(Model, frozen=True, kw_only=True):
     """Download from Google Cloud Storage."""
     registry: RegistrySource | None = None
     """Take the disk under /disk in a container image."""
-    pvc: Reference | None = None
-    """Clone a PersistentVolumeClaim."""
-    snapshot: Reference | None = None
-    """Clone a VolumeSnapshot."""
-    upload: Empty | None = None
-    """Wait for `virtctl image-upload` or `cdi-async upload` to send the content."""
     blank: Empty | None = None
     """Make an empty disk."""
     imageio: ImageioSource | None = None
@@ -123,6 +117,15 @@ class DataVolumeSource(Model, frozen=True, kw_only=True):
     def member(self) -> str:
         """The name of the member that is set, or the empty string."""
         return next((name for name in self.__struct_fields__ if getattr(self, name) is not None), "")
+
+
+class DataVolumeSource(ImportSource, frozen=True, kw_only=True):
+    pvc: Reference | None = None
+    """Clone a PersistentVolumeClaim."""
+    snapshot: Reference | None = None
+    """Clone a VolumeSnapshot."""
+    upload: Empty | None = None
+    """Wait for `virtctl image-upload` or `cdi-async upload` to send the content."""
 
 
 class SourceRef(Model, frozen=True, kw_only=True):
