@@ -16,6 +16,7 @@ from cdi_async.errors import UserError
 from cdi_async.runtime import Client, ForbiddenError, Json, Key, NotFoundError, ObjectMeta, UnreachableError
 from cdi_async.storage import import_source, rendering
 from cdi_async.storage.config import Config
+from cdi_async.storage.requests import Request, populator_request
 
 _POLL_SECONDS = 0.25
 
@@ -49,7 +50,9 @@ class PodState:
 async def awaits_upload(client: Client, key: Key, *, archive: bool, verbatim: bool) -> bool:
     """True if the target exists and waits for this upload, False if the name is free. Anything else raises."""
     if claim := await client.get(Claim, key):
-        waiting = names.UPLOAD_TARGET in claim.annotations and not claim.terminating
+        waiting = (
+            names.UPLOAD_TARGET in claim.annotations or populator_request(claim) is Request.UPLOAD
+        ) and not claim.terminating
         finished, content = PodState.of(claim).succeeded, claim.annotations.get(names.CONTENT_TYPE)
         image_format = import_source.image_format(claim.annotations)
     else:

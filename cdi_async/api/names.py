@@ -105,7 +105,17 @@ STATIC_VOLUMES = f"{GROUP}/storage.persistentVolumeList"
 EXTERNAL_POPULATION = f"{GROUP}/externalPopulation"
 DATA_VOLUME_SIZE = f"{GROUP}/storage.dataVolumeSize"  # The size in the spec that the claim was last made to fit.
 USE_POPULATOR = f"{GROUP}/storage.usePopulator"
+USE_POPULATOR_PROVISIONAL = f"{USE_POPULATOR}.provisional"  # The class is not known yet, so the answer may change.
+
+# Annotations of a populator's target, and of the prime claim that is filled for it.
+PRIME_NAME = f"{GROUP}/storage.populator.pvcPrime"
+POPULATED_VOLUME = f"{GROUP}/storage.populator.volume"  # The PersistentVolume that was filled.
+POPULATOR_PROGRESS = f"{GROUP}/storage.populator.progress"
+CLONE_PHASE = f"{GROUP}/clonePhase"
+DATA_SOURCE_NAMESPACE = f"{GROUP}/dataSourceNamespace"
 POPULATOR_KIND = f"{GROUP}/storage.populator.kind"
+PRIME_TARGET = f"{GROUP}/events.source"  # As `<namespace>/<name>`.
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 # Annotations that say how a clone is made.
 CLONE_SOURCE = f"{GROUP}/storage.clone.source"  # As `pvc <namespace>/<name>` or `snapshot <namespace>/<name>`.
@@ -123,6 +133,8 @@ SCHEDULING_GATE = f"{GROUP}/claim-check"
 # Finalizers, held while a clone has objects outside its own namespace.
 CLAIM_FINALIZER = f"{GROUP}/cloneSource"
 DATA_VOLUME_FINALIZER = f"{GROUP}/dataVolumeFinalizer"
+# Held by a prime claim until its volume, if it was filled, belongs to the target.
+PRIME_FINALIZER = f"{GROUP}/populatorPrime"
 
 # Annotations of a DataImportCron, which also has IMPORT_VALIDATOR; and of its poller and imports.
 DESIRED_DIGEST = f"{GROUP}/storage.import.sourceDesiredDigest"

@@ -74,4 +74,4 @@ class VolumeCloneSource(Resource, frozen=True, kw_only=True):
     """What to clone."""
 
 
-SOURCE_KINDS = (VolumeImportSource, VolumeUploadSource, VolumeCloneSource)
+SOURCE_KINDS: tuple[type[Resource], ...] = (VolumeImportSource, VolumeUploadSource, VolumeCloneSource)

@@ -10,6 +10,8 @@ _ACCESS_MODES = ["ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOnc
 _SIZE = "resources.requests.storage"
 _DURATION = r"[+]?(([0-9]+[.]?[0-9]*|[.][0-9]+)(ns|us|µs|μs|ms|s|m|h))+"
 _CHECKSUM = r"(?i)^\s*(md5\s*:\s*{0}{{32}}|sha1\s*:\s*{0}{{40}}|sha256\s*:\s*{0}{{64}}|sha512\s*:\s*{0}{{128}})\s*$"
+_STAGES = {"checkpoints": "[]", "finalCheckpoint": "false"}
+_TOO_LONG = "Name cannot be longer than 63 characters"
 _CRON_FIELD = "[0-9A-Za-z*?,/+-]+"
 _CRON_WORD = f"@(yearly|annually|monthly|weekly|daily|midnight|hourly|every {_DURATION})"
 _SCHEDULE = rf"^((CRON_)?TZ=\S* +)?\s*({_CRON_WORD}|({_CRON_FIELD}\s+){{4}}{_CRON_FIELD})\s*$"
@@ -19,30 +21,72 @@ def data_volume(schema: Json) -> None:
     spec = subschema(schema, "spec")
     _volume_spec(spec)
     message = "Cannot update DataVolume Spec"
-    stages = {"checkpoints": "[]", "finalCheckpoint": "false"}
     sizes = {f"{api}.{_SIZE}" for api in ("pvc", "storage")}
     freeze(
         spec,
         f"{message}: only the size can be raised; recreate it to change this",
-        except_for=frozenset({*stages, *sizes}),
+        except_for=frozenset({*_STAGES, *sizes}),
     )
-    for field, empty in stages.items():
-        staged = f"{has('source.imageio')} || {has('source.vddk')}"
-        rule = f"{staged} || {value(field, empty)} == {value(field, empty, 'oldSelf')}"
-        add_rule(spec, field, rule, f"{message}: only imageio and vddk sources have stages")
+    _freeze_stages(spec, message)
     for api in ("pvc", "storage"):
         not_less = f"!{quantity(_SIZE)}.isLessThan({quantity(_SIZE, 'oldSelf')})"
         rule = f"!{has(_SIZE, 'oldSelf')} || {has(_SIZE)} && {not_less}"
         add_rule(subschema(spec, api), _SIZE, rule, f"{message}: the size can grow, but not shrink")
 
 
-def data_import_cron(schema: Json) -> None:
-    too_long = "Name cannot be longer than 63 characters"
-    subschema(schema, "metadata")["properties"] = {"name": {"type": "string"}}
-    add_rule(schema, "metadata.name", "size(self.metadata.name) <= 63", too_long)
+def volume_import_source(schema: Json) -> None:
+    spec = _populator_source(schema)
+    add_rule(spec, "source", "has(self.source)", "Missing import source")
+    _source(subschema(spec, "source"), "import")
+    _content_type(spec)
+    staged = f"({has('source.imageio')} || {has('source.vddk')})"
+    add_rule(
+        spec,
+        "targetClaim",
+        f"!{staged} || size({value('checkpoints', '[]')}) == 0 || {not_empty('targetClaim')}",
+        "Unable to do multi-stage import without specifying a target claim",
+    )
+    message = "Cannot update VolumeImportSource Spec"
+    freeze(spec, f"{message}: recreate it to change this", except_for=frozenset(_STAGES))
+    _freeze_stages(spec, message)
 
+
+def volume_upload_source(schema: Json) -> None:
+    freeze(_populator_source(schema), "Cannot update VolumeUploadSource Spec: recreate it to change this")
+
+
+def _populator_source(schema: Json) -> Json:
+    _short_name(schema)
     spec = subschema(schema, "spec")
-    add_rule(spec, "managedDataSource", "size(self.managedDataSource) <= 63", too_long)
+    rule = f"{value('contentType')} in ['', 'kubevirt', 'archive']"
+    add_rule(spec, "contentType", rule, "ContentType not one of: kubevirt, archive")
+    return spec
+
+
+def _short_name(schema: Json) -> None:
+    subschema(schema, "metadata")["properties"] = {"name": {"type": "string"}}
+    add_rule(schema, "metadata.name", "size(self.metadata.name) <= 63", _TOO_LONG)
+
+
+def _freeze_stages(spec: Json, message: str) -> None:
+    for field, empty in _STAGES.items():
+        staged = f"{has('source.imageio')} || {has('source.vddk')}"
+        rule = f"{staged} || {value(field, empty)} == {value(field, empty, 'oldSelf')}"
+        add_rule(spec, field, rule, f"{message}: only imageio and vddk sources have stages")
+
+
+def _content_type(spec: Json) -> None:
+    for member, message in {
+        "blank": "SourceType cannot be blank and the contentType be archive",
+        "registry": "ContentType must be kubevirt when Source is Registry",
+    }.items():
+        add_rule(spec, "contentType", f"!{has(f'source.{member}')} || {value('contentType')} != 'archive'", message)
+
+
+def data_import_cron(schema: Json) -> None:
+    _short_name(schema)
+    spec = subschema(schema, "spec")
+    add_rule(spec, "managedDataSource", "size(self.managedDataSource) <= 63", _TOO_LONG)
     add_rule(spec, "managedDataSource", not_empty("managedDataSource"), "Illegal ManagedDataSource value: it is empty")
     add_rule(
         spec,
@@ -138,11 +182,7 @@ def _volume_spec(spec: Json) -> None:
         f"!({external}) || !has(self.source) && !has(self.sourceRef)",
         "External population is incompatible with Source and SourceRef",
     )
-    for member, message in {
-        "blank": "SourceType cannot be blank and the contentType be archive",
-        "registry": "ContentType must be kubevirt when Source is Registry",
-    }.items():
-        add_rule(spec, "contentType", f"!{has(f'source.{member}')} || {value('contentType')} != 'archive'", message)
+    _content_type(spec)
 
     reference = subschema(spec, "sourceRef")
     add_rule(reference, "kind", not_empty("kind"), "Missing sourceRef kind: use DataSource")
@@ -197,11 +237,11 @@ def _claim(claim: Json, title: str) -> None:
     )
 
 
-def _source(source: Json) -> None:
+def _source(source: Json, noun: str = "Data volume") -> None:
     members = list(source["properties"])
     count = " + ".join(f"(has(self.{member}) ? 1 : 0)" for member in members)
-    add_rule(source, "", f"{count} >= 1", f"Missing Data volume source: set one of {', '.join(members)}")
-    add_rule(source, "", f"{count} <= 1", "Multiple Data volume sources: set only one")
+    add_rule(source, "", f"{count} >= 1", f"Missing {noun} source: set one of {', '.join(members)}")
+    add_rule(source, "", f"{count} <= 1", f"Multiple {noun} sources: set only one")
 
     for member in ("http", "s3", "gcs", "imageio", "vddk"):
         download, unset = subschema(source, member), f"!({not_empty('url')})"
@@ -249,7 +289,7 @@ def _source(source: Json) -> None:
         ("imageio", "Imageio", ("secretRef", "diskId")),
         ("vddk", "VDDK", ("secretRef", "uuid", "backingFile", "thumbprint")),
     ):
-        for field in needed:
+        for field in needed if member in members else ():
             add_rule(
                 subschema(source, member), field, not_empty(field), f"source {title} is not valid: {field} is empty"
             )

@@ -102,6 +102,7 @@ async def require(
     """
     if source.key.namespace == request.target.namespace:
         return None
+    request = request.on_behalf_of or request
     token = await read_token(client, request, install_namespace)
     if not token.covers(source):
         raise _refused(f"Its token does not cover {source}.")

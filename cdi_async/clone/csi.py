@@ -74,7 +74,7 @@ async def _bind(clone: Clone[Any], claim: Claim) -> Reason | None:
         return leaving
     storage_class = clone.storage.storage_class(claim.spec.storage_class_name)
     forced = storage_class and storage_class.waits_for_consumer and not waits_for_binding(claim, clone.storage.config)
-    return await _mount(clone, claim) if forced else None
+    return await _mount(clone, claim) if forced and names.SELECTED_NODE not in claim.annotations else None
 
 
 async def _cannot_be_filled(clone: Clone[Any], claim: Claim) -> bool:

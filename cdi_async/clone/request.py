@@ -12,6 +12,9 @@ from cdi_async.api.datavolume import DataVolume, DataVolumeSource
 from cdi_async.api.storage import Claim, ClaimSpec
 from cdi_async.runtime import Key
 from cdi_async.runtime.objects import R
+from cdi_async.storage.prime import prime_name, prime_spec
+
+RESTORED_PREFIX = "tmp-source-pvc-"
 
 
 class CloneSource(NamedTuple):
@@ -39,6 +42,8 @@ class CloneRequest(Generic[R]):
     exact_spec: bool = False  # It is not completed from a StorageProfile.
     content_type: str = "kubevirt"
     priority_class: str = ""
+    for_populator: bool = False  # The target is a prime claim: it binds at once, and may lie beside the source.
+    on_behalf_of: "CloneRequest[Any] | None" = None  # The request whose token counts, if not this one's.
 
     @property
     def source(self) -> CloneSource | None:
@@ -52,7 +57,7 @@ class CloneRequest(Generic[R]):
 
     def restored_claim(self, snapshot: Key) -> Key:
         """Where a snapshot is restored so that it can be copied."""
-        return Key(snapshot.namespace, f"tmp-source-pvc-{self.owner.metadata.uid}")
+        return Key(snapshot.namespace, f"{RESTORED_PREFIX}{self.owner.metadata.uid}")
 
     def claim_to_copy(self, source: CloneSource) -> Key:
         return self.restored_claim(source.key) if source.snapshot else source.key
@@ -70,6 +75,23 @@ def request_of(volume: DataVolume) -> CloneRequest[DataVolume]:
         exact_spec=volume.spec.pvc is not None,
         content_type=volume.spec.content_type or "kubevirt",
         priority_class=volume.spec.priority_class_name,
+    )
+
+
+def populator_request_of(
+    target: Claim, source: CloneSource, priority_class: str, on_behalf_of: CloneRequest[Any] | None = None
+) -> CloneRequest[Claim]:
+    """The request that fills a populator's prime claim."""
+    return CloneRequest(
+        owner=target,
+        target=Key(target.namespace, prime_name(target)),
+        named=source,
+        spec=prime_spec(target),
+        exact_spec=True,
+        content_type=target.annotations.get(names.CONTENT_TYPE) or "kubevirt",
+        priority_class=priority_class,
+        for_populator=True,
+        on_behalf_of=on_behalf_of,
     )
 
 

@@ -36,7 +36,7 @@ async def find(clone: Clone[Any]) -> Claim | VolumeSnapshot:
         raise BlockedError(missing(source), watched=True)
     labelled: list[Resource | None] = [clone.context.cache.get(DataSource, reference) if reference else None, found]
     defaults = (_instance_type(each) for each in (clone.owner, *labelled) if each)
-    signature = token.signature(clone.request, source) if token else None
+    signature = token.signature(clone.request, source) if token and not clone.request.on_behalf_of else None
     pin = {names.CLONE_SOURCE: str(source), names.CLONE_SOURCE_SIGNATURE: signature}
     await clone.annotate(pin, next(filter(None, defaults), None))
     return found

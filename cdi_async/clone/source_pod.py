@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
@@ -11,13 +12,22 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone import authorization, temporary_objects
 from cdi_async.clone.context import invalid
-from cdi_async.clone.request import CloneSource, copied_from, expected_annotation, request_of
+from cdi_async.clone.request import (
+    RESTORED_PREFIX,
+    CloneRequest,
+    CloneSource,
+    copied_from,
+    expected_annotation,
+    populator_request_of,
+    request_of,
+)
 from cdi_async.clone.source import NOT_READY, missing, require_readable, require_unmodified
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Json, Key
 from cdi_async.storage import object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import edited_request
+from cdi_async.storage.prime import target_of
 from cdi_async.storage.requests import count, is_archive
 from cdi_async.transfer import pod_resources
 from cdi_async.transfer.blockers import BlockedError
@@ -88,13 +98,13 @@ def _requested_source(target: Claim) -> Key:
 
 async def readable_source(context: WorkerContext, target: Claim) -> Claim:
     """The claim to copy. Raises `BlockedError` unless the target may read it, and it can be read now."""
-    key, volume = _requested_source(target), context.cache.get(DataVolume, target.key)
+    key, volume = _requested_source(target), _data_volume(context, target)
     if key.namespace != target.namespace:
         await _authorize(context, target, volume, key)
     if volume and (edited := edited_request(volume, target, expected_annotation(request_of(volume), target))):
         raise BlockedError(edited)
     if not (source := context.cache.get(Claim, key)):
-        if volume and key == request_of(volume).restored_claim(key):
+        if key.name.startswith(RESTORED_PREFIX):
             message = f"The source snapshot is yet to be restored to PVC {key}. The copy starts by itself then."
             raise BlockedError(Reason(NOT_READY, message))
         raise BlockedError(missing(CloneSource(key)))
@@ -104,14 +114,22 @@ async def readable_source(context: WorkerContext, target: Claim) -> Claim:
     return source
 
 
+def _data_volume(context: WorkerContext, target: Claim) -> DataVolume | None:
+    return context.cache.get(DataVolume, target_of(context.cache, target).key)
+
+
 async def _authorize(context: WorkerContext, target: Claim, volume: DataVolume | None, key: Key) -> None:
     """Authorize a copy from another namespace by the DataVolume's token. A tenant can forge anything on a claim."""
-    request = request_of(volume) if volume and volume.controls(target) and not volume.terminating else None
+    final = target_of(context.cache, target)
+    request: CloneRequest[Any] | None
+    request = request_of(volume) if volume and volume.controls(final) and not volume.terminating else None
     # A clone that CDI began has no pin, but its token names the source just as well.
     source = request and (request.source or (CloneSource(key) if request.data_source else None))
+    if request and source and final is not target:
+        request = populator_request_of(final, source, "", request)
     if not (request and source) or key != request.claim_to_copy(source):
         message = (
-            f"Only a DataVolume can clone from another namespace, and none of the name {target.name} asks for "
+            f"Only a DataVolume can clone from another namespace, and none of the name {final.name} asks for "
             f"{key}. Create one in place of this claim."
         )
         raise BlockedError(Reason(authorization.NOT_AUTHORIZED, message))
@@ -119,7 +137,7 @@ async def _authorize(context: WorkerContext, target: Claim, volume: DataVolume |
 
 
 async def _plan(context: WorkerContext, target: Claim, key: Key, server: Pod) -> PodPlan:
-    source, volume = await readable_source(context, target), context.cache.get(DataVolume, target.key)
+    source, volume = await readable_source(context, target), _data_volume(context, target)
     job = jobs.SendJob(
         volume=volume_of(source),
         host=server.status.pod_ip,

@@ -71,6 +71,7 @@ class Target:
     key: Key
     spec: ClaimSpec  # With its class and modes. Its size is 0 if none was given.
     binds_at_once: bool = True
+    movable: bool = False  # It can be created beside the source, since its volume is handed on afterwards.
     has_csi_driver: bool = True
     snapshots_served: bool = True
 
@@ -138,7 +139,7 @@ def existing_volume(key: Key, spec: ClaimSpec, storage: Storage) -> str:
 
 
 def _obstacle_to_csi_clone(original: Original, target: Target) -> Reason | None:
-    if original.namespace != target.key.namespace:
+    if original.namespace != target.key.namespace and not target.movable:
         return Reason("CrossNamespaceClone", "A CSI clone cannot leave its namespace")
     if not target.binds_at_once:
         return Reason("WaitsForFirstConsumer", "A CSI clone would read the source only once the target has a consumer")

@@ -30,21 +30,27 @@ class TargetPlan(NamedTuple):
     spec: ClaimSpec
     annotations: dict[str, str]
     fallback: Reason | None = None
+    namespace: str = ""  # Where the claim must be created, if not in the target's.
 
 
-async def plan_target(clone: Clone[Any]) -> TargetPlan:
-    """Plan the target claim. Raises `BlockedError` or `RenderingError` until it can be created."""
+async def plan_target(clone: Clone[Any], *, spec_only: bool = False) -> TargetPlan:
+    """Plan the target claim. Raises `BlockedError` or `RenderingError` until it can be created.
+
+    With `spec_only`, a populator is to fill the claim, so the source is looked at only as far as the size needs.
+    """
     try:
-        return await _plan(clone)
+        return await _plan(clone, spec_only=spec_only)
     except (BlockedError, RenderingError) as error:
         if not (isinstance(error, BlockedError) and error.in_progress):
             await clone.delete_temporary_objects()
         raise
 
 
-async def _plan(clone: Clone[Any]) -> TargetPlan:
+async def _plan(clone: Clone[Any], *, spec_only: bool) -> TargetPlan:
     source = await find(clone)
     check_content_type(clone, source)
+    if spec_only and clone.request.spec.requested_bytes:
+        return TargetPlan(_spec(clone), {})
     content = None
     if isinstance(source, Claim):
         # Once its snapshot is ready, a source is free to be used.
@@ -61,7 +67,13 @@ async def _plan(clone: Clone[Any]) -> TargetPlan:
     if clone.request.content_type == "archive" and original.block not in (None, spec.block):
         raise invalid("An archive cannot change its volume mode. Create the DataVolume anew with the source's.")
 
-    choice = choose(original, _target(clone, spec), clone.storage)
+    choice = choose(
+        original, _target(clone, spec, for_populator=spec_only or clone.request.for_populator), clone.storage
+    )
+    if spec_only and choice.strategy is Strategy.COPY:
+        return TargetPlan((await _by_copy(clone, source, original, spec)).spec, {})
+    if spec_only:
+        return TargetPlan(with_size(spec, claim_size(original.capacity, spec, clone.storage, inflate=False)), {})
     reason = choice.fallback_reason
     recorded = {names.CLONE_TYPE: choice.strategy.value, names.CLONE_FALLBACK_REASON: reason and reason.message}
     await clone.annotate(recorded)
@@ -70,7 +82,8 @@ async def _plan(clone: Clone[Any]) -> TargetPlan:
     else:
         made = await _by_driver(clone, source, content, original, spec, choice)
     kept = {key: value for key in (*recorded, names.CLONE_SOURCE) if (value := clone.owner.annotations.get(key))}
-    return TargetPlan(made.spec, made.annotations | kept, reason if choice.fell_back else None)
+    namespace = source.namespace if choice.strategy is Strategy.CSI_CLONE else ""
+    return TargetPlan(made.spec, made.annotations | kept, reason if choice.fell_back else None, namespace)
 
 
 def _spec(clone: Clone[Any]) -> ClaimSpec:
@@ -84,14 +97,15 @@ def _spec(clone: Clone[Any]) -> ClaimSpec:
     return spec
 
 
-def _target(clone: Clone[Any], spec: ClaimSpec) -> Target:
+def _target(clone: Clone[Any], spec: ClaimSpec, *, for_populator: bool) -> Target:
     cache, storage_class = clone.context.cache, clone.storage.storage_class(spec.storage_class_name)
     honoured = clone.storage.config.enabled(names.HONOR_WAIT_FOR_FIRST_CONSUMER)
     waits = storage_class and storage_class.waits_for_consumer and honoured
     return Target(
         key=clone.request.target,
         spec=spec,
-        binds_at_once=not waits or names.BIND_IMMEDIATELY in clone.owner.annotations,
+        binds_at_once=for_populator or not waits or names.BIND_IMMEDIATELY in clone.owner.annotations,
+        movable=for_populator,
         has_csi_driver=bool(storage_class and cache.get(CSIDriver, Key("", storage_class.provisioner))),
         snapshots_served=cache.serves(VolumeSnapshot),
     )

@@ -4,6 +4,7 @@ Owner references cannot cross namespaces. So each object names its owner in an a
 a finalizer while any is in another namespace. An object whose owner is gone is deleted when it is seen.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -32,6 +33,11 @@ def _marks(item: Resource) -> tuple[str, ...]:
     return (item.annotations[names.TEMPORARY_FOR],) if is_temporary(item) else ()
 
 
+@functools.cache
+def _by_mark(kind: type[Resource]) -> Index[Any]:
+    return Index(kind, _marks)
+
+
 def _is_for(item: Resource, owner: Resource) -> bool:
     return item.labels.get(names.OWNER_UID_LABEL) == owner.metadata.uid and is_temporary(item)
 
@@ -55,7 +61,7 @@ class TemporaryObjects(Generic[Owner]):
 
     def __init__(self, owner_kind: type[Owner], *kinds: type[Resource]) -> None:
         self._owner_kind, self._finalizer = owner_kind, _FINALIZERS[owner_kind.kind]
-        self._indexes: list[Index[Any]] = [Index(kind, _marks) for kind in kinds]
+        self._indexes = [_by_mark(kind) for kind in kinds]
 
     def wakes(self, _: Cache, changed: Resource) -> Iterable[Key]:
         for mark in _marks(changed):

@@ -21,17 +21,17 @@ if TYPE_CHECKING:
     from cdi_async.runtime import Controller, Manager, Task
     from cdi_async.runtime.auth.locate import HostConfiguration
 
-# Each name, and the module in `reconcilers` whose `controller(settings)` makes it.
+# Each name, and the modules in `reconcilers` whose `controller(settings)` it stands for.
 _MODULES = {
-    "datasource": "datasource",
-    "config": "config",
-    "storageprofile": "storageprofile",
-    "datavolume": "datavolume",
-    "progress": "pvc.progress",
-    "import": "pvc.imports",
-    "upload": "pvc.upload",
-    "clone": "pvc.host_clone",
-    "dataimportcron": "dataimportcron",
+    "datasource": ("datasource",),
+    "config": ("config",),
+    "storageprofile": ("storageprofile",),
+    "datavolume": ("datavolume", "populator"),  # DataVolumes on CSI storage need the populators.
+    "progress": ("pvc.progress",),
+    "import": ("pvc.imports",),
+    "upload": ("pvc.upload",),
+    "clone": ("pvc.host_clone",),
+    "dataimportcron": ("dataimportcron",),
 }
 CONTROLLERS: tuple[str, ...] = tuple(_MODULES)
 
@@ -89,8 +89,8 @@ def create_manager(
     from cdi_async.runtime import Lease, Manager
 
     settings = Settings(checked_namespace(namespace), worker_image, _pull_policy(worker_pull_policy).value)
-    modules = (importlib.import_module(f"cdi_async.reconcilers.{_MODULES[name]}") for name in chosen(controllers))
-    ours = [module.controller(settings) for module in modules]
+    modules = [module for name in chosen(controllers) for module in _MODULES[name]]
+    ours = [importlib.import_module(f"{__name__}.{module}").controller(settings) for module in modules]
     if workers is not None:
         ours = [dataclasses.replace(controller, workers=workers) for controller in ours]
     lease = Lease(namespace, names.CONTROLLER_LEASE)

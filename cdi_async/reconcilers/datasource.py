@@ -13,7 +13,7 @@ from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone.request import is_driver_clone
 from cdi_async.runtime import Cache, Context, Controller, Index, Json, Key, Resource, Source, Watch, metadata_patch, via
 from cdi_async.storage.labels import inheritable
-from cdi_async.storage.requests import has_failed, is_filled, requests
+from cdi_async.storage.requests import has_failed, is_filled, populator_request, requests
 from cdi_async.transfer.settings import Settings
 
 _NO_SOURCE = DataSourceSource()
@@ -70,9 +70,11 @@ def _unfinished(claim: Claim) -> Readiness | None:
     """Why the data that a claim asks for is not there, with the phase that a DataVolume would have as the reason."""
     if not claim.bound and (claim.spec.data_source or claim.spec.data_source_ref):
         return Readiness("Pending", "PVC is not filled from its data source yet")
-    if not claim.annotations or is_filled(claim):
+    if not (claim.annotations or claim.spec.data_source_ref) or is_filled(claim):
         return None
-    if not (work := "Clone" if is_driver_clone(claim) else min(requests(claim), default="")):
+    if not (
+        work := "Clone" if is_driver_clone(claim) else populator_request(claim) or min(requests(claim), default="")
+    ):
         return None
     if has_failed(claim):
         return Readiness("Failed", f"The PVC's {work.lower()} has failed")

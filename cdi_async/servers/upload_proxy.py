@@ -25,7 +25,8 @@ from cdi_async.runtime import Client, Key
 from cdi_async.runtime.auth.locate import Kubeconfig
 from cdi_async.servers.cluster import open_cluster
 from cdi_async.servers.upload_pods import PodLostError, UploadPods, upload_pods
-from cdi_async.storage.requests import count, pod_phase
+from cdi_async.storage.prime import filled_name
+from cdi_async.storage.requests import Request, count, pod_phase, populator_request
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def refusal(name: str, claim: Claim | None) -> str:
     if claim is None:
         return f"rejecting Upload Request for PVC {name} that doesn't exist"
     annotations = claim.annotations
-    if names.UPLOAD_TARGET not in annotations:
+    if names.UPLOAD_TARGET not in annotations and populator_request(claim) is not Request.UPLOAD:
         return f"PVC {name} is not an upload target"
     if pod_phase(claim) == "Succeeded":
         return f"rejecting Upload Request for PVC {name} that already finished uploading"
@@ -151,7 +152,9 @@ class _Proxy:
         headers = [(name, value) for name, value in request.headers.items() if name.lower() not in _NOT_PASSED_ON]
         data = self._counted(body) if request.body_exists else None
         try:
-            status, text = await self._pods.send(claim.key, request.method, path, headers, data)
+            status, text = await self._pods.send(
+                Key(claim.namespace, filled_name(claim)), request.method, path, headers, data
+            )
         except (aiohttp.ClientError, OSError, BrokenBodyError, PodLostError) as error:
             cause = error.__cause__ if isinstance(error.__cause__, BrokenBodyError) else error
             return _failure(502, str(cause) or "timed out")

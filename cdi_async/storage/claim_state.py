@@ -24,6 +24,10 @@ STATE_KEYS = frozenset(
         names.FATAL_ERROR,
         names.PREALLOCATION_APPLIED,
         names.CLONE_OF,
+        names.PRIME_NAME,
+        names.POPULATED_VOLUME,
+        names.POPULATOR_PROGRESS,
+        names.CLONE_PHASE,
         *(f"{condition}{part}" for condition in _CONDITIONS for part in ("", ".reason", ".message")),
     )
 )

@@ -5,7 +5,7 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.storage import import_source
-from cdi_async.storage.requests import REQUEST_KEYS, is_unfinished
+from cdi_async.storage.requests import REQUEST_KEYS, is_unfinished, populator_request
 
 EDITED = "ErrRequestEdited"
 
@@ -40,14 +40,27 @@ def source_annotations(volume: DataVolume) -> dict[str, str]:
     return import_source.import_annotations(source) if source else {}
 
 
+def full_request(volume: DataVolume) -> dict[str, str]:
+    return _import_details(volume.annotations) | source_annotations(volume)
+
+
+def current_request(claim: Claim) -> dict[str, str]:
+    """The annotations that say what is written to a claim."""
+    return {key: value for key, value in claim.annotations.items() if key in REQUEST_KEYS} | _import_details(
+        claim.annotations
+    )
+
+
 def corrections(volume: DataVolume, claim: Claim, clone_request: dict[str, str] | None = None) -> dict[str, str | None]:
     """The annotations to restore on a claim; None removes one. Adopted and detached claims are left alone.
 
     `clone_request` is the expected clone annotation. Without it, that annotation is not compared.
     """
-    if not (volume.controls(claim) and was_made_for(volume, claim) and is_unfinished(claim)):
+    if not (volume.controls(claim) and was_made_for(volume, claim) and is_unfinished(claim)) or populator_request(
+        claim
+    ):
         return {}
-    wanted = _import_details(volume.annotations) | source_annotations(volume) | (clone_request or {})
+    wanted = full_request(volume) | (clone_request or {})
     if import_source.unsupported(wanted):  # CDI made it, and nothing here fills it.
         return {}
     wanted[names.CONTENT_TYPE] = volume.spec.content_type or "kubevirt"

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from cdi_async.api import names
-from cdi_async.api.datavolume import DataVolumeSource
+from cdi_async.api.datavolume import ImportSource
 from cdi_async.storage.requests import count
 
 _KINDS = ("http", "s3", "gcs", "registry", "none", "imageio", "vddk")
 WITHOUT_NETWORK = ("none", "node")
 
 
-def import_annotations(source: DataVolumeSource) -> dict[str, str]:
+def import_annotations(source: ImportSource) -> dict[str, str]:
     """The annotations that request this import. Empty for an upload or a clone."""
     annotations: dict[str, str] = {}
     if remote := source.http or source.s3 or source.gcs or source.registry:

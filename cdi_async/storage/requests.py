@@ -18,6 +18,20 @@ REQUEST_KEYS = {
     names.UPLOAD_TARGET: Request.UPLOAD,
     names.CLONE_REQUEST: Request.CLONE,
 }
+POPULATOR_KINDS = {
+    Request.IMPORT: "VolumeImportSource",
+    Request.UPLOAD: "VolumeUploadSource",
+    Request.CLONE: "VolumeCloneSource",
+}
+_BY_KIND = {kind: request for request, kind in POPULATOR_KINDS.items()}
+
+
+def populator_request(claim: Claim) -> Request | None:
+    """What the claim's `dataSourceRef` asks of our populators, unless the claim was restored with its data."""
+    source = claim.spec.data_source_ref
+    if not source or source.api_group != names.GROUP or names.POPULATED_FOR in claim.annotations:
+        return None
+    return _BY_KIND.get(source.kind)
 
 
 def requests(claim: Claim) -> set[Request]:
@@ -25,9 +39,7 @@ def requests(claim: Claim) -> set[Request]:
     annotations = claim.annotations
     if not annotations or names.POPULATED_FOR in annotations or names.STATIC_VOLUMES in annotations:
         return set()
-    if annotations.get(names.USE_POPULATOR) == "true" and claim.spec.data_source_ref:
-        return set()
-    if names.POPULATOR_KIND in annotations:  # One of CDI's prime claims, whose volume nothing would rebind.
+    if claim.spec.data_source_ref and (annotations.get(names.USE_POPULATOR) == "true" or populator_request(claim)):
         return set()
     return {request for key, request in REQUEST_KEYS.items() if key in annotations}
 
@@ -37,6 +49,8 @@ def pod_phase(claim: Claim) -> str:
 
 
 def is_filled(claim: Claim) -> bool:
+    if populator_request(claim):  # CDI marks a target before it is bound, and a clone's only with its own phase.
+        return claim.bound and "Succeeded" in (pod_phase(claim), claim.annotations.get(names.CLONE_PHASE))
     return pod_phase(claim) == "Succeeded"
 
 
@@ -46,7 +60,7 @@ def has_failed(claim: Claim) -> bool:
 
 
 def is_unfinished(claim: Claim) -> bool:
-    return bool(requests(claim)) and not is_filled(claim)
+    return bool(requests(claim) or populator_request(claim)) and not is_filled(claim)
 
 
 def is_archive(claim: Claim) -> bool:

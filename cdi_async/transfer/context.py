@@ -1,17 +1,30 @@
 """The context of the controllers that run worker pods."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import anyio
 
 from cdi_async.api.core import Event, Pod
-from cdi_async.runtime import Context, Key, Requeue, Resource
+from cdi_async.api.storage import PersistentVolume, StorageClass
+from cdi_async.api.storageprofile import StorageProfile
+from cdi_async.runtime import Cache, Context, Key, Requeue, Resource
 from cdi_async.storage.config import Config
+from cdi_async.storage.rendering import Storage
 from cdi_async.transfer.event_lookup import EventLookup
 from cdi_async.transfer.pod_status import PodReport, report
 from cdi_async.transfer.settings import Settings
+
+
+class _LazyVolumes:
+    """Lists PersistentVolumes only when iterated: there may be many, and few DataVolumes need them."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def __iter__(self) -> Iterator[PersistentVolume]:
+        return iter(self._cache.list(PersistentVolume, skip_unreadable=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +38,12 @@ class WorkerContext(Context):
     @cached_property
     def config(self) -> Config:
         return Config.cached(self.cache)
+
+    @cached_property
+    def storage(self) -> Storage:
+        """For a controller that also caches StorageClasses, StorageProfiles and PersistentVolumes."""
+        profiles = self.cache.list(StorageProfile, skip_unreadable=True)  # Without its profile, a claim waits.
+        return Storage(self.cache.list(StorageClass), profiles, _LazyVolumes(self.cache), self.config, can_wait=True)
 
     async def latest_event(self, item: Resource) -> Event | None:
         return await self.event_lookup.about(item, self.client, self.now())

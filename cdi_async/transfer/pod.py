@@ -20,7 +20,7 @@ SCRATCH_VOLUME = "cdi-scratch-vol"
 SPOOL_BYTES = 2 << 30  # The most that a worker spools on the node's own disk.
 _SPOOL_MARGIN = 64 << 20  # So that the worker notices before the kubelet evicts it.
 _QEMU_USER = 107
-_NETWORK_ANNOTATIONS = {
+NETWORK_ANNOTATIONS = {
     "sidecar.istio.io/inject": "false",
     "linkerd.io/inject": "disabled",
     "k8s.v1.cni.cncf.io/networks": None,
@@ -110,7 +110,7 @@ def worker_pod(name: str, plan: PodPlan, owner: Resource, config: Config, settin
     """Build the pod's manifest, with the labels, networks, priority class and service account of `owner`."""
     annotations, placement = owner.annotations, config.cdi.workload
     metadata = owned_metadata(name, owner, plan.role)
-    networks = {key: annotations.get(key, default) for key, default in _NETWORK_ANNOTATIONS.items()}
+    networks = {key: annotations.get(key, default) for key, default in NETWORK_ANNOTATIONS.items()}
     mounts = {
         mount.name: mount for container in (*plan.init_containers, *plan.containers) for mount in container.mounts
     }

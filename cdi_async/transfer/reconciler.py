@@ -16,6 +16,7 @@ from cdi_async.runtime import Cache, Controller, Index, Key, Requeue, Resource, 
 from cdi_async.storage import claim_state
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.data_volume_request import edited_request
+from cdi_async.storage.prime import target_of
 from cdi_async.storage.requests import Request, count, has_failed, is_filled, is_true, pod_phase, requests
 from cdi_async.transfer import blockers, claim_updates, lifecycle, pod_resources, scheduling_gate, scratch
 from cdi_async.transfer.blockers import BlockedError
@@ -170,6 +171,7 @@ class TransferReconciler:
         await scratch.ensure(context, claim, self._role)
         plan = await self._transfer.pod(context, claim)
         body = worker_pod(name, plan, claim, context.config, context.settings)
+        body["metadata"]["labels"] = target_of(context.cache, claim).labels | body["metadata"]["labels"]
         body["metadata"]["annotations"] |= {
             names.POD_SETTINGS: settings_digest(claim, context.config, context.settings),
             names.POD_REPLACEMENTS: claim.annotations.get(names.POD_REPLACEMENTS, "0"),

@@ -11,8 +11,11 @@ from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.protocol.outcomes import Progress
 from cdi_async.runtime import ApiError, Client
+from cdi_async.storage import object_names
 from cdi_async.storage.claim_state import running_reason
-from cdi_async.storage.requests import Request, count, requests
+from cdi_async.storage.prime import prime_name
+from cdi_async.storage.requests import Request, count, populator_request, requests
+from cdi_async.transfer.lifecycle import role
 from cdi_async.transfer.pod_status import RUNNING
 
 _PATIENCE_SECONDS = 3
@@ -37,6 +40,9 @@ class _Record(msgspec.Struct):
 
 def worker_of(claim: Claim) -> tuple[str, str] | None:
     """The names of the pod and container that write to a claim."""
+    if (request := populator_request(claim)) and names.PRIME_NAME in claim.annotations:
+        default = object_names.import_pod if request is Request.IMPORT else object_names.upload_pod
+        return default(prime_name(claim)), role(request)
     for key, container in (
         (names.IMPORT_POD_NAME, names.IMPORTER_ROLE),
         (names.UPLOAD_POD_NAME, names.UPLOAD_SERVER_ROLE),

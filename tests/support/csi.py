@@ -21,6 +21,7 @@ from cdi_async.api.storage import (
 )
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.runtime import Controller, Index, Key, Watch, via
+from cdi_async.storage.requests import populator_request
 from cdi_async.transfer.claim_users import by_mounted_claim, claims_of
 from tests.support.kube import unique
 from tests.support.volumes import uid
@@ -45,6 +46,11 @@ def _is_bound_to(content, snapshot):
     return bool(content) and content.spec.volume_snapshot_ref.uid == snapshot.metadata.uid
 
 
+def _holder(_, volume):
+    holder = volume.spec.claim_ref
+    return [Key(holder.namespace, holder.name)] if holder else []
+
+
 def _mode(claim):
     return claim.spec.volume_mode
 
@@ -65,6 +71,7 @@ class Driver:
 
     def __init__(self, volumes, ledger, namespaces):
         self.name, self._volumes, self.ledger, self._namespaces = unique("driver"), volumes, ledger, namespaces
+        self._disks = {}  # By the name of the volume.
         self.snapshots = {}  # By handle: the data, and its size.
 
     async def storage_class(self, strategy, **fields):
@@ -111,7 +118,7 @@ class Driver:
     def controllers(self):
         controller = partial(Controller, when=lambda item: item.namespace in self._namespaces)
         on_node, sources = Watch(Pod, lambda _, pod: claims_of(pod)), via(_by_awaited)
-        for_claims = [on_node, Watch(Claim, sources), Watch(VolumeSnapshot, sources)]
+        for_claims = [on_node, Watch(Claim, sources), Watch(VolumeSnapshot, sources), Watch(PersistentVolume, _holder)]
         for_snapshots = [Watch(VolumeSnapshotContent, via(_by_content)), Watch(Claim, lambda _, it: _awaited(it))]
         held = Watch(Claim, lambda cache, it: cache.lookup(_by_holder, it.metadata.uid), on=lambda _: None)
         reads = [StorageClass, PersistentVolume]
@@ -133,17 +140,32 @@ class Driver:
     async def _provision(self, context, key):
         cache, client = context.cache, context.client
         claim, storage_class = self._served(cache, key)
-        if not claim or claim.bound or (storage_class.waits_for_consumer and not cache.lookup(by_mounted_claim, key)):
+        if not claim or claim.status.phase == "Lost":
             return
+        if claim.bound:
+            await self._notice_loss(context, claim)
+            return
+        if storage_class.waits_for_consumer and names.SELECTED_NODE not in claim.annotations:
+            if not cache.lookup(by_mounted_claim, key):
+                return
+            claim = await client.patch(claim, {"metadata": {"annotations": {names.SELECTED_NODE: "node"}}})
         if not claim.spec.volume_name:
             if not (name := await self._volume_for(context, claim)):
                 return
             asked = {"annotations": {"volume.kubernetes.io/storage-provisioner": self.name}}
             claim = await client.patch(claim, {"metadata": asked, "spec": {"volumeName": name}})
         volume = await client.get(PersistentVolume, Key("", claim.spec.volume_name))
-        self.ledger.disks[claim.metadata.uid].size = quantity.to_bytes(volume.spec.capacity["storage"])
+        # The data goes with the volume, when a populator hands that to another claim.
+        disk = self._disks.setdefault(volume.name, self.ledger.disks[claim.metadata.uid])
+        self.ledger.disks[claim.metadata.uid] = disk
+        disk.size = disk.size or quantity.to_bytes(volume.spec.capacity["storage"])
         status = {"phase": "Bound", "capacity": volume.spec.capacity}
         await client.patch(claim, {"status": status}, subresource="status")
+
+    async def _notice_loss(self, context, claim):
+        volume = context.cache.get(PersistentVolume, Key("", claim.spec.volume_name))
+        if volume and volume.spec.claim_ref and volume.spec.claim_ref.uid not in ("", claim.metadata.uid):
+            await context.client.patch(claim, {"status": {"phase": "Lost"}}, subresource="status")
 
     async def _volume_for(self, context, claim):
         """The binder prefers a volume that is there, and pays no heed to `dataSource`."""
@@ -156,6 +178,8 @@ class Driver:
                 chosen = {"annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}}
                 spare = await client.patch(spare, {"metadata": chosen, "spec": holder})
                 return (await client.patch(spare, {"status": {"phase": "Bound"}}, subresource="status")).name
+        if populator_request(claim):
+            return None
         if claim.spec.data_source:
             if not (found := await self._source_of(client, claim)):
                 return None
@@ -192,6 +216,8 @@ class Driver:
         if claim.spec.block or context.cache.lookup(by_mounted_claim, key):
             self.ledger.disks[claim.metadata.uid].size = claim.spec.requested_bytes
             status = {"capacity": claim.spec.resources.requests, "conditions": None}
+            if volume := context.cache.get(PersistentVolume, Key("", claim.spec.volume_name)):
+                await context.client.patch(volume, {"spec": {"capacity": claim.spec.resources.requests}})
         else:
             status = {"conditions": _RESIZE_PENDING}
         await context.client.patch(claim, {"status": status}, subresource="status")
@@ -273,7 +299,9 @@ class Driver:
 
 
 @asynccontextmanager
-async def open_driver(volumes, ledger, namespaces):
+async def open_driver(volumes, ledger, namespaces, *, populators=False):
+    if not populators:
+        volumes.default_annotations[names.USE_POPULATOR] = "false"
     driver, client = Driver(volumes, ledger, namespaces), volumes.kube.client
     await volumes.cluster_wide.install(*SNAPSHOTS, VolumeSnapshotClass)
     await volumes.cluster_wide.create(CSIDriver, driver.name, spec={})

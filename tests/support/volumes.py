@@ -118,6 +118,7 @@ class Volumes:
     def __init__(self, kube, home, cluster_wide, kubeconfig):
         self.kube, self.home, self.cluster_wide, self.kubeconfig = kube, home, cluster_wide, kubeconfig
         self.kubelet = Kubelet(kube)
+        self.default_annotations = {}  # Of every DataVolume.
         self.settings = Settings(home.namespace, "registry.example.com/cdi-async:1", "Never")
 
     def running(self, *modules, **options):
@@ -139,6 +140,7 @@ class Volumes:
         if "storage" not in spec:
             spec = {"pvc": {"accessModes": ["ReadWriteOnce"], **size("1Gi")}, **spec}
         spec = {"source": source, **spec} if source else spec
+        annotations = self.default_annotations | (annotations or {})
         return await self.kube.create(DataVolume, name, annotations=annotations, labels=labels, spec=spec)
 
     async def phase(self, name, phase):

@@ -8,6 +8,7 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.core import Pod
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import SOURCE_KINDS
 from cdi_async.api.storage import (
     Claim,
     CSIDriver,
@@ -85,6 +86,7 @@ def controller(settings: Settings) -> Controller:
             Watch(WORKER_PODS, TEMPORARY_OBJECTS.wakes),
             Watch(Claim, TEMPORARY_OBJECTS.wakes),
             Watch(snapshots, TEMPORARY_OBJECTS.wakes),
+            *(Watch(Source(kind, optional=True), TEMPORARY_OBJECTS.wakes) for kind in SOURCE_KINDS),
             Watch(Source(VolumeSnapshotContent, labels=OURS, optional=True), TEMPORARY_OBJECTS.wakes),
         ),
     )

@@ -24,6 +24,8 @@ _NOT_PASSED_ON = STATE_KEYS | {
     names.ADOPTED_BY_DATA_VOLUME,
     names.POPULATED_FOR,
     names.POPULATOR_KIND,
+    names.USE_POPULATOR_PROVISIONAL,
+    names.DATA_SOURCE_NAMESPACE,
     names.STATIC_VOLUMES,
     names.EXTERNAL_POPULATION,
     names.CLONE_TOKEN,
@@ -102,7 +104,7 @@ def claim_manifest(volume: DataVolume, spec: ClaimSpec, request: dict[str, str],
         names.PREALLOCATION_REQUESTED: str(bool(preallocate)).lower(),
         names.CREATED_FOR_DATA_VOLUME: volume.metadata.uid,
         names.DATA_VOLUME_SIZE: str(volume_spec.claim.requested_bytes),
-        names.USE_POPULATOR: "false",
+        names.USE_POPULATOR: str(spec.data_source_ref != volume_spec.claim.data_source_ref).lower(),
     }
     labels = {**names.CONTROLLER_LABELS, **volume.labels, names.APP_LABEL: names.APP}
     if not spec.block:

@@ -24,6 +24,8 @@ _ON_ENTRY = {
     "CloneInProgress": "Cloning from {source} into {key} in progress",
     "CSICloneInProgress": "CSI Volume clone in progress (for pvc {source})",
     "CloneFromSnapshotSourceInProgress": "Creating PVC from snapshot source is in progress (for {kind} {source})",
+    "RebindInProgress": "Rebinding PersistentVolumeClaim for DataVolume {key}",
+    "SnapshotForSmartCloneInProgress": "Creating snapshot for smart-clone is in progress (for pvc {source})",
     "PrepClaimInProgress": "Prepping PersistentVolumeClaim for DataVolume {key}",
 }
 _ON_SUCCESS = {
@@ -67,7 +69,7 @@ def on_progress(old: DataVolumeStatus, new: DataVolumeStatus, claim: Claim) -> I
         return
     if new.phase in _ON_ENTRY:
         yield PendingEvent(Reason(new.phase, _ON_ENTRY[new.phase].format(**words)))
-    elif new.phase == "Succeeded" and work and is_filled(claim):
+    elif new.phase == "Succeeded" and work and is_filled(claim) and names.EXTERNAL_POPULATION not in claim.annotations:
         yield PendingEvent(Reason(f"{work}Succeeded", _ON_SUCCESS[work].format(**words)))
     elif new.phase == "Succeeded" and names.EXTERNAL_POPULATION in claim.annotations:
         yield PendingEvent(Reason("ExternalPopulationSucceeded", f"PVC {claim.name} was populated from its dataSource"))

@@ -8,9 +8,10 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone.request import is_driver_clone
 from cdi_async.runtime import Json, metadata_patch
+from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import was_made_for
-from cdi_async.storage.requests import is_filled, is_true, is_unfinished
+from cdi_async.storage.requests import is_filled, is_true, is_unfinished, populator_request
 from cdi_async.transfer.blockers import BlockedError
 
 
@@ -28,12 +29,6 @@ def is_detached(volume: DataVolume, claim: Claim) -> bool:
     adopted = claim.annotations.get(names.ADOPTED_BY_DATA_VOLUME) == _adoption_mark(volume, claim)
     made = was_made_for(volume, claim) and not is_restored(volume, claim)
     return (adopted or made) and not volume.controls(claim)
-
-
-def awaits_populator(claim: Claim) -> bool:
-    """Whether the claim waits for one of CDI's populators, which no longer run."""
-    source = claim.spec.data_source_ref
-    return bool(source and source.api_group == names.GROUP) and not (claim.bound or is_filled(claim))
 
 
 def _belongs_to_predecessor(volume: DataVolume, claim: Claim) -> bool:
@@ -76,15 +71,13 @@ def holds_data(volume: DataVolume, claim: Claim) -> bool:
     """Whether a claim that the DataVolume controls has its data."""
     if volume.status.phase == "Succeeded" or is_restored(volume, claim) or is_filled(claim):
         return True
-    if is_driver_clone(claim):  # Bound is not enough: it may yet have to grow.
+    if is_driver_clone(claim) or populator_request(claim):  # Bound is not enough: it may be too small, or empty.
         return False
     if names.EXTERNAL_POPULATION in claim.annotations or (claim.spec.data_source_ref and was_made_for(volume, claim)):
         return claim.bound
     # Only a claim that was adopted is taken as it is, and only if nothing is still to be written to it.
     adopted = not was_made_for(volume, claim) and names.DATA_VOLUME_SIZE in claim.annotations
-    return adopted and not (
-        is_unfinished(claim) or awaits_populator(claim) or names.STATIC_VOLUMES in claim.annotations
-    )
+    return adopted and not (is_unfinished(claim) or names.STATIC_VOLUMES in claim.annotations)
 
 
 def bound_to_reserved_volume(claim: Claim) -> bool | None:
@@ -114,12 +107,12 @@ def claim_patch(volume: DataVolume, claim: Claim) -> Json:
     return metadata_patch(claim, annotations=annotations)
 
 
-def volume_patch(volume: DataVolume, claim: Claim | None) -> Json:
+def volume_patch(volume: DataVolume, claim: Claim | None, mode: Annotations) -> Json:
     """The patch for a DataVolume's own labels and annotations. `claim` is the one that it controls, if any."""
-    annotations, labels = {}, {}
-    # With "true", virtctl looks for a second claim. With no annotation at all, KubeVirt's restore cannot patch one in.
-    if volume.status.phase != "Succeeded" or names.USE_POPULATOR not in volume.annotations:
-        annotations[names.USE_POPULATOR] = "false"
+    annotations, labels = dict(mode), {}
+    if claim and populator_request(claim) and volume.status.phase != "Succeeded":
+        chosen = (names.CLONE_TYPE, names.CLONE_FALLBACK_REASON)
+        annotations |= {key: claim.annotations[key] for key in chosen if key in claim.annotations}
     if claim and claim.bound and is_restored(volume, claim) and names.PRE_POPULATED not in volume.annotations:
         annotations[names.PRE_POPULATED] = claim.name
     if claim and not any(key in volume.labels for key in names.INSTANCETYPE_LABELS):

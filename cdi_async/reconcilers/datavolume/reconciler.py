@@ -1,29 +1,26 @@
 """Reconciles a DataVolume: creates or adopts its claim, then reports on that claim."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
+from cdi_async.api.populators import SOURCE_KINDS
 from cdi_async.api.storage import (
     Claim,
     ClaimSpec,
-    PersistentVolume,
-    StorageClass,
     VolumeSnapshot,
     VolumeSnapshotContent,
 )
-from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.clone import csi
 from cdi_async.clone.context import Clone
 from cdi_async.clone.request import is_clone, is_driver_clone, request_of
 from cdi_async.clone.target import TargetPlan, plan_target
 from cdi_async.clone.temporary_objects import TemporaryObjects
-from cdi_async.reconcilers.datavolume import edits, events, ownership, resize, status
+from cdi_async.reconcilers.datavolume import edits, events, ownership, populators, resize, status
 from cdi_async.reconcilers.datavolume.claim import (
-    NOT_VALID,
     claim_manifest,
     claim_spec,
     not_rendered,
@@ -31,48 +28,33 @@ from cdi_async.reconcilers.datavolume.claim import (
     reserved_claim_spec,
     static_volumes,
 )
-from cdi_async.runtime import Cache, Key, Requeue, find_condition
+from cdi_async.runtime import Key, Requeue, find_condition
 from cdi_async.storage.data_volume_request import was_made_for
 from cdi_async.storage.rendering import RenderingError, Storage
+from cdi_async.storage.requests import populator_request
 from cdi_async.transfer import blockers
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.event_lookup import look_again
 
-TEMPORARY_OBJECTS = TemporaryObjects(DataVolume, Pod, Claim, VolumeSnapshot, VolumeSnapshotContent)
+TEMPORARY_OBJECTS = TemporaryObjects(DataVolume, Pod, Claim, VolumeSnapshot, VolumeSnapshotContent, *SOURCE_KINDS)
 _NO_CLAIM = Reason("NotFound", "No PVC found")
-
-
-class _LazyVolumes:
-    """Lists PersistentVolumes only when iterated: there may be many, and few DataVolumes need them."""
-
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-
-    def __iter__(self) -> Iterator[PersistentVolume]:
-        return iter(self._cache.list(PersistentVolume, skip_unreadable=True))
-
-
-def _storage(context: WorkerContext) -> Storage:
-    cache = context.cache
-    profiles = cache.list(StorageProfile, skip_unreadable=True)  # Without its profile, a claim waits.
-    return Storage(cache.list(StorageClass), profiles, _LazyVolumes(cache), context.config, can_wait=True)
 
 
 async def reconcile(context: WorkerContext, key: Key) -> Requeue | None:
     claim = context.cache.get(Claim, key)
-    cloning = _is_cloning(context.cache.get(DataVolume, key), claim)
-    volume = await TEMPORARY_OBJECTS.clean_up(context, key, in_progress=cloning)
+    in_progress = _needs_temporary_objects(context.cache.get(DataVolume, key), claim)
+    volume = await TEMPORARY_OBJECTS.clean_up(context, key, in_progress=in_progress)
     if not volume or volume.terminating:
         return None
-    storage = _storage(context)
+    storage = context.storage
     if claim and ownership.is_detached(volume, claim) and volume.status.phase == "Succeeded":
         await _follow_detached(context, volume, claim, storage)
         return None
     if not (claim and volume.controls(claim)):
         if volume.status.claim_name or volume.status.phase == "Succeeded":
             return await _start_over(context, volume)
-        volume = await context.client.patch(volume, ownership.volume_patch(volume, None))
+        volume = await _update_metadata(context, volume, None)
     clone = Clone(context, request_of(volume), storage, TEMPORARY_OBJECTS)  # Its owner is the volume as last written.
     try:
         if not claim:
@@ -87,6 +69,11 @@ async def reconcile(context: WorkerContext, key: Key) -> Requeue | None:
         new = status.while_blocked(volume, blocked, context.now())
         await _report(context, volume, new, events.on_blocked(volume.status, new, blocked))
         return None if blocked.watched else look_again(volume, context.now())
+
+
+async def _update_metadata(context: WorkerContext, volume: DataVolume, claim: Claim | None) -> DataVolume:
+    mode = populators.mode_annotations(context, volume, claim)
+    return await context.client.patch(volume, ownership.volume_patch(volume, claim, mode))
 
 
 async def _start_over(context: WorkerContext, volume: DataVolume) -> Requeue | None:
@@ -104,7 +91,7 @@ async def _create_claim(clone: Clone[DataVolume]) -> Claim:
         message = f"No PVC found. It is to be restored with its data, as the annotation {names.PRE_POPULATED} says."
         raise BlockedError(_NO_CLAIM._replace(message=message), routine=True, watched=True)
     try:
-        spec, annotations, fallback = await _plan_claim(clone)
+        spec, annotations, fallback, _ = await _plan_claim(clone)
     except RenderingError as error:
         raise not_rendered(error) from error
     volume = clone.owner
@@ -122,12 +109,17 @@ async def _create_claim(clone: Clone[DataVolume]) -> Claim:
 async def _plan_claim(clone: Clone[DataVolume]) -> TargetPlan:
     volume, storage = clone.owner, clone.storage
     reserved = static_volumes(volume, storage)
+    populate = populators.is_wanted(volume) and not reserved
     if not is_clone(volume):
-        annotations = request_annotations(volume) | reserved
-        return TargetPlan(claim_spec(volume, storage), annotations)
+        annotations, spec = request_annotations(volume) | reserved, claim_spec(volume, storage)
+        if populate and populators.suits(clone, spec):
+            return await populators.target_plan(clone, spec)
+        return TargetPlan(spec, annotations)
     if reserved:
         return TargetPlan(reserved_claim_spec(volume, storage), reserved)
     try:
+        if populate and populators.suits(clone, spec := (await plan_target(clone, spec_only=True)).spec):
+            return await populators.target_plan(clone, spec)
         return await plan_target(clone)
     except BlockedError as blocked:
         raise replace(blocked, phase=blocked.phase or "CloneScheduled") from blocked
@@ -141,23 +133,23 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
         if not claim.terminating:
             await client.delete(claim, if_unchanged=True)  # Nothing was written to it.
         return None
-    if ownership.awaits_populator(claim) and not ownership.holds_data(volume, claim):
-        message = f"PVC {claim.name} waits for one of CDI's populators, which are gone. Create the DataVolume anew."
-        raise BlockedError(Reason(NOT_VALID, message), watched=True)
     if await edits.discard_if_wrongly_pinned(clone, claim):
         return None
     claim, volume = await edits.restore_request(clone, claim), clone.owner
     if patch := ownership.claim_patch(volume, claim):
         await client.verify_current(volume, unchanged=True)
         claim = await client.patch(claim, patch)
-    clone.owner = volume = await client.patch(volume, ownership.volume_patch(volume, claim))
+    clone.owner = volume = await _update_metadata(context, volume, claim)
     not_grown = obstacle = None
     if _needs_driver(volume, claim):
         claim, obstacle = await csi.advance(clone, claim)
         volume = clone.owner
+    if await resize.start_over_if_too_small(context, volume, claim):
+        return None
     if resize.size_was_raised(volume, claim):
         claim, not_grown = await resize.grow(client, volume, claim, storage)
     unbound = claim.status.phase != "Lost" and not claim.bound and volume.status.phase != "Succeeded"
+    unbound = unbound and not populator_request(claim)  # The populator looks for the cause, and annotates the claim.
     growing = claim.bound and is_driver_clone(claim) and _needs_driver(volume, claim)
     event = await context.latest_event(claim) if unbound or growing else None
     if growing and event and event.type == "Warning":
@@ -174,7 +166,11 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
     if new.phase == "Succeeded" != volume.status.phase:
         await client.verify_current(claim)  # An empty one may have taken its place.
     await _report(context, volume, new, events.on_progress(volume.status, new, claim))
-    return look_again(claim, now) if unbound or growing or not_grown or obstacle else None
+    return (
+        look_again(claim, now)
+        if unbound or growing or not_grown or obstacle or resize.is_too_small(volume, claim)
+        else None
+    )
 
 
 def _needs_driver(volume: DataVolume, claim: Claim) -> bool:
@@ -183,7 +179,7 @@ def _needs_driver(volume: DataVolume, claim: Claim) -> bool:
 
 async def _follow_detached(context: WorkerContext, volume: DataVolume, claim: Claim, storage: Storage) -> None:
     """Report on a detached claim, without writing to it. Virtual machines still read the DataVolume's status."""
-    volume = await context.client.patch(volume, ownership.volume_patch(volume, None))
+    volume = await _update_metadata(context, volume, None)
     observed = status.Observed(
         claim=claim, config=storage.config, not_grown=resize.detached_resize_refusal(volume, claim)
     )
@@ -191,13 +187,13 @@ async def _follow_detached(context: WorkerContext, volume: DataVolume, claim: Cl
     await _report(context, volume, new, events.on_progress(volume.status, new, claim))
 
 
-def _is_cloning(volume: DataVolume | None, claim: Claim | None) -> bool:
-    """Whether the DataVolume may still need its temporary objects."""
-    if not volume or volume.terminating or not is_clone(volume):
+def _needs_temporary_objects(volume: DataVolume | None, claim: Claim | None) -> bool:
+    if not volume or volume.terminating:
         return False
     if not claim:
         return names.PRE_POPULATED not in volume.annotations
-    return volume.controls(claim) and _needs_driver(volume, claim)
+    populating = populator_request(claim) and volume.status.phase != "Succeeded"
+    return volume.controls(claim) and bool(populating or (is_clone(volume) and _needs_driver(volume, claim)))
 
 
 async def _report(

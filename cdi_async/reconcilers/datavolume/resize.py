@@ -5,11 +5,15 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
-from cdi_async.runtime import Client, metadata_patch
-from cdi_async.storage.claim_state import Annotations
+from cdi_async.reconcilers.datavolume.populators import is_own_target
+from cdi_async.runtime import Client, RequestError, metadata_patch
+from cdi_async.storage.claim_state import Annotations, running_reason
 from cdi_async.storage.rendering import Storage, claim_size
-from cdi_async.storage.requests import count
+from cdi_async.storage.requests import Request, count, populator_request
 from cdi_async.transfer.claim_updates import expand_claim
+from cdi_async.transfer.context import WorkerContext
+from cdi_async.transfer.pod_status import RUNNING, is_trouble
+from cdi_async.transfer.worker_log import read_attempt
 
 RESIZED = "Resized"  # A condition that is present, and False, only while the claim cannot grow.
 _REFUSED = "ExpansionRefused"
@@ -17,8 +21,36 @@ _REFUSED = "ExpansionRefused"
 
 def size_was_raised(volume: DataVolume, claim: Claim) -> bool:
     """Whether the DataVolume's size was raised. A changed overhead or an adoption never grows a claim."""
+    return claim.bound and _asks_for_more(volume, claim)
+
+
+def _asks_for_more(volume: DataVolume, claim: Claim) -> bool:
     fitted = count(claim.annotations.get(names.DATA_VOLUME_SIZE)) or claim.spec.requested_bytes
-    return volume.metadata.generation > 1 and volume.spec.claim.requested_bytes > fitted and claim.bound
+    return volume.metadata.generation > 1 and volume.spec.claim.requested_bytes > fitted
+
+
+def is_too_small(volume: DataVolume, claim: Claim) -> bool:
+    """Whether the size was raised while a populator's target is unbound, and so cannot be expanded."""
+    unbound = not (claim.spec.volume_name or claim.bound or claim.terminating)
+    return unbound and is_own_target(volume, claim) and _asks_for_more(volume, claim)
+
+
+async def start_over_if_too_small(context: WorkerContext, volume: DataVolume, claim: Claim) -> bool:
+    """Delete such a target, so that a larger one is made. Work that is getting on is left to finish, and grown then."""
+    if not is_too_small(volume, claim) or names.POPULATED_VOLUME in claim.annotations:
+        return False
+    reason = running_reason(claim)
+    if reason == RUNNING and populator_request(claim) is Request.UPLOAD:
+        try:
+            attempt = await read_attempt(context.client, claim)
+        except RequestError:
+            return False
+        stuck = not attempt or bool(attempt.failure)
+    else:
+        stuck = is_trouble(reason) or names.PRIME_NAME not in claim.annotations
+    if stuck:
+        await context.client.delete(claim, if_unchanged=True)
+    return stuck
 
 
 def detached_resize_refusal(volume: DataVolume, claim: Claim) -> Reason | None:

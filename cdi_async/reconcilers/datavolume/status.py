@@ -15,9 +15,28 @@ from cdi_async.reconcilers.datavolume.ownership import holds_data
 from cdi_async.reconcilers.datavolume.resize import RESIZED
 from cdi_async.storage.claim_state import condition_of, running_reason, waits_for_binding
 from cdi_async.storage.config import Config
-from cdi_async.storage.requests import Request, count, has_failed, is_filled, is_true, pod_phase, requests
+from cdi_async.storage.prime import waits_for_node
+from cdi_async.storage.requests import (
+    Request,
+    count,
+    has_failed,
+    is_filled,
+    is_true,
+    pod_phase,
+    populator_request,
+    requests,
+)
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.pod_status import RUNNING
+
+_CLONE_PHASES = {
+    "Snapshot": "SnapshotForSmartCloneInProgress",
+    "SnapshotClone": "CloneFromSnapshotSourceInProgress",
+    "CSIClone": "CSICloneInProgress",
+    "HostClone": "CloneInProgress",
+    "PrepClaim": "PrepClaimInProgress",
+    "Rebind": "RebindInProgress",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +52,7 @@ class Observed:
 
 
 def work_of(claim: Claim) -> Request | None:
-    return Request.CLONE if is_driver_clone(claim) else min(requests(claim), default=None)
+    return Request.CLONE if is_driver_clone(claim) else populator_request(claim) or min(requests(claim), default=None)
 
 
 def while_blocked(volume: DataVolume, blocked: BlockedError, now: datetime) -> DataVolumeStatus:
@@ -74,6 +93,8 @@ def _phase(volume: DataVolume, observed: Observed) -> str:
         return "Succeeded"
     if has_failed(claim):
         return "Failed"
+    if populator_request(claim):
+        return _populator_phase(volume, observed)
     if not claim.bound:
         # With no worker of ours to come, only a consumer binds the claim, whatever the gate says.
         left_alone = waits_for_binding(claim, observed.config) or not work
@@ -86,6 +107,24 @@ def _phase(volume: DataVolume, observed: Observed) -> str:
         return "CSICloneInProgress" if by_claim else "CloneFromSnapshotSourceInProgress"
     if is_driver_clone(claim):
         return "PrepClaimInProgress"
+    return _worker_phase(claim)
+
+
+def _populator_phase(volume: DataVolume, observed: Observed) -> str:
+    claim, old = observed.claim, volume.status.phase
+    if claim.spec.volume_name not in ("", claim.annotations.get(names.POPULATED_VOLUME)):
+        return "Pending"  # It got a volume that was not filled.
+    if waits_for_node(claim, observed.storage_class):
+        return "PendingPopulation"
+    if populator_request(claim) is Request.CLONE:
+        return _CLONE_PHASES.get(claim.annotations.get(names.CLONE_PHASE, ""), "CloneScheduled")
+    if names.PRIME_NAME not in claim.annotations or condition_of(claim, names.BOUND_CONDITION).name == "Pending":
+        return "PendingPopulation" if old == "PendingPopulation" else "Pending"
+    return old if names.POPULATED_VOLUME in claim.annotations and old == "UploadReady" else _worker_phase(claim)
+
+
+def _worker_phase(claim: Claim) -> str:
+    work = work_of(claim)
     running = pod_phase(claim) == "Running" and (work is not Request.CLONE or _running(claim) == RUNNING)
     if work is Request.UPLOAD:
         return "UploadReady" if running and is_true(claim.annotations.get(names.POD_READY)) else "UploadScheduled"
@@ -124,7 +163,12 @@ def _bound(observed: Observed, phase: str) -> Reason:
 
 def _unbound_cause(observed: Observed, phase: str) -> str:
     class_name = observed.claim.spec.storage_class_name
-    if phase == "WaitForFirstConsumer" and "first consumer" in (observed.event_message or "first consumer"):
+    populated = populator_request(observed.claim)
+    if populated and not waits_for_node(observed.claim, observed.storage_class):
+        return condition_of(observed.claim, names.BOUND_CONDITION).message
+    if populated or (
+        phase == "WaitForFirstConsumer" and "first consumer" in (observed.event_message or "first consumer")
+    ):
         # The annotation binds a claim by starting our worker, so without one it does nothing.
         sooner = (
             f", or bind it now with the annotation {names.BIND_IMMEDIATELY}=true" if work_of(observed.claim) else ""

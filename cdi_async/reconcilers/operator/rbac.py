@@ -38,7 +38,7 @@ CONTROLLER = Rights(
     cluster=(
         rule("", "events", "list create patch"),
         rule("", "persistentvolumeclaims", f"{READ} create patch delete"),
-        rule("", "persistentvolumes", READ),
+        rule("", "persistentvolumes", f"{READ} patch"),  # A populator hands its volume to the target.
         rule("", "pods services", f"{READ} create delete"),
         rule("", "pods", "patch"),  # To remove a worker's scheduling gate.
         rule("", "pods/log", "get"),  # Workers report their progress there.
@@ -54,6 +54,7 @@ CONTROLLER = Rights(
         rule(_CDI, "cdiconfigs", f"{READ} create patch"),
         rule(_CDI, "cdiconfigs", "delete", names.CONFIG),  # OpenShift asks this of whoever sets an object's owner.
         rule(_CDI, "datavolumes datasources", f"{READ} patch"),
+        rule(_CDI, "volumeimportsources volumeuploadsources volumeclonesources", f"{READ} create delete"),
         rule(_CDI, "storageprofiles", f"{READ} create patch delete"),
         rule(_CDI, "datavolumes/status storageprofiles/status", "patch"),
         # A DataImportCron makes, labels and collects its imports, once its account is found to have the right.

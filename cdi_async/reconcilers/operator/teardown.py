@@ -20,7 +20,7 @@ _WORKLOAD_TIMEOUT = timedelta(seconds=60)
 _CONTROLLER_FINALIZERS = frozenset(
     f"{names.GROUP}/{name}"
     for name in ("dataVolumeFinalizer", "cloneSource", "clonePopulator", "importImageStream", "dataImportCronFinalizer")
-)
+) | {names.PRIME_FINALIZER}
 
 
 async def tear_down(context: Context, applier: Applier, resource: CDI, desired: list[Json]) -> None:

@@ -16,7 +16,7 @@ from cdi_async.protocol import jobs
 from cdi_async.runtime import Cache, Controller, Key, Requeue, Watch, via
 from cdi_async.storage import claim_state
 from cdi_async.storage.claim_state import Annotations
-from cdi_async.storage.requests import Request, has_failed, is_filled, is_unfinished, requests
+from cdi_async.storage.requests import Request, has_failed, is_filled, is_unfinished, populator_request, requests
 from cdi_async.transfer import lifecycle, upload_server
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_updates import update_claim
@@ -49,6 +49,8 @@ class HostClones:
 
     async def reconcile(self, context: WorkerContext, key: Key) -> Requeue | None:
         claim = context.cache.get(Claim, key)
+        if claim and populator_request(claim):  # Its temporary objects are the populator's.
+            return None
         ours = not claim or requests(claim) == {Request.CLONE}
         copying = claim and ours and is_unfinished(claim) and not (claim.terminating or has_failed(claim))
         name = lifecycle.pod_name(Request.CLONE, claim) if claim and copying else None

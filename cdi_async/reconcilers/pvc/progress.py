@@ -1,13 +1,18 @@
-"""Copies a worker's progress into its DataVolume. It has workers of its own, so a slow log delays nothing else."""
+"""Copies a worker's progress into its DataVolume and onto a populator's target.
+
+This controller has workers of its own, so a slow log delays nothing else.
+"""
 
 import time
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.runtime import Context, Controller, Key, RequestError, Requeue, find_condition
+from cdi_async.runtime import Context, Controller, Key, RequestError, Requeue, Watch, find_condition, metadata_patch
+from cdi_async.storage.requests import is_true
 from cdi_async.transfer.settings import Settings
 from cdi_async.transfer.worker_log import read_progress
 
@@ -19,6 +24,10 @@ _FAILURES_BEFORE_WARNING = 3
 def is_moving(volume: DataVolume) -> bool:
     running = find_condition(volume.status.conditions, "Running")
     return volume.status.phase in ("ImportInProgress", "CloneInProgress") and bool(running and running.holds)
+
+
+def _is_being_populated(claim: Claim) -> bool:
+    return names.POPULATOR_PROGRESS in claim.annotations and is_true(claim.annotations.get(names.RUNNING_CONDITION))
 
 
 @dataclass
@@ -33,7 +42,8 @@ class Reader:
 
     async def reconcile(self, context: Context, key: Key) -> Requeue | None:
         volume, claim = context.cache.get(DataVolume, key), context.cache.get(Claim, key)
-        if not (volume and claim and is_moving(volume)):
+        volume = volume if volume and is_moving(volume) else None
+        if not (claim and (volume or _is_being_populated(claim))):
             self._readings.pop(key, None)
             return None
         now = time.monotonic()
@@ -43,7 +53,7 @@ class Reader:
             await self._read(context, volume, claim, reading)
         return Requeue(max(reading.due - time.monotonic(), 0.1))
 
-    async def _read(self, context: Context, volume: DataVolume, claim: Claim, reading: _Reading) -> None:
+    async def _read(self, context: Context, volume: DataVolume | None, claim: Claim, reading: _Reading) -> None:
         try:
             line = await read_progress(context.client, claim)
         except RequestError as error:
@@ -52,15 +62,19 @@ class Reader:
                 message = (
                     f"The transfer goes on, but its progress is in the worker's log, which cannot be read. {error}"
                 )
-                context.events.warning(volume, "ProgressUnavailable", message)
+                context.events.warning(volume or claim, "ProgressUnavailable", message)
             if reading.failures >= _FAILURES_BEFORE_WARNING:
                 reading.due = time.monotonic() + _SLOW_INTERVAL_SECONDS
             return
         reading.failures = 0
         if line and line.progress is not None:
             text = f"{min(line.progress, 99.99):.2f}%"  # 100% is for a disk that is whole and synced.
-            await context.client.patch_status(volume, replace(volume.status, progress=text))
+            if volume:
+                await context.client.patch_status(volume, replace(volume.status, progress=text))
+            if _is_being_populated(claim):
+                await context.client.patch(claim, metadata_patch(claim, annotations={names.POPULATOR_PROGRESS: text}))
 
 
 def controller(_: Settings) -> Controller:
-    return Controller(DataVolume, Reader().reconcile, name="progress", when=is_moving, reads=(Claim,))
+    targets = Watch(Claim, lambda _, claim: (claim.key,) if _is_being_populated(claim) else ())
+    return Controller(DataVolume, Reader().reconcile, name="progress", when=is_moving, watches=(targets,))

@@ -6,7 +6,7 @@ cluster:
   - {"apiGroups": [""], "resources": ["namespaces"], "verbs": ["get"]}
   - {"apiGroups": [""], "resources": ["persistentvolumeclaims"], "verbs": ["create", "delete", "get", "list", "patch", "watch"]}
   - {"apiGroups": [""], "resources": ["persistentvolumeclaims/finalizers"], "verbs": ["update"]}
-  - {"apiGroups": [""], "resources": ["persistentvolumes"], "verbs": ["get", "list", "watch"]}
+  - {"apiGroups": [""], "resources": ["persistentvolumes"], "verbs": ["get", "list", "patch", "watch"]}
   - {"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "delete", "get", "list", "patch", "watch"]}
   - {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]}
   - {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create"]}

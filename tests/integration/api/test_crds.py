@@ -13,11 +13,12 @@ from cdi_async.api.crds import crds
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import SOURCE_KINDS
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.installation import CRD
 from cdi_async.runtime import Key
 
-KINDS = [CDI, CDIConfig, StorageProfile, DataSource, DataImportCron, DataVolume]
+KINDS = [CDI, CDIConfig, StorageProfile, DataSource, DataImportCron, *SOURCE_KINDS, DataVolume]
 # The fields of CDI's own CRDs: kind, path, type, and whether it is required or an enum.
 CDI_FIELDS = [line.split("\t") for line in Path(__file__).with_name("cdi_fields.tsv").read_text().splitlines()]
 
@@ -75,7 +76,7 @@ async def test_every_field_of_cdi_is_served_with_its_type_and_a_description(kube
 @pytest.mark.parametrize("kind", KINDS)
 async def test_the_types_carry_every_field_of_their_schema(kube, kind):
     properties = (await served_schema(kube.client, kind))["properties"]
-    whole = {part: example(properties[part]) for part in ("spec", "status")}
+    whole = {part: example(properties[part]) for part in ("spec", "status") if part in properties}
     again = json.loads(msgspec.json.encode(msgspec.convert(whole, kind)))
     assert {part: again[part] for part in whole} == whole
 
@@ -122,6 +123,7 @@ async def test_embedded_kubernetes_types_are_not_pruned(kube, kind):
 async def test_discovery_has_the_short_names_and_subresources(kube):
     served = json.loads(await kube.client.request("GET", "/apis/cdi.kubevirt.io/v1beta1"))["resources"]
     assert {each["name"]: (each.get("shortNames"), each.get("categories")) for each in served} == {
+        **{kind.kind.plural: (None, None) for kind in SOURCE_KINDS},
         "cdis": (["cdi", "cdis"], None),
         "cdis/status": (None, None),
         "cdiconfigs": (None, None),
