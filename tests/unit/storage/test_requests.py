@@ -11,7 +11,7 @@ CASES = {
     "a URL": (URL, {Request.IMPORT}),
     "two at once": (URL | {names.UPLOAD_TARGET: ""}, {Request.IMPORT, Request.UPLOAD}),
     "a restored claim": (URL | {names.POPULATED_FOR: "disk"}, set()),
-    "the temporary claim of one of CDI's populators": (URL | {names.POPULATOR_KIND: "VolumeImportSource"}, set()),
+    "a populator's prime claim": (URL | {names.POPULATOR_KIND: "VolumeImportSource"}, {Request.IMPORT}),
 }
 
 
