@@ -87,7 +87,7 @@ class _Proxy:
             claim = await self._ready_claim(key)
             response = await self._forward(request, body, claim)
             if response.status == 200 and request.method == hdrs.METH_POST and not request.path.endswith("-async"):
-                response = await self._await_succeeded(claim)
+                response = await self._await_succeeded(request, claim)
         if request.method == hdrs.METH_POST:
             log.info(
                 "Upload ended", extra={"claim": str(claim.key), "status": response.status, "answer": response.text}
@@ -160,12 +160,14 @@ class _Proxy:
             return _failure(502, str(cause) or "timed out")
         return web.Response(status=status, text=text)
 
-    async def _await_succeeded(self, before: Claim) -> web.Response:
+    async def _await_succeeded(self, request: web.Request, before: Claim) -> web.Response:
         """200 once the claim is Succeeded. Until then, a pod that is lost takes the upload with it."""
         key, pause = before.key, _POLL_SECONDS / 10
         with anyio.move_on_after(RECORD_SECONDS):
             while True:
                 await anyio.sleep(pause)
+                if not request.transport:  # Waiting on would only delay a shutdown.
+                    return web.Response(status=202, text="The client left before the upload was on record.")
                 pause = min(1.5 * pause, _POLL_SECONDS)
                 with suppress(UserError):  # The API server may be back in time.
                     claim = await self._client.get(Claim, key)
