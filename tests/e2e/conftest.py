@@ -8,11 +8,11 @@ import pytest
 
 from tests.e2e.harness.cluster import Cluster
 from tests.e2e.harness.imports import Imports
-from tests.e2e.harness.node import Node, running_node
+from tests.e2e.harness.node import Node, SecondNode, running_node
 from tests.e2e.harness.release import Release
 from tests.e2e.harness.sources import Authority, ObjectStore, Registry, Web
 from tests.e2e.harness.uploads import Uploads
-from tests.e2e.harness.volumes import LocalVolumes, ProvisionedVolumes
+from tests.e2e.harness.volumes import DynamicVolumes, LocalVolumes, ProvisionedVolumes
 
 OWN_KUBECONFIG = os.environ.get("CDI_E2E_KUBECONFIG")
 NAMESPACE_FIXTURES = ("namespace", "other_namespace")
@@ -62,6 +62,19 @@ def image(cluster):
 
 
 @pytest.fixture(scope="session")
+def cordoned_second_node(node, image):
+    second = SecondNode(node)
+    second.join(image)
+    return second
+
+
+@pytest.fixture
+def second_node(cordoned_second_node):
+    with cordoned_second_node.schedulable() as second:
+        yield second
+
+
+@pytest.fixture(scope="session")
 def release(cluster, image):
     release = Release(cluster, image)
     # On a kept cluster, a run that was interrupted leaves Helm believing that it is still at work.
@@ -101,6 +114,12 @@ def volumes(cluster, image):
     volumes = LocalVolumes(cluster) if isinstance(cluster, Node) else ProvisionedVolumes(cluster, image)
     yield volumes
     volumes.close()
+
+
+@pytest.fixture(scope="session")
+def dynamic_volumes(node):
+    with DynamicVolumes(node).provisioning() as volumes:
+        yield volumes
 
 
 @pytest.fixture

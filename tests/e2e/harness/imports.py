@@ -88,6 +88,23 @@ class Imports:
         self.succeed(name)
         assert_holds(self._volumes.read(self._namespace, name), content)
 
+    def reaches(self, name, phase):
+        self._cluster.wait("datavolume", name, self._namespace, ".status.phase", phase)
+
+    def leaves_only(self, *claims):
+        """Nothing stays in the namespace but these claims and their DataVolumes, free of our finalizers."""
+        kinds = "pods,services,secrets,persistentvolumeclaims,datavolumes"
+
+        def is_clean():
+            found = self._cluster.list(kinds, "-n", self._namespace)
+            finalizers = [name for each in found for name in each["metadata"].get("finalizers", ())]
+            kept = {(each["kind"], each["metadata"]["name"]) for each in found if each["kind"] != "DataVolume"}
+            return kept == {("PersistentVolumeClaim", claim) for claim in claims} and not any(
+                name.startswith("cdi.") for name in finalizers
+            )
+
+        eventually(is_clean, f"everything but {claims} to leave {self._namespace}")
+
     def says(self, name, reason, *texts, type_="Running"):
         """A condition comes to say this, and so does an Event."""
 

@@ -1,4 +1,4 @@
-"""The built-in cluster: one real kubelet in namespaces of its own, and images built for it."""
+"""The built-in cluster: real kubelets in namespaces of their own, and images built for them."""
 
 import os
 import shutil
@@ -20,6 +20,7 @@ os.environ["PATH"] += f":/usr/sbin:/sbin:{CACHE / 'tools/bin'}"  # Where install
 class Node(Cluster):
     """Its network is its own, so whatever talks to it goes through `run` or `background`. It sees the host's files."""
 
+    name = "node"
     address = "10.244.0.1"  # Where pods reach a program that runs on the node.
 
     def __init__(self, directory):
@@ -46,7 +47,7 @@ class Node(Cluster):
         with tempfile.TemporaryDirectory() as layout:
             script = SCRIPTS / "build-image.sh"
             image = run(script, CACHE / "images", context, "localhost/cdi-async", layout, timeout=1800).stdout.strip()
-            if image not in self.run("ctr", "-n", "k8s.io", "images", "list", "-q").stdout.split():
+            if image not in self.images():
                 self.load(layout)
         return image
 
@@ -63,6 +64,44 @@ class Node(Cluster):
         """Import the image in an OCI layout directory."""
         run(SCRIPTS / "node.sh", "load", self.directory, layout)
 
+    def images(self):
+        return self.run("ctr", "-n", "k8s.io", "images", "list", "-q").stdout.split()
+
+    def ensure_running(self, *start):
+        """Unless the node runs, clear what an earlier one left and call node.sh with these arguments."""
+        if self.run("true", check=False).returncode:
+            if (self.directory / "cgroups").exists():
+                run(SCRIPTS / "node.sh", "down", self.directory)
+            run(SCRIPTS / "node.sh", *start)
+
+
+class SecondNode(Node):
+    """It takes only the pods that cannot run on the first node, and stops with that one."""
+
+    name = "second"
+    address = "10.244.1.1"
+
+    def __init__(self, first):
+        super().__init__(first.directory / self.name)
+        self._first = first
+
+    def join(self, image):
+        """Start it, cordoned, with an image of the first node."""
+        self.ensure_running("join", self._first.directory)
+        self.kubectl("cordon", self.name)
+        if image not in self.images():
+            with tempfile.NamedTemporaryFile() as archive:
+                self._first.run("ctr", "-n", "k8s.io", "images", "export", archive.name, image)
+                self.run("ctr", "-n", "k8s.io", "images", "import", archive.name)
+
+    @contextmanager
+    def schedulable(self):
+        self.kubectl("uncordon", self.name)
+        try:
+            yield self
+        finally:
+            self.kubectl("cordon", self.name)
+
 
 @contextmanager
 def running_node(keep_in=None):
@@ -70,10 +109,7 @@ def running_node(keep_in=None):
     # Not under $TMPDIR: the directory holds a socket, whose path must be short.
     node = Node(keep_in or tempfile.mkdtemp(prefix="cdi-async-node-", dir="/tmp"))
     try:
-        if node.run("true", check=False).returncode:
-            if (node.directory / "cgroups").exists():
-                run(SCRIPTS / "node.sh", "down", node.directory)
-            run(SCRIPTS / "node.sh", "up", node.directory)
+        node.ensure_running("up", node.directory)
         yield node
     finally:
         if not keep_in and (node.directory / "cgroups").exists():

@@ -1,27 +1,29 @@
 #!/bin/bash
-# A real single-node Kubernetes cluster for end-to-end tests. It lives in its own
+# A real Kubernetes cluster for end-to-end tests. Each node lives in its own
 # network, mount, pid, ipc, uts and cgroup namespaces and has no route out.
 #
 #   node.sh up DIR            start it; DIR must be new or empty
+#   node.sh join DIR          add a second node, whose own DIR is DIR/second
 #   node.sh exec DIR CMD...   run CMD on the node, with KUBECONFIG set
 #   node.sh load DIR OCI_DIR  import the image in an OCI layout
 #   node.sh down DIR          stop it and delete DIR (logs: DIR/log/*.log)
 #
-# Needs root, cgroup v1 (hybrid is fine) and, on PATH, what ../install-tools.sh installs.
+# Needs root and, on PATH, what ../install-tools.sh installs.
 set -euo pipefail
 
-NODE=node IP=10.244.0.1 PODS=10.244.0.0/24 SERVICES=10.96.0.0/16
+FIRST_IP=10.244.0.1 SECOND_IP=10.244.1.1 PODS=10.244.0.0/16 SERVICES=10.96.0.0/16
 CNI_BIN=${CNI_BIN:-/usr/lib/cni}
 
 die() { echo "node.sh: $*" >&2; exit 1; }
-[ $# -ge 2 ] || die "usage: $0 up|exec|load|down DIR [ARG...]"
+[ $# -ge 2 ] || die "usage: $0 up|join|exec|load|down DIR [ARG...]"
 ACTION=$1 DIR=$(realpath -m "$2") SELF=$(realpath "$0")
 shift 2
+NODE=node IP=$FIRST_IP FIRST_DIR=$DIR
 
-# Print the host pid of the node's init. Its start time guards against pid reuse.
+# Print the host pid of the init of the node in a directory. Its start time guards against pid reuse.
 init_pid() {
   local pid started
-  [ -f "$DIR/pid" ] && read -r pid started <"$DIR/pid" &&
+  [ -f "$1/pid" ] && read -r pid started <"$1/pid" &&
     [ "$(cut -d' ' -f22 "/proc/$pid/stat" 2>/dev/null)" = "$started" ] && echo "$pid"
 }
 
@@ -35,20 +37,11 @@ await() {
   done
 }
 
-up() {
-  local tool name path cgroup
-  for tool in etcd kube{adm,ctl,let,-apiserver,-controller-manager,-scheduler,-proxy} \
-    coredns containerd ctr runc iptables ip gcc "$CNI_BIN/bridge"; do
-    command -v "$tool" >/dev/null || die "$tool not found"
-  done
-  [ -d /sys/fs/cgroup/memory ] || die "needs cgroup v1"
-  # The node hides /run and /var/{lib,log}; DIR also holds a unix socket (108-byte limit).
-  [[ $DIR =~ ^[A-Za-z0-9/._-]{2,70}$ && ! $DIR/ =~ ^/(run|var/lib|var/log)/ ]] ||
-    die "DIR must be a plain path of at most 70 characters, outside /run, /var/lib and /var/log"
-  [ -z "$(ls -A "$DIR" 2>/dev/null)" ] || die "$DIR is not empty"
-  mkdir -p "$DIR"/{etc/cni,lib,log,pause}
+has_cgroup_v2() { [ -f /sys/fs/cgroup/cgroup.controllers ]; }
 
-  # One new cgroup per hierarchy, below the caller's own, so the caller's limits still apply.
+# One new cgroup per hierarchy, below the caller's own, so the caller's limits still apply.
+make_cgroups_v1() {
+  local name path cgroup
   while IFS=: read -r _ name path; do
     name=${name#name=}
     cgroup=/sys/fs/cgroup/${name:-unified}${path%/}/cdi-async-node-$$
@@ -58,18 +51,84 @@ up() {
       cat "$cgroup/../cpuset.$name" >"$cgroup/cpuset.$name"
     done
   done </proc/$$/cgroup
+}
 
+# A cgroup that holds processes, as the caller's does, cannot hand controllers down. So the
+# new one goes below the nearest ancestor that already hands down what the kubelet needs.
+make_cgroup_v2() {
+  local parent
+  parent=$(realpath "/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/$$/cgroup)")
+  until [ "$(grep -owE 'cpu|memory|pids' "$parent/cgroup.subtree_control" | wc -l)" = 3 ]; do
+    [ "$parent" != /sys/fs/cgroup ] ||
+      die "no cgroup hands down cpu, memory and pids; run this under: systemd-run --scope -p Delegate=yes"
+    parent=${parent%/*}
+  done
+  mkdir -p "$parent/cdi-async-node-$$/init"
+  echo "$parent/cdi-async-node-$$" >"$DIR/cgroups"
+}
+
+# Start a node in DIR, with one of the two inits below.
+boot() {
+  local tool cgroup
+  for tool in etcd kube{adm,ctl,let,-apiserver,-controller-manager,-scheduler,-proxy} \
+    coredns containerd ctr runc iptables ip gcc "$CNI_BIN/bridge"; do
+    command -v "$tool" >/dev/null || die "$tool not found"
+  done
+  # The node hides /run and /var/{lib,log}; DIR also holds a unix socket (108-byte limit).
+  [[ $DIR =~ ^[A-Za-z0-9/._-]{2,70}$ && ! $DIR/ =~ ^/(run|var/lib|var/log)/ ]] ||
+    die "DIR must be a plain path of at most 70 characters, outside /run, /var/lib and /var/log"
+  [ -z "$(ls -A "$DIR" 2>/dev/null)" ] || die "$DIR is not empty"
+  mkdir -p "$DIR"
+
+  if has_cgroup_v2; then make_cgroup_v2; else make_cgroups_v1; fi
+  mkdir -p "$DIR"/{etc/cni,lib,log,pause}
   (
     while read -r cgroup; do echo $BASHPID >"$cgroup/cgroup.procs"; done <"$DIR/cgroups"
     # A clean environment: proxy variables and the like must not reach the daemons.
     exec env -i -C / PATH="$PATH" CNI_BIN="$CNI_BIN" HOME="$DIR" setsid \
-      unshare --net --mount --pid --ipc --uts --cgroup --fork --kill-child "$SELF" _init "$DIR"
+      unshare --cgroup "$SELF" _enter "$DIR" "$1"
   ) </dev/null >"$DIR/log/init.log" 2>&1 &
   until [ -e "$DIR/ready" ]; do
     kill -0 $! 2>/dev/null || { tail "$DIR/log/init.log" >&2; die "failed; clean up with: $0 down $DIR"; }
     sleep 0.2
   done
   echo "node.sh: ready in ${SECONDS}s"
+}
+
+up() { boot _init; }
+
+join() {
+  init_pid "$DIR" >/dev/null || die "no cluster is running in $DIR"
+  DIR=$DIR/second
+  boot _init_second
+}
+
+# The node's cgroup is the root of the namespace by now. On v2, no process may stay in it.
+_enter() {
+  if has_cgroup_v2; then echo $$ >"$(<"$DIR/cgroups")/init/cgroup.procs"; fi
+  exec unshare --net --mount --pid --ipc --uts --fork --kill-child "$SELF" "$1" "$DIR"
+}
+
+# Mounted from inside the cgroup namespace, each hierarchy shows only our subtree.
+mount_sys() {
+  local name version=1
+  if has_cgroup_v2; then version=2; fi
+  umount -l /sys
+  mount -t sysfs -o ro sysfs /sys
+  if [ $version = 2 ]; then
+    mount -t cgroup2 cgroup2 /sys/fs/cgroup
+    sed -E 's/\w+/+&/g' /sys/fs/cgroup/cgroup.controllers >/sys/fs/cgroup/cgroup.subtree_control
+    return
+  fi
+  mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
+  for name in $(cut -d/ -f5 "$DIR/cgroups"); do
+    mkdir "/sys/fs/cgroup/$name"
+    case $name in
+      unified) mount -t cgroup2 cgroup2 /sys/fs/cgroup/unified ;;
+      systemd) mount -t cgroup -o none,name=systemd cgroup /sys/fs/cgroup/systemd ;;
+      *) mount -t cgroup -o "$name" cgroup "/sys/fs/cgroup/$name" ;;
+    esac
+  done
 }
 
 isolate() {
@@ -81,19 +140,7 @@ isolate() {
   mount -t tmpfs -o mode=755 tmpfs /run
   mount --bind "$DIR/lib" /var/lib
   mount --bind "$DIR/log" /var/log
-
-  # Mounted from inside the cgroup namespace, each hierarchy shows only our subtree.
-  umount -l /sys
-  mount -t sysfs -o ro sysfs /sys
-  mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
-  for name in $(cut -d/ -f5 "$DIR/cgroups"); do
-    mkdir "/sys/fs/cgroup/$name"
-    case $name in
-      unified) mount -t cgroup2 cgroup2 /sys/fs/cgroup/unified ;;
-      systemd) mount -t cgroup -o none,name=systemd cgroup /sys/fs/cgroup/systemd ;;
-      *) mount -t cgroup -o "$name" cgroup "/sys/fs/cgroup/$name" ;;
-    esac
-  done
+  mount_sys
 
   # Only net.* stays writable. The kubelet insists on six machine-wide settings:
   # it gets plain files that already hold the values it wants.
@@ -107,8 +154,8 @@ isolate() {
     mount --bind "$DIR/etc/${name##*/}" "/proc/sys/$name"
   done
 
-  printf 'nameserver %s\nsearch svc.cluster.local cluster.local\n' $IP >"$DIR/etc/resolv.conf"
-  printf '127.0.0.1 localhost\n%s %s\n' $IP $NODE >"$DIR/etc/hosts"
+  printf 'nameserver %s\nsearch svc.cluster.local cluster.local\n' $FIRST_IP >"$DIR/etc/resolv.conf"
+  printf '127.0.0.1 localhost\n%s node\n%s second\n' $FIRST_IP $SECOND_IP >"$DIR/etc/hosts"
   for name in resolv.conf hosts; do mount --bind "$DIR/etc/$name" "/etc/$name"; done
   mount --make-rshared / # shared with Pods only: unshare has already cut us off from the host
 
@@ -122,7 +169,7 @@ isolate() {
   echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables
 }
 
-configure() {
+configure_node() {
   cat >etc/containerd.toml <<END
 version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"] # it would create /opt/containerd
@@ -135,14 +182,14 @@ END
   cat >etc/cni/10-bridge.conflist <<END
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{
   "type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true,
-  "ipam": {"type": "host-local", "subnet": "$PODS"}}]}
+  "ipam": {"type": "host-local", "subnet": "${IP%.1}.0/24"}}]}
 END
   cat >etc/kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-authentication: {x509: {clientCAFile: $DIR/pki/ca.crt}}
+authentication: {x509: {clientCAFile: $FIRST_DIR/pki/ca.crt}}
 cgroupDriver: cgroupfs
-clusterDNS: [$IP]
+clusterDNS: [$FIRST_IP]
 clusterDomain: cluster.local
 resolvConf: ""
 volumePluginDir: /var/lib/kubelet/volume-plugins
@@ -154,6 +201,9 @@ maxOpenFiles: $(ulimit -Hn)
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 100Mi, nodefs.available: 100Mi, imagefs.available: 100Mi}
 END
+}
+
+configure_control_plane() {
   cat >etc/Corefile <<END
 cluster.local {
   bind $IP
@@ -168,11 +218,14 @@ cluster.local {
   }
 }
 END
-  # Without --kubernetes-version, kubeadm asks the internet for the latest release.
-  local common=(--cert-dir "$DIR/pki" --apiserver-advertise-address $IP
-    --kubernetes-version "$(kubeadm version -o short)")
-  kubeadm init phase certs all "${common[@]}" --service-cidr $SERVICES
-  kubeadm init phase kubeconfig all "${common[@]}" --kubeconfig-dir "$DIR/etc" --node-name $NODE
+  kubeadm_phase certs all --service-cidr $SERVICES
+  kubeadm_phase kubeconfig all --kubeconfig-dir "$DIR/etc" --node-name $NODE
+}
+
+# Without --kubernetes-version, kubeadm asks the internet for the latest release.
+kubeadm_phase() {
+  kubeadm init phase "$@" --cert-dir "$FIRST_DIR/pki" --apiserver-advertise-address $FIRST_IP \
+    --kubernetes-version "$(kubeadm version -o short)"
 }
 
 # The sandbox image: one static program that reaps children and waits for SIGTERM.
@@ -195,7 +248,14 @@ END
 
 start() { { "$@" >"log/$1.log" 2>&1 || true; echo "$1" >>died; } & }
 
-# Pid 1 of the node. When it dies the kernel kills everything else and drops the mounts.
+# The arguments are for the kubelet.
+start_node_agents() {
+  start kubelet --config etc/kubelet.yaml --kubeconfig etc/kubelet.conf --node-ip $IP --root-dir "$DIR/kubelet" "$@"
+  start kube-proxy --kubeconfig "$KUBECONFIG" --cluster-cidr $PODS --proxy-mode iptables --oom-score-adj 0 \
+    --conntrack-max-per-core 0 # any other value resizes the machine-wide table
+}
+
+# Pid 1 of the first node. When it dies the kernel kills everything else and drops the mounts.
 _init() {
   [ $$ = 1 ] || die "_init is internal"
   isolate
@@ -204,7 +264,8 @@ _init() {
   # Without frequent progress reports from etcd, quiet watches get no bookmarks.
   start etcd --data-dir etcd --unsafe-no-fsync --experimental-watch-progress-notify-interval 5s \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
-  configure
+  configure_node
+  configure_control_plane
   start containerd --config etc/containerd.toml
   start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $IP \
     --service-cluster-ip-range $SERVICES --allow-privileged --authorization-mode Node,RBAC \
@@ -226,9 +287,7 @@ _init() {
     --secure-port 0 --use-service-account-credentials --root-ca-file pki/ca.crt \
     --service-account-private-key-file pki/sa.key --flex-volume-plugin-dir /var/lib/kubelet/volume-plugins
   start kube-scheduler --kubeconfig etc/scheduler.conf --leader-elect=false --secure-port 0
-  start kubelet --config etc/kubelet.yaml --kubeconfig etc/kubelet.conf --node-ip $IP --root-dir "$DIR/kubelet"
-  start kube-proxy --kubeconfig "$KUBECONFIG" --cluster-cidr $PODS --proxy-mode iptables --oom-score-adj 0 \
-    --conntrack-max-per-core 0 # any other value resizes the machine-wide table
+  start_node_agents
   start coredns -conf etc/Corefile
   await kubectl wait node/$NODE --for condition=Ready --timeout 5s
   await kubectl get serviceaccount/default configmap/kube-root-ca.crt
@@ -239,18 +298,49 @@ _init() {
   wait
 }
 
+# Pid 1 of the second node. A veth pair joins it to the first, and each routes the other's Pods.
+_init_second() {
+  [ $$ = 1 ] || die "_init_second is internal"
+  NODE=second IP=$SECOND_IP FIRST_DIR=${DIR%/*}
+  local first
+  first=/proc/$(init_pid "$FIRST_DIR")/ns/net
+  ip link add first type veth peer name second netns "$first"
+  nsenter --net="$first" ip link set second up
+  nsenter --net="$first" ip route add ${IP%.1}.0/24 via $IP dev second onlink
+  isolate
+  ip link set first up
+  ip route add ${FIRST_IP%.1}.0/24 via $FIRST_IP dev first onlink
+  cd "$DIR"
+  cp "$FIRST_DIR/etc/super-admin.conf" etc
+  export KUBECONFIG=$DIR/etc/super-admin.conf
+  configure_node
+  kubeadm_phase kubeconfig kubelet --kubeconfig-dir "$DIR/etc" --node-name $NODE
+  start containerd --config etc/containerd.toml
+  await ctr version
+  pause_image
+  kubectl delete node/$NODE --ignore-not-found # an earlier one, which would still count as Ready
+  # Only Pods that cannot run on the first node come here.
+  start_node_agents --register-with-taints second:PreferNoSchedule
+  await sh -c "kubectl get node/$NODE -o jsonpath='{.spec.taints[*].key}' | grep -x second"
+  await kubectl wait node/$NODE --for condition=Ready --timeout 5s
+  await timeout 2 kubectl --server "https://${SERVICES%0/*}1" get --raw /readyz
+  touch ready
+  wait
+}
+
 on_node() {
   local pid
-  pid=$(init_pid) || die "no cluster is running in $DIR"
+  pid=$(init_pid "$DIR") || die "no cluster is running in $DIR"
   exec nsenter --target "$pid" --net --mount --pid --ipc --uts \
     env -C "$PWD" KUBECONFIG="$DIR/etc/super-admin.conf" KUBECACHEDIR="$DIR/.kube/cache" "$@"
 }
 
 down() {
-  local pid cgroup loop
+  local pid cgroup loop file
   [ -e "$DIR" ] || return 0
   [ -f "$DIR/cgroups" ] || die "$DIR was not made by this script"
-  if pid=$(init_pid); then kill -KILL "$pid"; fi
+  "$SELF" down "$DIR/second"
+  if pid=$(init_pid "$DIR"); then kill -KILL "$pid"; fi
   rm -f "$DIR/died"
   # A cgroup can be removed only once it is empty, so this also waits for every process.
   while read -r cgroup; do
@@ -258,14 +348,18 @@ down() {
   done <"$DIR/cgroups"
   # Loop devices belong to no namespace. Detach those backed by a file under DIR, and the
   # second one that the kubelet stacks on each Block volume (-j finds it by inode).
-  for loop in $(losetup -ln -O NAME,BACK-FILE | awk -v dir="$DIR/" 'index($2, dir) == 1 {print $1}'); do
+  for loop in $({
+    losetup -ln -O NAME,BACK-FILE | awk -v dir="$DIR/" 'index($2, dir) == 1 {print $1}'
+    # Those attached on the node may show another path, now that its mounts are gone.
+    for file in "$DIR"/provisioned/*; do losetup -n -O NAME -j "$file"; done
+  } | sort -u); do
     losetup -d $(losetup -n -O NAME -j "$loop") "$loop"
   done
   rm -rf --one-file-system "$DIR"
 }
 
 case $ACTION in
-  up | down | _init) $ACTION ;;
+  up | join | down | _enter | _init | _init_second) $ACTION "$@" ;;
   exec) [ $# -ge 1 ] || die "exec needs a command"; on_node "$@" ;;
   load) tar -C "${1:?load needs an OCI layout}" -c . | on_node ctr -n k8s.io images import - ;;
   *) die "unknown action: $ACTION" ;;
