@@ -11,7 +11,7 @@ from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
 from cdi_async.runtime import UnreadableError, find_condition
 from cdi_async.storage.claim_state import condition_of, running_reason
-from cdi_async.storage.requests import is_filled
+from cdi_async.storage.requests import is_filled, populator_request
 from cdi_async.transfer.pod_status import RUNNING, is_trouble
 from cdi_async.transfer.worker_log import Attempt
 
@@ -35,6 +35,7 @@ class Part(Enum):
     IMPORT_SOURCE = auto()
     CLONE_SOURCE = auto()
     SOURCE_POD = auto()
+    POPULATOR_SOURCE = auto()
 
 
 class Problem(NamedTuple):
@@ -55,6 +56,10 @@ def _part(reason: Reason, otherwise: Part) -> Part:
         return Part.CLONE_SOURCE
     if name.startswith(("Clone", "Unsupported")):
         return Part.REQUEST
+    if name == "PopulatorSourceNotFound":
+        return Part.POPULATOR_SOURCE
+    if name in ("ErrCreatingPVCPrime", "ErrVolumeNotPopulated"):
+        return Part.CLAIM
     if name == "CreatingScratchSpace":
         return Part.SCRATCH
     if name.endswith("TargetInUse") or (name == "Error" and any(each in message for each in _ABOUT_THE_VOLUME)):
@@ -89,12 +94,20 @@ def _pending_expansion(claim: Claim | None) -> str:
     )
 
 
-def _reported(volume: DataVolume) -> Problem | None:
+def _is_pending_by_design(claim: Claim | None) -> bool:
+    """Whether a populator has reported on its target, and not that the prime is unbound. A target binds last."""
+    if not (claim and populator_request(claim)) or condition_of(claim, names.BOUND_CONDITION).name:
+        return False
+    snapshotting = claim.annotations.get(names.CLONE_PHASE, "Pending") != "Pending"
+    return names.PRIME_NAME in claim.annotations or snapshotting or is_trouble(running_reason(claim))
+
+
+def _reported(volume: DataVolume, claim: Claim | None) -> Problem | None:
     status = volume.status
     bound, running = _reason(status.conditions, "Bound"), _reason(status.conditions, "Running")
-    # While a driver clones, the claim is unbound and nothing is wrong.
-    cloning = status.phase.endswith("InProgress") and bound.message == f"PVC {volume.name} Pending"
-    found = _first(Reason() if cloning else bound, running)
+    # While a driver clones or a populator works, the claim is unbound and nothing is wrong.
+    filling = status.phase.endswith("InProgress") or _is_pending_by_design(claim)
+    found = _first(Reason() if filling and bound.message == f"PVC {volume.name} Pending" else bound, running)
     if not found or "anew" in found.message:
         return found
     about_the_import = found.part is Part.IMPORT_SOURCE and status.phase.startswith(("Import", "Failed"))
@@ -107,7 +120,7 @@ def of_volume(volume: DataVolume, claim: Claim | None) -> Problem | None:
     """The problem of a DataVolume, if any. `claim` is the one that it controls."""
     if not (volume.status.conditions or volume.status.phase):
         return Problem(Part.REQUEST, NOT_REPORTED)
-    found = None if volume.status.phase == "Succeeded" else _reported(volume)
+    found = None if volume.status.phase == "Succeeded" else _reported(volume, claim)
     if found and _TOO_SMALL not in found.message:
         return found
     # Whoever has raised the size needs to hear what came of that, not the same advice again.
@@ -115,13 +128,23 @@ def of_volume(volume: DataVolume, claim: Claim | None) -> Problem | None:
     return Problem(Part.CLAIM, expansion) if expansion else found
 
 
+def _why_unbound(claim: Claim) -> str:
+    prime = claim.annotations.get(names.PRIME_NAME)
+    if populator_request(claim) and not prime:
+        return (
+            "It has no prime claim yet. If its class waits for a first consumer, start the pod or virtual machine that "
+            f"uses it, or annotate it with {names.BIND_IMMEDIATELY}=true."
+        )
+    return f"It is not bound. `kubectl describe pvc {prime or claim.name}` shows what it waits for."
+
+
 def of_claim(claim: Claim) -> Problem | None:
     """The problem of a claim that has no DataVolume, if any."""
     if is_filled(claim):
         return None
     bound, running = condition_of(claim, names.BOUND_CONDITION), running_reason(claim)
-    if not claim.bound and not bound.message:
-        bound = Reason("Pending", f"It is not bound. `kubectl describe pvc {claim.name}` shows what it waits for.")
+    if not (claim.bound or bound.message or _is_pending_by_design(claim)):
+        bound = Reason("Pending", _why_unbound(claim))
     found = _first(bound, condition_of(claim, names.SOURCE_RUNNING_CONDITION) if running == RUNNING else running)
     if found and _TOO_SMALL in found.message and (expansion := _pending_expansion(claim)):
         return Problem(Part.CLAIM, expansion)

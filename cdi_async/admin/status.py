@@ -23,6 +23,7 @@ from cdi_async.clone.request import is_clone
 from cdi_async.protocol.outcomes import Progress
 from cdi_async.runtime import (
     Client,
+    Key,
     MissingApiError,
     NotFoundError,
     RequestError,
@@ -32,7 +33,8 @@ from cdi_async.runtime import (
     find_condition,
 )
 from cdi_async.runtime.client.decoding import decode, identify, page_of
-from cdi_async.storage.requests import Request, is_filled, pod_phase, requests
+from cdi_async.storage.prime import prime_name
+from cdi_async.storage.requests import Request, is_filled, pod_phase, populator_request, requests
 from cdi_async.tasks import task_group
 from cdi_async.transfer.worker_log import Attempt, read_attempt
 
@@ -93,8 +95,12 @@ def _volume_row(volume: DataVolume, claim: Claim | None) -> Row:
 
 
 def _claim_row(claim: Claim) -> Row:
-    problem = diagnosis.of_claim(claim)
-    return _row(claim, "pvc", min(requests(claim)).lower(), pod_phase(claim), problem.message if problem else "")
+    problem, annotations = diagnosis.of_claim(claim), claim.annotations
+    work, phase = populator_request(claim) or min(requests(claim)), pod_phase(claim)
+    if populator_request(claim):
+        phase = annotations.get(names.CLONE_PHASE) or phase or "Pending"
+    progress = annotations.get(names.POPULATOR_PROGRESS, "").replace("N/A", "")
+    return _row(claim, "pvc", work.lower(), phase, problem.message if problem else "", progress)
 
 
 def _cron_row(cron: DataImportCron) -> Row:
@@ -137,21 +143,23 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
     except NotFoundError:
         raise MissingApiError(DataVolume.kind, remedy=diagnosis.NOT_INSTALLED) from None
     claims = {claim.key: claim for claim in await _list(client, Claim, "pvc", namespace, rows)}
+    targets = filter(populator_request, list(claims.values()))
+    primes = {target.key: claims.pop(Key(target.namespace, prime_name(target)), None) for target in targets}
     found: list[tuple[Row, Claim | None]] = [(_cron_row(cron), None) for cron in crons]
     for volume in volumes:
         claim = claims.get(volume.key)
         own = claims.pop(volume.key) if claim and volume.controls(claim) else None
         found.append((_volume_row(volume, own), own))
-    found += [(_claim_row(claim), claim) for claim in claims.values() if requests(claim)]
+    found += [(_claim_row(claim), claim) for claim in claims.values() if requests(claim) or claim.key in primes]
 
     async def measure(row: Row, claim: Claim | None) -> None:
         if claim and not is_filled(claim):
-            attempt = None
+            attempt, written = None, primes.get(claim.key) or claim
             async with slots:
                 with suppress(RequestError):  # Not everybody may read logs. The DataVolume's own figure remains.
-                    attempt = await read_attempt(client, claim)
+                    attempt = await read_attempt(client, written)
             row = _measured(row, attempt)
-            if Request.UPLOAD in requests(claim) and not row.reason:
+            if Request.UPLOAD in requests(written) and not row.reason:
                 row = replace(row, reason=diagnosis.of_upload(claim, attempt))
         rows.append(row)
 

@@ -1,10 +1,11 @@
-"""Prepares a cluster that runs upstream CDI for our chart. It deletes no volume, no CRD and no CDI resource."""
+"""Prepares a cluster that runs upstream CDI for our chart. It deletes no disk, no CRD and no CDI resource."""
 
 from collections.abc import Callable
 
 import anyio
 
 from cdi_async import installation
+from cdi_async.admin.upstream_populators import is_being_cloned, take_over_populators
 from cdi_async.admin.waiting import wait_for
 from cdi_async.api import names
 from cdi_async.api.cdi import CDI
@@ -27,8 +28,6 @@ _UPSTREAM_OPERATOR = (
     (installation.CLUSTER_ROLE, f"{OPERATOR}-cluster"),
     (installation.SERVICE_ACCOUNT, OPERATOR),
 )
-# CDI's finalizer on a claim, from when its populator begins a clone until it has removed what it made for that.
-_CLONING = f"{names.GROUP}/clonePopulator"
 
 
 async def take_over(client: Client, namespace: str | None, *, timeout: float, say: Callable[[str], None]) -> Json:
@@ -62,36 +61,11 @@ async def take_over(client: Client, namespace: str | None, *, timeout: float, sa
         await _stop_controller(client, namespace, timeout, say)
         if not client.dry_run:
             await remove_owners()  # Both ran until a moment ago.
-    await _give_up_on_populators(client, say)
+    await take_over_populators(client, say)
     if not (already_ours or client.dry_run):
         say(f"Install the chart into {namespace} with these values now. Until then, no DataVolume is filled.")
     whole = await client.get_json(CDI.kind, resource.key) or {}
     return {"cdi": {"name": resource.name, "defaults": None, "spec": whole.get("spec", {})}}
-
-
-async def _give_up_on_populators(client: Client, say: Callable[[str], None]) -> None:
-    """Remove upstream's clone finalizers, and list the claims that wait for its populators."""
-    claims = await client.list(Claim)
-    for claim in filter(_is_being_cloned, claims):  # It began after the check, and could never be deleted.
-        await client.remove_finalizer(claim, _CLONING)
-    if stranded := sorted(str(claim.key) for claim in claims if _awaits_a_populator(claim)):
-        say(
-            "These claims wait for CDI's populators, and under cdi-async will never be filled. "
-            f"{'Let them finish first, or create' if client.dry_run else 'Create'} their DataVolumes anew "
-            "once the chart is installed:"
-        )
-        for key in stranded:
-            say(f"  {key}")
-
-
-def _awaits_a_populator(claim: Claim) -> bool:
-    """Whether an unbound claim names one of CDI's populators, as does the disk of a machine that never ran."""
-    origin = claim.spec.data_source_ref
-    return bool(origin and (origin.api_group or "").endswith(names.GROUP)) and not claim.bound
-
-
-def _is_being_cloned(claim: Claim) -> bool:
-    return _CLONING in claim.metadata.finalizers
 
 
 async def _check(client: Client, resource: CDI, operator: Resource | None) -> None:
@@ -112,7 +86,7 @@ async def _check(client: Client, resource: CDI, operator: Resource | None) -> No
 
 async def _check_nothing_is_under_way(client: Client) -> None:
     pods = [pod for pod in await client.list(Pod, labels=installation.WORKER_SELECTOR) if not pod.finished]
-    clones = list(filter(_is_being_cloned, await client.list(Claim)))  # A storage driver needs no pod to make one.
+    clones = list(filter(is_being_cloned, await client.list(Claim)))  # A storage driver needs no pod to make one.
     for where, busy in (("in the pods", pods), ("into the claims", clones)):
         if busy:
             raise UserError(
@@ -145,7 +119,7 @@ async def _running_controller(client: Client, namespace: str) -> bool:
 
 
 async def _stop_controller(client: Client, namespace: str, timeout: float, say: Callable[[str], None]) -> None:
-    """Scale upstream's controller to zero. On CSI storage it would start transfers that ours cannot finish."""
+    """Scale upstream's controller to zero, or it would start transfers that ours has to start over."""
     if await _running_controller(client, namespace):
         if not client.dry_run:
             path, no_pods = installation.DEPLOYMENT.path(namespace, CONTROLLER), {"spec": {"replicas": 0}}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import VolumeUploadSource
 from cdi_async.api.storage import Claim, ClaimSpec, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
@@ -47,13 +48,23 @@ class PodState:
         )
 
 
+async def _content_type(client: Client, claim: Claim) -> str:
+    """A populator's target has the annotation only once it has a prime."""
+    content, reference = claim.annotations.get(names.CONTENT_TYPE, ""), claim.spec.data_source_ref
+    if reference and not content and populator_request(claim) is Request.UPLOAD:
+        with suppress(ForbiddenError):
+            if source := await client.get(VolumeUploadSource, Key(claim.namespace, reference.name)):
+                return source.spec.content_type
+    return content
+
+
 async def awaits_upload(client: Client, key: Key, *, archive: bool, verbatim: bool) -> bool:
     """True if the target exists and waits for this upload, False if the name is free. Anything else raises."""
     if claim := await client.get(Claim, key):
         waiting = (
             names.UPLOAD_TARGET in claim.annotations or populator_request(claim) is Request.UPLOAD
         ) and not claim.terminating
-        finished, content = PodState.of(claim).succeeded, claim.annotations.get(names.CONTENT_TYPE)
+        finished, content = PodState.of(claim).succeeded, await _content_type(client, claim)
         image_format = import_source.image_format(claim.annotations)
     else:
         volume = None

@@ -29,6 +29,7 @@ PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses"
 CRON_JOB = Kind("batch/v1", "CronJob", "cronjobs")
 JOB = Kind("batch/v1", "Job", "jobs")
 SCC = Kind("security.openshift.io/v1", "SecurityContextConstraints", "securitycontextconstraints", namespaced=False)
+VOLUME_POPULATOR = Kind("populator.storage.k8s.io/v1beta1", "VolumePopulator", "volumepopulators", namespaced=False)
 
 WEBHOOKS = (MUTATING_WEBHOOK, VALIDATING_WEBHOOK)
 

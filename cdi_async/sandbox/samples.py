@@ -7,7 +7,8 @@ from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim
+from cdi_async.api.populators import VolumeImportSource
+from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.runtime import Json, Key, Kind
 
 _INGRESS = Kind("networking.k8s.io/v1", "Ingress", "ingresses")
@@ -30,8 +31,8 @@ def _object(kind: Kind, name: str, spec: Json, namespace: str = _HERE, **metadat
     return kind, {"apiVersion": kind.api_version, "kind": kind.name, "metadata": meta, "spec": spec}
 
 
-def _claim(name: str, **metadata: Json) -> tuple[Kind, Json]:
-    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "5Gi"}}}
+def _claim(name: str, fields: Json | None = None, **metadata: Json) -> tuple[Kind, Json]:
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "5Gi"}}, **(fields or {})}
     return _object(Claim.kind, name, spec, _HERE, **metadata)
 
 
@@ -57,6 +58,7 @@ def samples_for(namespace: str) -> list[Sample]:
         "source": {"http": {"url": "https://images.example.com/debian.qcow2"}},
         "storage": {"resources": {"requests": {"storage": "5Gi"}}},
     }
+    reference = {"apiGroup": names.GROUP, "kind": VolumeImportSource.kind.name, "name": "debian"}
     return [
         on_data_source(
             "A DataSource names a claim that does not exist yet.",
@@ -94,5 +96,17 @@ def samples_for(namespace: str) -> list[Sample]:
             DataVolume.kind,
             Key(_HERE, "debian"),
             _condition("Bound", "False"),
+        ),
+        Sample(
+            ("datavolume",),
+            "A claim on CSI storage names a VolumeImportSource.",
+            [
+                (StorageClass.kind, {"metadata": {"name": "csi"}, "provisioner": "csi.example.com"}),
+                _object(VolumeImportSource.kind, "debian", {"source": volume["source"]}),
+                _claim("populated", {"storageClassName": "csi", "dataSourceRef": reference}),
+            ],
+            Claim.kind,
+            Key(_HERE, "populated"),
+            lambda found: f"to be filled through {found['metadata']['annotations'][names.PRIME_NAME]}",
         ),
     ]

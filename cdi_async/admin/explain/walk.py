@@ -18,12 +18,14 @@ from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import SOURCE_KINDS, VolumeCloneSource
 from cdi_async.api.storage import Claim, VolumeSnapshot
-from cdi_async.clone.request import CloneSource, copied_from, data_source_of, named_by, request_of
+from cdi_async.clone.request import CloneSource, copied_from, data_source_of, is_clone, named_by, request_of
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError, find_condition
 from cdi_async.storage import import_source, object_names
-from cdi_async.storage.requests import Request, has_failed, is_filled, is_true, requests
+from cdi_async.storage.prime import prime_name
+from cdi_async.storage.requests import Request, has_failed, is_filled, is_true, populator_request, requests
 from cdi_async.transfer.pod_status import RUNNING, report
 from cdi_async.transfer.worker_log import Attempt, read_attempt, worker_of
 
@@ -97,8 +99,7 @@ class Walk:
         found = await self._up_to_date(diagnosis.of_claim(claim), key.namespace)
         needs: list[Link] = []
         if not is_filled(claim):
-            needs += await self._rejected_writes(claim, None)
-            needs += await self._workers(claim, found)
+            needs += await self._fillers(claim, None, found)
             if source := copied_from(claim):
                 needs.append(await self.volume(source, problem=_about(Part.CLONE_SOURCE, found)))
         filled = "filled" if is_filled(claim) else ""
@@ -113,7 +114,7 @@ class Walk:
         of_the_claim = _about(Part.CLAIM, found) or diagnosis.expansion_refusal(volume)
         if done and len(self.path) > 1:
             found, of_the_claim = None, ""  # That it cannot grow does not keep others from using it.
-        workers = await self._rejected_writes(own, volume) + await self._workers(own, found) if own and not done else []
+        workers = await self._fillers(own, volume, found) if own and not done else []
         states = (*_claim_states(claim), "not this DataVolume's" if claim and not own else "")
         needs: list[Link] = [link_to(Claim, volume.key, *states, problem=of_the_claim, needs=workers)]
         if not done:
@@ -141,6 +142,51 @@ class Walk:
                     remedy = "Wait for the kubelet's next try, or delete the worker pod to start a new one at once."
                     return found._replace(message=f"{missing[1]} {missing[2]} was missing, and exists now. {remedy}")
         return found
+
+    async def _fillers(self, claim: Claim, volume: DataVolume | None, found: Problem | None) -> list[Link]:
+        """What an unfilled claim waits for: its workers, or its populator's source object and prime."""
+        needs = await self._rejected_writes(claim, volume)
+        if not populator_request(claim):
+            return needs + await self._workers(claim, found)
+        namespace = claim.annotations.get(names.DATA_SOURCE_NAMESPACE, claim.namespace)
+        needs.append(await self._source_object(claim, namespace, found, is_own=bool(volume and is_clone(volume))))
+        if names.PRIME_NAME in claim.annotations:
+            # Only a CSI clone's prime lies beside its source.
+            beside_source = claim.annotations.get(names.CLONE_TYPE) == "csi-clone"
+            needs.append(
+                await self._prime(Key(namespace if beside_source else claim.namespace, prime_name(claim)), found)
+            )
+        return needs
+
+    async def _source_object(self, target: Claim, namespace: str, found: Problem | None, *, is_own: bool) -> Link:
+        """`is_own`: a DataVolume made it, and links to the clone's source itself."""
+        reference = target.spec.data_source_ref
+        assert reference
+        kind = next(each for each in SOURCE_KINDS if each.kind.name == reference.kind)
+        key = Key(namespace, reference.name)
+        try:
+            source = await self._client.get(kind, key)
+        except ForbiddenError:
+            return link_to(kind, key, UNREADABLE, problem=_about(Part.POPULATOR_SOURCE, found))
+        except UnreadableError as error:
+            return link_to(kind, key, problem=diagnosis.of_unreadable(error))
+        needs = []
+        if isinstance(source, VolumeCloneSource) and not is_own:
+            named = source.spec.source
+            cloned = CloneSource(Key(namespace, named.name), named.kind == VolumeSnapshot.kind.name)
+            needs.append(await self._clone_source(cloned, _about(Part.CLONE_SOURCE, found)))
+        return link_to(
+            kind, key, "exists" if source else _ABSENT, problem=_about(Part.POPULATOR_SOURCE, found), needs=needs
+        )
+
+    @_step(Claim)
+    async def _prime(self, key: Key, found: Problem | None, /) -> Link:
+        prime = await self._client.get(Claim, key)
+        if not prime or is_filled(prime):
+            return link_to(Claim, key, *_claim_states(prime), "prime", "filled" if prime else "")
+        needs = await self._rejected_writes(prime, None) + await self._workers(prime, found)
+        problem = "" if prime.bound else _about(Part.CLAIM, found)
+        return link_to(Claim, key, *_claim_states(prime), "prime", problem=problem, needs=needs)
 
     async def _rejected_writes(self, claim: Claim, volume: DataVolume | None) -> list[Link]:
         """A link for rejected writes. It goes before the workers, whose state on the claim is then stale."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import VolumeCloneSource
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone.request import CloneSource, copied_from, data_source_of, named_by, request_of
 from cdi_async.reconcilers.dataimportcron.imports import (
@@ -20,7 +21,7 @@ from cdi_async.reconcilers.dataimportcron.imports import (
     owns,
 )
 from cdi_async.runtime import Key, Resource
-from cdi_async.storage.requests import is_unfinished
+from cdi_async.storage.requests import Request, is_unfinished, populator_request
 
 _DEFAULT_KEEP = 3
 
@@ -41,13 +42,15 @@ class Usage:
         cls,
         data_sources: Iterable[DataSource],
         volumes: Iterable[DataVolume],
-        claims: Iterable[Claim],
+        claims: Sequence[Claim],
         snapshots: Iterable[VolumeSnapshot],
+        clone_sources: Iterable[VolumeCloneSource] = (),
     ) -> "Usage":
         """Collect the references from the objects of every namespace."""
         known = {each.key: each for each in data_sources}
         unfinished = {each.key: each for each in volumes if each.status.phase != "Succeeded"}
         uses = [*_of_data_sources(known.values()), *_of_claims(claims, unfinished), *_of_snapshots(snapshots)]
+        uses += _of_targets(claims, {each.key: each for each in clone_sources})
         unresolved = defaultdict(list)
         for volume in unfinished.values():
             chain = [key] if (key := data_source_of(volume)) else []
@@ -83,6 +86,16 @@ def _of_claims(claims: Iterable[Claim], volumes: Mapping[Key, DataVolume]) -> _U
         if origin and not claim.bound and origin.kind in (Claim.kind.name, VolumeSnapshot.kind.name):
             key = Key(getattr(origin, "namespace", "") or claim.namespace, origin.name)
             yield CloneSource(key, origin.kind == VolumeSnapshot.kind.name), claim
+
+
+def _of_targets(claims: Iterable[Claim], clone_sources: Mapping[Key, VolumeCloneSource]) -> _Uses:
+    """A VolumeCloneSource holds nothing by itself, only through a claim that it has yet to fill."""
+    for claim in claims:
+        reference = claim.spec.data_source_ref
+        waiting = populator_request(claim) is Request.CLONE and is_unfinished(claim)
+        if reference and waiting and (found := clone_sources.get(Key(claim.namespace, reference.name))):
+            named = found.spec.source
+            yield CloneSource(Key(claim.namespace, named.name), named.kind == VolumeSnapshot.kind.name), claim
 
 
 def _of_snapshots(snapshots: Iterable[VolumeSnapshot]) -> _Uses:

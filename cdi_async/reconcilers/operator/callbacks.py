@@ -3,11 +3,13 @@
 from cdi_async import installation
 from cdi_async.api import names
 from cdi_async.api.core import Pod
-from cdi_async.installation import CONFIG_MAP, SECRET
+from cdi_async.api.populators import SOURCE_KINDS
+from cdi_async.installation import CONFIG_MAP, SECRET, VOLUME_POPULATOR
 from cdi_async.installation.ownership import has_cdi_owner, other_owners
 from cdi_async.reconcilers.operator import openshift
-from cdi_async.reconcilers.operator.applier import reported
+from cdi_async.reconcilers.operator.applier import reported, write
 from cdi_async.reconcilers.operator.lifecycle import Call, Callbacks, NotYetError, State
+from cdi_async.reconcilers.operator.manifests import manifest
 from cdi_async.runtime import Key, Resource, metadata_only
 
 _OBSOLETE = {
@@ -49,6 +51,21 @@ async def delete_obsolete_secrets(call: Call) -> None:
             await _delete(call, found)
 
 
+async def register_populators(call: Call) -> None:
+    """Creates a VolumePopulator for each source kind, or the data source validator warns about every target."""
+    if call.state is not State.POST_READ or call.name != installation.CONTROLLER:
+        return
+    if not call.resource or not await call.client.serves(VOLUME_POPULATOR):
+        return
+    registered = {each.name for each in await call.client.list(metadata_only(VOLUME_POPULATOR))}
+    for kind in (each.kind for each in SOURCE_KINDS):
+        if (name := kind.name.lower()) not in registered:
+            body = manifest(VOLUME_POPULATOR, name, sourceKind={"group": kind.group, "kind": kind.name})
+            body["metadata"]["ownerReferences"] = [call.resource.as_owner()]
+            with reported(call.events, call.resource, "Create", VOLUME_POPULATOR, name):
+                await write(call.client, "POST", VOLUME_POPULATOR, body)
+
+
 async def initialize_crd(call: Call) -> None:
     if call.state is State.PRE_UPDATE and call.current:
         call.current["spec"]["preserveUnknownFields"] = False
@@ -68,5 +85,6 @@ CALLBACKS: Callbacks = (
     (installation.SERVICE_ACCOUNT, openshift.ensure_scc),
     (installation.DEPLOYMENT, openshift.ensure_route),
     (installation.DEPLOYMENT, delete_obsolete_secrets),
+    (installation.DEPLOYMENT, register_populators),
     (installation.CRD, initialize_crd),
 )

@@ -87,6 +87,10 @@ API_SERVER = Rights(
         rule(_CDI, "datavolumes", "list"),
         rule(_CDI, "storageprofiles datasources", "get"),
         rule("", "namespaces", "get"),
+        # A clone's claim that has no size gets that of its source.
+        rule(_CDI, "volumeclonesources", "get"),
+        rule("", "persistentvolumeclaims", "get"),
+        rule("snapshot.storage.k8s.io", "volumesnapshots", "get"),
     ),
 )
 
@@ -136,7 +140,9 @@ _OPERATOR = Rights(
         rule("security.openshift.io", "securitycontextconstraints", "get list create update"),
         rule("", "events", "create patch"),
         rule("", "pods services", "list delete"),
-        rule("", "persistentvolumeclaims", "list patch"),
+        rule("", "persistentvolumeclaims", "get list patch"),
+        rule("", "persistentvolumes", "get patch"),
+        rule("populator.storage.k8s.io", "volumepopulators", "list create"),
         rule(_CDI, "cdis", f"{READ} {WRITE} patch"),
         rule(_CDI, "cdis/status", "patch"),
         rule(_CDI, "cdis/finalizers", "update"),

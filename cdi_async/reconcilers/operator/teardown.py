@@ -13,7 +13,9 @@ from cdi_async.reconcilers.operator.applier import Applier
 from cdi_async.reconcilers.operator.lifecycle import NotYetError, State
 from cdi_async.reconcilers.operator.manifests import KINDS, key_of
 from cdi_async.reconcilers.operator.status import is_ours
-from cdi_async.runtime import Client, Context, Json, Kind, NotFoundError, Resource, metadata_only
+from cdi_async.runtime import Client, Context, Json, Key, Kind, NotFoundError, Resource, metadata_only, metadata_patch
+from cdi_async.storage.prime import filled_name, rebind
+from cdi_async.storage.requests import is_filled
 
 _WORKLOAD_TIMEOUT = timedelta(seconds=60)
 # With the controller gone, nothing else would ever remove these.
@@ -38,7 +40,23 @@ async def tear_down(context: Context, applier: Applier, resource: CDI, desired: 
     for kind in (DataImportCron.kind, DataVolume.kind, Claim.kind):
         for item in await _list_if_served(client, kind):
             with suppress(NotFoundError):
+                if names.PRIME_FINALIZER in item.metadata.finalizers:
+                    await _hand_over(client, item)
                 await client.remove_finalizer(item, *_CONTROLLER_FINALIZERS)
+
+
+async def _hand_over(client: Client, listed: Resource) -> None:
+    """Give a filled prime's volume to its target, since no finalizer will guard that volume any more."""
+    prime, owner = await client.get(Claim, listed.key), listed.controller
+    target = await client.get(Claim, Key(listed.namespace, owner.name)) if owner else None
+    if not (prime and target and target.controls(prime) and filled_name(target) == prime.name):
+        return
+    have, want = prime.spec, target.spec
+    fits = (have.storage_class_name, have.block) == (want.storage_class_name, want.block)
+    fits = fits and have.requested_bytes <= want.requested_bytes
+    if fits and is_filled(prime) and have.volume_name and not (want.volume_name or target.terminating):
+        await client.patch(target, metadata_patch(target, annotations={names.POPULATED_VOLUME: have.volume_name}))
+        await rebind(client, prime, target)
 
 
 async def _remove_workloads(client: Client, deleted_at: str, now: datetime) -> None:

@@ -7,16 +7,19 @@ from collections.abc import Sequence
 import anyio
 from msgspec.structs import replace
 
-from cdi_async.api import names
+from cdi_async.api import names, quantity
 from cdi_async.api.cdiconfig import CDIConfig
+from cdi_async.api.populators import VolumeCloneSource
 from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import ClaimPropertySet, StorageProfile, StorageProfileStatus
 from cdi_async.runtime import AdmissionRequest, Client, Json, Key, ObjectMeta, Verdict
 from cdi_async.servers.webhooks.context import Context
 from cdi_async.storage import rendering
 from cdi_async.storage.config import CONFIG_KEY, Config
+from cdi_async.storage.requests import Request, populator_request
 
 PROFILE_WAIT_SECONDS = 3.0  # The cluster gives the webhook 10.
+_SMALLEST_DISK = 1 << 20  # KubeVirt refuses any less.
 _LEGACY_CLASS = "volume.beta.kubernetes.io/storage-class"
 _ASSUMED = StorageProfileStatus(
     claim_property_sets=(*rendering.SAFE_MODES, ClaimPropertySet(access_modes=("ReadWriteOnce",), volume_mode="Block"))
@@ -49,6 +52,13 @@ async def complete_claim(request: AdmissionRequest[Claim], context: Context) -> 
         volumes = await client.list(PersistentVolume)
     storage = rendering.Storage(classes, profiles, volumes, config)
 
+    if populator_request(claim) is Request.CLONE:  # Its size is like the source's, which includes the overhead.
+        spec = rendering.with_modes(spec, storage, archive=archive)
+        size = spec.requested_bytes or await _size_of_source(client, claim, spec, storage)
+        _fill(body, rendering.render(rendering.with_size(spec, size), storage, archive=archive, inflate=False))
+        return request.replace(body, *warnings)
+    if 0 < spec.requested_bytes < _SMALLEST_DISK:
+        raise rendering.RenderingError("The storage size should be at least 1MiB. Check its unit: 1Gi, not 1 or 1m.")
     # Strict drivers restore a snapshot only at its own size; and a missing size is for the cluster to refuse.
     complete = rendering.with_modes if _restores_snapshot(spec) or spec.requested_bytes <= 0 else rendering.render
     _fill(body, complete(spec, storage, archive=archive))
@@ -76,6 +86,35 @@ async def _awaited_profile(client: Client, name: str) -> StorageProfile:
         if rendering.is_filled_in(profile) or time.monotonic() >= deadline:
             return profile
         await anyio.sleep(0.1)
+
+
+async def _size_of_source(client: Client, claim: Claim, spec: ClaimSpec, storage: rendering.Storage) -> int:
+    """The size for a VolumeCloneSource's target that has none. Only the claim's own namespace is read."""
+
+    def unknown(cause: str) -> rendering.RenderingError:
+        return rendering.RenderingError(f"cannot detect the required pvc size: {cause}. Give the claim a size.")
+
+    assert spec.data_source_ref
+    if claim.annotations.get(names.DATA_SOURCE_NAMESPACE, claim.namespace) != claim.namespace:
+        raise unknown("the source is in another namespace")
+    if not (clone_source := await client.get(VolumeCloneSource, Key(claim.namespace, spec.data_source_ref.name))):
+        raise unknown(f"VolumeCloneSource {spec.data_source_ref.name} does not exist")
+    named = clone_source.spec.source
+    key = Key(claim.namespace, named.name)
+    if named.kind == VolumeSnapshot.kind.name:
+        if not (snapshot := await client.get(VolumeSnapshot, key)):
+            raise unknown(f"the source snapshot {key} does not exist")
+        if not (size := quantity.to_bytes(snapshot.status.restore_size)):
+            raise unknown(f"the source snapshot {key} has no restoreSize")
+        return size
+    if not (source := await client.get(Claim, key)):
+        raise unknown(f"the source pvc {key} does not exist")
+    if spec.block and not source.spec.block:
+        raise unknown("only a pod can measure the disk that a Filesystem source holds")
+    if (source.spec.storage_class_name, source.spec.block) == (spec.storage_class_name, spec.block):
+        return source.spec.requested_bytes
+    capacity = max(source.capacity_bytes, source.spec.requested_bytes)
+    return rendering.claim_size(capacity, spec, storage, inflate=source.spec.block)  # A device is all disk.
 
 
 def _restores_snapshot(spec: ClaimSpec) -> bool:

@@ -38,6 +38,7 @@ cluster:
   - {"apiGroups": ["config.openshift.io"], "resources": ["proxies"], "verbs": ["get", "list", "watch"]}
   - {"apiGroups": ["forklift.cdi.kubevirt.io"], "resources": ["openstackvolumepopulators"], "verbs": ["*"]}
   - {"apiGroups": ["forklift.cdi.kubevirt.io"], "resources": ["ovirtvolumepopulators"], "verbs": ["*"]}
+  - {"apiGroups": ["populator.storage.k8s.io"], "resources": ["volumepopulators"], "verbs": ["create", "list"]}
   - {"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["clusterrolebindings"], "verbs": ["create", "delete", "get", "list", "update", "watch"]}
   - {"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["clusterroles"], "verbs": ["create", "delete", "get", "list", "update", "watch"]}
   - {"apiGroups": ["scheduling.k8s.io"], "resources": ["priorityclasses"], "verbs": ["get"]}

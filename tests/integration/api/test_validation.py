@@ -8,6 +8,7 @@ import yaml
 from cdi_async.api.cdi import CDI
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import VolumeCloneSource, VolumeImportSource, VolumeUploadSource
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.runtime import ApiError
 
@@ -172,7 +173,31 @@ NEW_INSTALLATIONS = [
     ("certConfig: {server: {renewBefore: 30h}}", "certConfig.server.renewBefore: .*24h by default"),
     ("certConfig: {client: {duration: 2d}}", "certConfig.client.duration: .*like 90m"),
 ]
-VALID = {DataVolume: VOLUME, DataImportCron: CRON, StorageProfile: "{}", CDI: "{}"}
+NEW_IMPORT_SOURCES = [
+    ("contentType: archive, preallocation: true", None),
+    ("source: null", "source: .*Missing import source"),
+    (source(""), "source: .*Missing import source"),
+    ("source: {blank: {}}", "source: .*Multiple import sources"),
+    ("source: {http: {url: example.org/a}}", "source.http.url: .*Invalid source URL"),
+    ("contentType: iso", "contentType: .*ContentType not one of"),
+    ("contentType: archive, " + source("blank: {}"), "contentType: .*cannot be blank"),
+    (f"{source(IMAGEIO)}, {STAGE}", "targetClaim: .*without specifying a target claim"),
+    (f"{source(IMAGEIO)}, {STAGE}, targetClaim: disk", None),
+]
+CHANGED_IMPORT_SOURCES = [
+    ("", "source: {http: {url: 'https://example.org/b'}}", "source.http.url: .*Cannot update VolumeImportSource Spec"),
+    ("", STAGE, "checkpoints: .*Cannot update VolumeImportSource Spec"),
+    (f"{source(IMAGEIO)}, targetClaim: disk", STAGE, None),
+]
+VALID = {
+    DataVolume: VOLUME,
+    DataImportCron: CRON,
+    StorageProfile: "{}",
+    CDI: "{}",
+    VolumeImportSource: "{source: {http: {url: 'https://example.org/a'}}}",
+    VolumeUploadSource: "{}",
+    VolumeCloneSource: "{source: {kind: PersistentVolumeClaim, name: a}}",
+}
 
 
 def merged(base, patch):
@@ -199,7 +224,18 @@ async def check(request, refusal, case):
 
 @pytest.mark.parametrize(
     ("kind", "cases"),
-    [(DataVolume, NEW_VOLUMES), (DataImportCron, NEW_CRONS), (StorageProfile, NEW_PROFILES), (CDI, NEW_INSTALLATIONS)],
+    [
+        (DataVolume, NEW_VOLUMES),
+        (DataImportCron, NEW_CRONS),
+        (StorageProfile, NEW_PROFILES),
+        (CDI, NEW_INSTALLATIONS),
+        (VolumeImportSource, NEW_IMPORT_SOURCES),
+        (VolumeUploadSource, [("contentType: archive", None), ("contentType: iso", "contentType: .*not one of")]),
+        (
+            VolumeCloneSource,
+            [("", None), ("source: null", "source: Required"), ("source: {name: null}", "source.name: ")],
+        ),
+    ],
 )
 async def test_a_wrong_manifest_is_refused_by_field(kube, kind, cases):
     for change, refusal in cases:
@@ -209,7 +245,15 @@ async def test_a_wrong_manifest_is_refused_by_field(kube, kind, cases):
         )
 
 
-@pytest.mark.parametrize(("kind", "cases"), [(DataVolume, CHANGED_VOLUMES), (DataImportCron, CHANGED_CRONS)])
+@pytest.mark.parametrize(
+    ("kind", "cases"),
+    [
+        (DataVolume, CHANGED_VOLUMES),
+        (DataImportCron, CHANGED_CRONS),
+        (VolumeImportSource, CHANGED_IMPORT_SOURCES),
+        (VolumeUploadSource, [("", "contentType: archive", "contentType: .*Cannot update VolumeUploadSource Spec")]),
+    ],
+)
 async def test_a_spec_can_be_respelled_but_not_changed(kube, kind, cases):
     for start, change, refusal in cases:
         created = await kube.client.create(kind, manifest(kind, kube.namespace, start))
@@ -217,7 +261,8 @@ async def test_a_spec_can_be_respelled_but_not_changed(kube, kind, cases):
         await kube.client.delete(created)
 
 
-async def test_a_cron_name_must_fit_a_label(kube):
-    body = manifest(DataImportCron, kube.namespace, "") | {"metadata": {"name": "a" * 64, "namespace": kube.namespace}}
+@pytest.mark.parametrize("kind", [DataImportCron, VolumeImportSource, VolumeUploadSource])
+async def test_a_name_must_fit_a_label(kube, kind):
+    body = manifest(kind, kube.namespace, "") | {"metadata": {"name": "a" * 64, "namespace": kube.namespace}}
     with pytest.raises(ApiError, match=r"metadata\.name: .*longer than 63"):
-        await kube.client.create(DataImportCron, body)
+        await kube.client.create(kind, body)

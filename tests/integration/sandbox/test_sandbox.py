@@ -32,6 +32,7 @@ async def test_the_first_command_shows_its_samples_and_leaves_nothing_behind(tmp
     async with started(*command, env={"TMPDIR": tmp_path, "KUBECONFIG": theirs}) as program:
         await eventually(lambda: "Ctrl-C" in program.output or program.process.returncode, timeout=240)
         assert "DataSource default-os: Ready=True" in program.output
+        assert "PersistentVolumeClaim populated: to be filled through prime-" in program.output
         assert "unchanged" not in program.output
         async with connect(re.search(r"export KUBECONFIG=(.*)", program.output)[1]) as client:
             assert "fedora" in [found.name for found in await client.list(DataSource)]

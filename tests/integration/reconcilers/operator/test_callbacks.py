@@ -72,6 +72,24 @@ async def test_leftovers_of_old_versions_go_but_not_strangers_of_the_same_name(i
     assert annotations(await kube.get(kinds.SERVICE_ACCOUNT, "cdi-sa")).keys() == {"other", kinds.LAST_APPLIED}
 
 
+async def test_the_source_kinds_are_registered_where_a_validator_asks_for_that(installation, kube):
+    await kube.sandbox.install([open_crd(kinds.VOLUME_POPULATOR)])
+    await eventually(lambda: kube.client.serves(kinds.VOLUME_POPULATOR))
+    try:
+        async with installation.operator():
+            await installation.create()
+            await installation.deployed()
+        made = await kube.list(kinds.VOLUME_POPULATOR)
+    finally:
+        await kube.delete(kinds.CRD, str(kinds.VOLUME_POPULATOR))
+        await kube.gone(kinds.CRD, str(kinds.VOLUME_POPULATOR))
+    assert {each["metadata"]["name"]: each["sourceKind"] for each in made} == {
+        name.lower(): {"group": "cdi.kubevirt.io", "kind": name}
+        for name in ("VolumeImportSource", "VolumeUploadSource", "VolumeCloneSource")
+    }
+    assert {each["metadata"]["ownerReferences"][0]["kind"] for each in made} == {"CDI"}
+
+
 @pytest.fixture
 async def openshift(kube):
     await kube.sandbox.install([open_crd(kinds.ROUTE), open_crd(kinds.SCC)])

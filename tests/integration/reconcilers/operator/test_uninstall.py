@@ -7,18 +7,21 @@ import yaml
 from cdi_async import installation as kinds
 from cdi_async.admin.takeover import take_over
 from cdi_async.admin.undeploy import undeploy
+from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.core import Pod
 from cdi_async.api.crds import crds
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim
+from cdi_async.api.populators import SOURCE_KINDS, VolumeImportSource
+from cdi_async.api.storage import Claim, PersistentVolume
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.errors import UserError
 from cdi_async.installation.orphan import orphan
 from cdi_async.runtime import Kind, connect
 from tests.support import program
 from tests.support.installation import RBAC, patch
-from tests.support.kube import open_crd
+from tests.support.kube import annotations, open_crd
+from tests.support.volumes import HTTP, uid
 
 POD = {"containers": [{"name": "main", "image": "example/upstream:1"}]}
 WORKER = {"app": "containerized-data-importer", "cdi.kubevirt.io": "cdi-upload-server"}
@@ -52,10 +55,31 @@ async def assert_kept(tenant):
         assert not {"deletionTimestamp", "finalizers"} & metadata.keys()
 
 
+async def target_with_prime(tenant, name, phase):
+    """A populator's target, and a prime whose worker is in `phase`. Returns the name of prime and volume."""
+    reference = {"apiGroup": names.GROUP, "kind": "VolumeImportSource", "name": "source"}
+    target = await tenant.claim(name, spec={"dataSourceRef": reference})
+    prime, metadata = f"prime-{uid(target)}", owned_by(target) | {"finalizers": [names.PRIME_FINALIZER]}
+    made = await tenant.claim(
+        prime, spec={"volumeName": prime}, annotations={names.POD_PHASE: phase}, metadata=metadata
+    )
+    spec = {
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "csi": {"driver": "d", "volumeHandle": "h"},
+    }
+    holder = {"namespace": tenant.namespace, "name": prime, "uid": uid(made)}
+    await tenant.create(PersistentVolume, prime, spec=spec | {"claimRef": holder})
+    return prime
+
+
 async def test_uninstalling_ends_the_workers_and_keeps_the_volumes(installation, kube, tenant):
     await tenant.patch(Claim, "disk", {"metadata": {"finalizers": ["cdi.kubevirt.io/cloneSource"]}})
     await tenant.create(Pod, "worker", labels=WORKER, spec=POD)
     await tenant.create(kinds.SERVICE, "worker", labels=WORKER, spec={"clusterIP": "None"})
+    filled = await target_with_prime(tenant, "filled", "Succeeded")
+    unfilled = await target_with_prime(tenant, "unfilled", "Running")
+    await tenant.delete(Claim, filled)
     await tenant.create(Pod, "bystander", labels={"cdi.kubevirt.io": "importer"}, spec=POD)
     await kube.create(Pod, "controller", labels={"cdi.kubevirt.io": "cdi-deployment"}, spec=POD)
     async with installation.operator():
@@ -79,6 +103,10 @@ async def test_uninstalling_ends_the_workers_and_keeps_the_volumes(installation,
     assert not await kube.get(kinds.API_SERVICE, kinds.UPLOAD_API)
     assert [pod["metadata"]["name"] for pod in await tenant.list(Pod)] == ["bystander"]
     assert not await tenant.list(kinds.SERVICE)
+    holders = [(await kube.get(PersistentVolume, name))["spec"]["claimRef"]["name"] for name in (filled, unfilled)]
+    assert holders == ["filled", unfilled]
+    assert annotations(await tenant.get(Claim, "filled"))[names.POPULATED_VOLUME] == filled
+    assert not [claim for claim in await tenant.list(Claim) if "finalizers" in claim["metadata"]]
     for kind, name in (
         (kinds.CLUSTER_ROLE, "cdi"),
         (kinds.DEPLOYMENT, "cdi-apiserver"),
@@ -182,7 +210,13 @@ async def test_a_takeover_and_a_later_uninstall_lose_no_volume(installation, kub
     await refuses("managed by the Operator Lifecycle Manager")
     await kube.label(kinds.DEPLOYMENT, "cdi-operator", {"olm.owner": None})
 
-    populator = {"apiGroup": "cdi.kubevirt.io", "kind": "VolumeImportSource", "name": "source"}
+    for kind in SOURCE_KINDS:
+        versions = open_crd(kind, status=True)["spec"]["versions"]
+        await kube.patch(kinds.CRD, str(kind.kind), {"spec": {"versions": versions}})
+    source = await tenant.create(VolumeImportSource, "source", spec={"source": HTTP, "contentType": "kubevirt"})
+    ours = {"apiGroup": "cdi.kubevirt.io", "kind": "VolumeImportSource", "name": "source"}
+    await tenant.claim("never-started", spec={"dataSourceRef": ours})
+    populator = {"apiGroup": "forklift.cdi.kubevirt.io", "kind": "OvirtVolumePopulator", "name": "source"}
     unfilled = [f"unfilled-{number}" for number in range(7)]
     for name in unfilled:
         await tenant.claim(name, spec={"dataSourceRef": populator})
@@ -211,6 +245,14 @@ async def test_a_takeover_and_a_later_uninstall_lose_no_volume(installation, kub
         assert not await kube.get(kinds.CRON_JOB, "poller")
         assert not await kube.get(kinds.JOB, "first-poll")
         assert await node_port() == known_to_clients
+        for crd in crds():
+            wanted = [version["schema"] for version in crd["spec"]["versions"]]
+            await kube.until(
+                kinds.CRD,
+                crd["metadata"]["name"],
+                lambda it, wanted=wanted: [version["schema"] for version in it["spec"]["versions"]] == wanted,
+            )
+        assert (await tenant.get(VolumeImportSource, "source"))["spec"] == source["spec"]
         assert await controller_replicas() == 1
         await helm_hook(installation)
 
@@ -234,5 +276,4 @@ async def test_a_takeover_waits_for_the_controller_and_frees_a_clone_that_it_beg
     await kube.delete(Pod, "controller")
     await take_over(kube.client, kube.namespace, timeout=0, say=said.append)
 
-    assert f"  {tenant.namespace}/late" in said
     assert (await tenant.get(Claim, "late"))["metadata"]["finalizers"] == ["example.com/a"]

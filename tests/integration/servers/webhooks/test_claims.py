@@ -8,7 +8,8 @@ from cdi_async import installation
 from cdi_async.api import names
 from cdi_async.api.cdi import CDISpec
 from cdi_async.api.cdiconfig import CDIConfig, CDIConfigSpec
-from cdi_async.api.storage import Claim, PersistentVolume, StorageClass
+from cdi_async.api.populators import VolumeCloneSource
+from cdi_async.api.storage import Claim, PersistentVolume, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.reconcilers.operator.webhooks import webhook_configurations
@@ -107,6 +108,40 @@ async def test_a_labelled_claim_is_completed_and_no_other(kube, tmp_path):
             await admitted(kube, storageClassName="typo")
         with pytest.raises(ApiError, match=r"resources\[storage\]: Required value"):
             await admitted(kube, **of, resources={})
+        with pytest.raises(ApiError, match="at least 1MiB"):
+            await admitted(kube, "10", **of)
+
+
+async def test_a_clones_target_is_not_inflated_and_can_take_its_sources_size(kube, tmp_path):
+    async with webhook(kube, tmp_path) as scratch:
+        await scratch.install(VolumeSnapshot)
+        same, other = [await storage_class(kube, scratch, f"{RWO} Filesystem", f"{RWO} Block") for _ in range(2)]
+        for name, mode in (("files", "Filesystem"), ("device", "Block")):
+            await kube.claim(name, spec={"storageClassName": same, "volumeMode": mode})
+        await kube.set_status(Claim, "files", capacity={"storage": "2Gi"})
+        await kube.create(VolumeSnapshot, "kept", spec={"source": {}}, status={"restoreSize": "3Gi"})
+        for name in ("files", "device", "kept", "gone"):
+            kind = VolumeSnapshot if name == "kept" else Claim
+            await kube.create(VolumeCloneSource, name, spec={"source": {"kind": kind.kind.name, "name": name}})
+
+        async def size(source, class_name=same, **options):
+            reference = {"apiGroup": names.GROUP, "kind": "VolumeCloneSource", "name": source}
+            options = {"resources": {}, "storageClassName": class_name, "dataSourceRef": reference, **options}
+            return (await admitted(kube, **options))[-1]
+
+        assert await size("gone", resources={"requests": {"storage": "5Gi"}}) == "5Gi"
+        assert await size("files") == str(1 << 30)
+        assert await size("files", other) == str(2 << 30)
+        assert await size("kept") == str(3 << 30)
+        assert await size("device") == INFLATED
+        for source, options, cause in (
+            ("absent", {}, "VolumeCloneSource absent does not exist"),
+            ("gone", {}, "the source pvc .* does not exist"),
+            ("files", {"volumeMode": "Block"}, "only a pod can measure"),
+            ("files", {"annotations": {names.DATA_SOURCE_NAMESPACE: "far"}}, "the source is in another namespace"),
+        ):
+            with pytest.raises(ApiError, match=f"cannot detect the required pvc size: {cause}"):
+                await size(source, **options)
 
 
 async def test_the_default_for_virtual_machines_outranks_a_default_that_nobody_asked_for(kube, tmp_path):

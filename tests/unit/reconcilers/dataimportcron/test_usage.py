@@ -3,6 +3,7 @@ import pytest
 from cdi_async.api import names
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import VolumeCloneSource
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone.request import CloneSource
 from cdi_async.reconcilers.dataimportcron.imports import Placement
@@ -69,7 +70,15 @@ DATA_SOURCES = [
 ]
 ALIAS = {"sourceRef": {"kind": "DataSource", "namespace": "ns", "name": "alias"}}
 RESTORE = {"dataSource": {"kind": "VolumeSnapshot", "name": "disk"}}
+POPULATED = {"dataSourceRef": {"apiGroup": names.GROUP, "kind": "VolumeCloneSource", "name": "it"}}
+CLONE_SOURCES = [at(VolumeCloneSource, "ns", spec={"source": {"kind": "VolumeSnapshot", "name": "disk"}})]
 READ = {
+    "a populator's target": (at(Claim, "ns", spec=POPULATED), {"snapshot ns/disk"}),
+    "a filled target": (
+        at(Claim, "ns", spec=POPULATED, status={"phase": "Bound"}, annotations={names.POD_PHASE: "Succeeded"}),
+        set(),
+    ),
+    "a target elsewhere": (at(Claim, "far", spec=POPULATED, annotations={names.DATA_SOURCE_NAMESPACE: "ns"}), set()),
     "a clone": (at(DataVolume, "far", spec={"source": {"pvc": DISK}}), {"pvc ns/disk"}),
     "a finished one": (at(DataVolume, "far", spec={"source": {"pvc": DISK}}, status={"phase": "Succeeded"}), set()),
     "of a snapshot": (at(DataVolume, "far", spec={"source": {"snapshot": DISK}}), {"snapshot ns/disk"}),
@@ -87,7 +96,8 @@ READ = {
 
 @pytest.mark.parametrize(("reader", "expected"), READ.values(), ids=READ)
 def test_what_is_being_read(reader, expected):
-    usage = Usage.of(DATA_SOURCES, *([reader] * isinstance(reader, it) for it in (DataVolume, Claim, VolumeSnapshot)))
+    readers = ([reader] * isinstance(reader, it) for it in (DataVolume, Claim, VolumeSnapshot))
+    usage = Usage.of(DATA_SOURCES, *readers, CLONE_SOURCES)
     assert {str(source) for source, users in usage.users.items() if reader in users} == expected
     assert DATA_SOURCES[0] in usage.users[CloneSource(Key("ns", "disk"))]
 
