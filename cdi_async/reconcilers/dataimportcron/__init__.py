@@ -8,6 +8,7 @@ from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import VolumeCloneSource
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.clone.request import named_by
@@ -72,5 +73,5 @@ def controller(settings: Settings) -> Controller:
             Watch(StorageClass, _all),
             Watch(StorageProfile, _all),
         ),
-        reads=(CDIConfig, CDI),
+        reads=(CDIConfig, CDI, Source(VolumeCloneSource, optional=True)),
     )

@@ -8,6 +8,7 @@ from cdi_async.api import names
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import VolumeCloneSource
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone import authorization
 from cdi_async.clone.authorization import may_clone, service_account
@@ -46,7 +47,13 @@ def _cached_usage(cache: Cache) -> Usage:
     def readable(kind: type[R]) -> list[R]:
         return cache.list(kind, skip_unreadable=True)
 
-    return Usage.of(readable(DataSource), readable(DataVolume), readable(Claim), readable(VolumeSnapshot))
+    return Usage.of(
+        readable(DataSource),
+        readable(DataVolume),
+        readable(Claim),
+        readable(VolumeSnapshot),
+        readable(VolumeCloneSource),
+    )
 
 
 async def _live_usage(context: Context, namespace: str) -> Usage:
@@ -61,7 +68,8 @@ async def _live_usage(context: Context, namespace: str) -> Usage:
 
     snapshots = await client.list(VolumeSnapshot, namespace) if cache.serves(VolumeSnapshot) else []
     claims = await client.list(Claim, namespace)
-    return Usage.of(await everywhere(DataSource), await everywhere(DataVolume), claims, snapshots)
+    sources = await client.list(VolumeCloneSource, namespace) if cache.serves(VolumeCloneSource) else []
+    return Usage.of(await everywhere(DataSource), await everywhere(DataVolume), claims, snapshots, sources)
 
 
 def _legacy_pin(users: Iterable[Resource], parts: Parts) -> Resource | None:
