@@ -30,6 +30,11 @@ _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nContent-Leng
 class _Tls(SSLProtocol):
     max_size = _SMALL_READ_BYTES  # Each connection gets a buffer of this size, before it has sent anything.
 
+    def _on_handshake_complete(self, handshake_exc: BaseException | None) -> None:
+        if handshake_exc:
+            self._process_outgoing()  # type: ignore[attr-defined]  # asyncio would drop the alert that says why.
+        super()._on_handshake_complete(handshake_exc)
+
 
 class Connection(asyncio.BufferedProtocol):
     """A client connection, anonymous until `trust`. It sits below TLS, so that it counts the handshake's bytes."""

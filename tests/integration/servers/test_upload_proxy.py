@@ -254,8 +254,8 @@ async def test_the_tls_profile_applies_at_once(uploads, kube):
         context.maximum_version = ssl.TLSVersion.TLSv1_2
         try:
             _, writer = await asyncio.open_connection("localhost", uploads.port, ssl=context)
-        except OSError:
-            return None
+        except ssl.SSLError as error:
+            return error.reason
         name = writer.get_extra_info("cipher")[0]
         writer.close()
         return name
@@ -263,11 +263,11 @@ async def test_the_tls_profile_applies_at_once(uploads, kube):
     async def becomes(wanted):
         return await cipher() == wanted
 
-    chosen = "ECDHE-ECDSA-CHACHA20-POLY1305"
-    assert await cipher() not in (None, chosen)
+    chosen, refused = "ECDHE-ECDSA-CHACHA20-POLY1305", "TLSV1_ALERT_PROTOCOL_VERSION"
+    assert await cipher() not in (refused, chosen)
     await kube.create(CDIConfig, "config", spec={"tlsSecurityProfile": {"type": "Modern"}})
     try:
-        await eventually(lambda: becomes(None))
+        await eventually(lambda: becomes(refused))
         custom = {"ciphers": ["TLS_AES_128_GCM_SHA256", "made-up", chosen], "minTLSVersion": "VersionTLS12"}
         await kube.patch(CDIConfig, "config", {"spec": {"tlsSecurityProfile": {"type": "Custom", "custom": custom}}})
         await eventually(lambda: becomes(chosen))
