@@ -17,6 +17,7 @@ RUNNING = Reason("Pod is running")
 NEEDS_SCRATCH = Reason("Scratch space required", "scratch space required and none found")
 QUEUED = "CloneQueued"
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "RegistryUnavailable")
+_PULL_REMEDY = "Check its name, and that the node may pull it (config.imagePullSecrets in the CDI resource)."
 _MISSING = re.compile(r'(secret|configmap) "([^"]+)" not found')
 _UNSEEN_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
 _PATIENCE = timedelta(seconds=30)  # After a failed start, the kubelet rests for up to 15 s.
@@ -137,7 +138,7 @@ def _reason(pod: Pod, worker: ContainerStatus, warning: Event | None, now: datet
         if (waiting := status.state.waiting) and waiting.reason in _PULL_FAILURES:
             # The kubelet words this differently at each step of its retries, and each wording would be a write.
             image = status.image or next((each.image for each in pod.spec.containers if each.name == status.name), "")
-            return Reason("ImagePullFailed", f"failed to pull image: {image}")
+            return Reason("ImagePullFailed", f"failed to pull image: {image}. {_PULL_REMEDY}")
     for status in (worker, *statuses):
         waiting, ended = status.state.waiting, status.state.terminated
         if waiting and waiting.reason == "CrashLoopBackOff":

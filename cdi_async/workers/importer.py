@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 import anyio
@@ -19,21 +20,38 @@ _MARK = "KUBEVIRT_IO_"
 
 
 async def fetch(job: ImportJob) -> Outcome:
-    """Run an import. A failure without an outcome of its own is raised, so that the kubelet retries."""
+    """Run an import. A failure's message starts with the phrase by which tools know its kind.
+
+    One without an outcome of its own is raised, so that the kubelet retries.
+    """
     try:
         imported, environment = await _import(job)
     except images.ChecksumError as error:
-        return Outcome(result=Result.FATAL, reason="ChecksumError", message=str(error))
+        return Outcome(result=Result.FATAL, reason="ChecksumError", message=f"checksum validation failed: {error}")
     except (images.TooLargeError, images.OutOfSpaceError) as error:
         return common.too_small(error, job.volume)
     except images.SpoolFullError as error:
         return common.spool_full(error, job.scratch)
+    except images.InvalidImageError as error:
+        return Outcome(result=Result.RETRY, message=f"Unable to process data: {error}")
+    except images.SourceError as error:
+        return _unreadable(job.origin.kind, error)
     return Outcome(
         result=Result.COMPLETE,
         message="Import Complete",
         preallocation_applied=imported.preallocated,
         labels=labels_from(environment),
     )
+
+
+def _unreadable(kind: str, error: images.SourceError) -> Outcome:
+    if kind == "registry":
+        return Outcome(result=Result.RETRY, reason="ImagePullFailed", message=f"failed to pull image: {error}")
+    answer = ""
+    if isinstance(error, images.HttpStatusError):
+        phrase = next((f" {known.phrase}" for known in HTTPStatus if known == error.status), "")
+        answer = f"expected status code 200, got {error.status}. Status: {error.status}{phrase}. "
+    return Outcome(result=Result.RETRY, message=f"Unable to connect to {kind} data source: {answer}{error}")
 
 
 @contextmanager

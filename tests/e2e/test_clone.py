@@ -72,7 +72,7 @@ def test_every_pair_of_volume_modes_and_a_source_that_stays_as_it_was(imports, n
     for name in ("file-to-device", "device-to-file", "device-to-device"):
         imports.holds(name, content)
     imports.succeed("file-to-file")
-    assert volumes.read(namespace, "file-to-file") == content.ljust(12 * MIB, b"\0")
+    assert volumes.read(namespace, "file-to-file") == volumes.read(namespace, "file")
     assert listing() == before
     assert imports.get("file-to-device", "pvc")["spec"]["resources"]["requests"]["storage"] == str(8 * MIB)
     assert imports.get("device-to-file", "pvc")["spec"]["resources"]["requests"]["storage"] == "8891925"

@@ -236,6 +236,8 @@ class Download:
     async def open(self) -> AsyncIterator[Stream]:
         try:
             response = await self._start()
+            if response.content_type == "text/html":
+                logger.warning("Unexpected content type 'text/html'. Content might not be a KubeVirt image.")
             yield Stream(
                 chunks=self.chunks(),
                 length=self._length,

@@ -88,7 +88,7 @@ def answer(pod: Pod, observed: PodReport, *, pulled_by_node: bool, late: bool) -
     if observed.reason.name == "ImagePullFailed":
         waiting = (each.state.waiting for each in (*pod.status.init_container_statuses, *statuses))
         said = next((each.message for each in waiting if each and each.message), "")[:700]
-        return f"{message}. Check its name, and that the node may pull it. {said}".strip()
+        return f"{message} {said}".strip()
     if late or pod.status.reason == "DeadlineExceeded":
         stuck = observed.trouble and not observed.outcome
         return f"The poller did not answer in time. {message if stuck else 'Check the source and the network.'}"

@@ -65,7 +65,8 @@ def _add(tree: Tree, entry: Entry, data: Iterable[Data]) -> None:
 
 def _disk_target(volume: Volume) -> images.DiskTarget:
     # Drivers round sizes up, so a source device may be larger than its claim asked for, and so may ours.
-    return disk_target(msgspec.structs.replace(volume, requested_bytes=0) if volume.block else volume)
+    target = disk_target(msgspec.structs.replace(volume, requested_bytes=0) if volume.block else volume)
+    return msgspec.structs.replace(target, grow_to=None)  # The disk keeps its length, as in a driver's clone.
 
 
 def _write(chunks: Iterable[Chunk], volume: Volume, stopped: threading.Event) -> bool:

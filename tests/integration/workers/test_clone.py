@@ -88,8 +88,15 @@ async def test_the_bytes_arrive_as_they_are_in_every_pair_of_modes(copies, from_
     async with upload_server(copies.target(to_block)) as server:
         await sender.send_copy(copies.sending(server.port, copies.source(from_block), disk_only=to_block))
         assert (await server.outcome()).result is Result.COMPLETE
-    assert copies.disk().read_bytes() == DISK + (b"\xa5" * 2 * MIB if to_block else bytes(4 * MIB))
+    assert copies.disk().read_bytes() == DISK + (b"\xa5" * 2 * MIB if to_block else b"")
     assert to_block or copies.disk().stat().st_blocks * 512 < 3 * MIB
+
+
+async def test_a_disk_keeps_its_length_to_the_byte(copies):
+    (copies.root / "disk.img").write_bytes(DISK[:61])
+    async with upload_server(copies.target()) as server:
+        await sender.send_copy(copies.sending(server.port))
+    assert copies.disk().read_bytes() == DISK[:61]
 
 
 async def test_two_processes_copy_every_file_and_leave_both_lost_and_found_alone(copies, tmp_path):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from cdi_async.images import InvalidImageError, SettingError
+from cdi_async.images import SettingError
 from cdi_async.protocol.jobs import JOB_VARIABLE, ImportJob, Origin, Volume
 from cdi_async.workers import importer
 from cdi_async.workers.origin import source_of
@@ -71,9 +71,16 @@ async def test_the_systems_roots_are_trusted(tmp_path):
     assert status == 0, log
 
 
+NOT_FOUND = "Unable to connect to http data source: expected status code 200, got 404. Status: 404 Not Found. http"
 FAILURES = {
-    "a status is tried again": (answer(404), {}, 4, (1, "retry", "HTTP 404")),
-    "a checksum is final": (File(DATA), {"checksum": "md5:" + "0" * 32}, 4, (0, "fatal", "checksum mismatch")),
+    "text is no disk": (File(b"null"), {}, 4, (1, "retry", "Unable to process data: ")),
+    "a status is tried again": (answer(404), {}, 4, (1, "retry", NOT_FOUND)),
+    "a checksum is final": (
+        File(DATA),
+        {"checksum": "md5:" + "0" * 32},
+        4,
+        (0, "fatal", "checksum validation failed"),
+    ),
     "a small volume is told the size": (
         File(DATA),
         {},
@@ -89,6 +96,22 @@ async def test_a_failure_is_an_outcome_and_leaves_no_disk(tmp_path, server, hand
     assert (status, outcome["result"]) == expected[:2], log
     assert expected[2] in outcome["message"]
     assert not list((tmp_path / "data").iterdir())
+
+
+async def test_a_registry_that_refuses_is_a_failed_pull(tmp_path, server):
+    server.add("/v2/disk/manifests/1", answer(404))
+    origin = Origin(kind="registry", url=f"docker://{server.host}/disk:1", insecure_registries=(server.host,))
+    outcome = await importer.fetch(ImportJob(origin=origin, volume=Volume(path=str(tmp_path))))
+    assert outcome.reason == "ImagePullFailed"
+    assert outcome.message.startswith("failed to pull image: ")
+    assert "HTTP 404" in outcome.message
+
+
+async def test_an_image_that_is_served_as_a_web_page_is_imported_with_a_warning(tmp_path, server, caplog):
+    origin = Origin(kind="http", url=server.add("/disk", File(DATA, headers={"Content-Type": "text/html"})))
+    await importer.fetch(ImportJob(origin=origin, volume=Volume(path=str(tmp_path), requested_bytes=len(DATA))))
+    assert (tmp_path / "disk.img").read_bytes() == DATA
+    assert "Unexpected content type 'text/html'" in caplog.text
 
 
 async def test_what_cannot_be_spooled_asks_for_scratch_of_its_own_size(tmp_path, server):
@@ -127,5 +150,4 @@ async def test_a_pulled_image_must_hold_one_disk_and_may_name_labels(tmp_path, s
     assert (data / "disk.img").read_bytes() == DATA
     for listing, cause in ((f"{files}9-3 /disk/b\n", "more than one disk"), ("", "Failed to find VM disk")):
         (tmp_path / "files").write_text(listing)
-        with pytest.raises(InvalidImageError, match=cause):
-            await importer.fetch(job)
+        assert cause in (await importer.fetch(job)).message

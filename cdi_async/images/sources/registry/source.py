@@ -76,7 +76,10 @@ def _decode(body: bytes, kind: type[T]) -> T:
 
 def _wrong_architecture(wanted: str, offered: Iterable[str]) -> InvalidImageError:
     names = ", ".join(sorted({name[:20] for name in offered if name.isalnum()} - {"unknown"})[:20]) or "none"
-    return InvalidImageError(f"The container image is not for the architecture {wanted}. It is for: {names}.")
+    return InvalidImageError(
+        f"The container image is not for the architecture {wanted} (no image found in image index for architecture "
+        f'"{wanted}"). It is for: {names}.'
+    )
 
 
 def _choose(index: list[_Descriptor], architecture: str) -> _Descriptor:
