@@ -13,7 +13,7 @@ from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone import authorization
 from cdi_async.clone.authorization import may_clone, service_account
 from cdi_async.clone.request import CloneSource, named_by, request_of
-from cdi_async.reconcilers.dataimportcron.imports import Deletion, Import, Parts, is_import_name, owns
+from cdi_async.reconcilers.dataimportcron.imports import Deletion, Import, Parts, is_import, owns
 from cdi_async.reconcilers.dataimportcron.usage import Usage, as_source
 from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource, UnreadableError
 from cdi_async.runtime.objects import R
@@ -34,9 +34,8 @@ _data_sources_by_cron = Index(DataSource, cron_of)
 
 
 def imports_of(cache: Cache, cron: Key) -> list[Import]:
-    """A cron's imports. Their names are checked too, since a copy or a restore inherits the label."""
     keys = {key for index in _imports_by_cron for key in cache.lookup(index, cron)}
-    return [Import.cached(cache, key) for key in sorted(keys) if is_import_name(key.name)]
+    return [found for key in sorted(keys) if is_import(found := Import.cached(cache, key))]
 
 
 def labelled_data_sources(cache: Cache, cron: Key) -> list[DataSource]:

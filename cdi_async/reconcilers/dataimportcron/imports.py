@@ -149,8 +149,18 @@ def names_of(cron: DataImportCron, digest_name: str) -> list[str]:
     return [digest_name, *(f"{cron.spec.managed_data_source}-{each[:12]}" for each in hashes)]
 
 
-def is_import_name(name: str) -> bool:
-    return bool(_IMPORT_NAME.fullmatch(name))
+def is_import(found: Import) -> bool:
+    """Whether objects with a cron's label are an import. A copy or a restore inherits the label, but not the name.
+
+    Under another name, it takes a cron's time of last use, and no sign of being a copy. Imports with RESTRICTED_PINS
+    are never named otherwise.
+    """
+    if _IMPORT_NAME.fullmatch(found.key.name):
+        return True
+    if (claim := found.claim) and (claim.spec.data_source or names.CLONE_REQUEST in claim.annotations):
+        return False
+    marks = [each.annotations for each in found.parts]
+    return all(names.LAST_USE in each and names.RESTRICTED_PINS not in each for each in marks)
 
 
 def last_imported(cron: DataImportCron) -> str:

@@ -176,6 +176,20 @@ async def test_what_merely_carries_a_crons_labels_is_not_deleted(crons):
     assert (await crons.names(Claim), await crons.names(DataSource)) == ({"os-backup"}, {"mine"})
 
 
+async def test_old_imports_under_other_names_are_collected_and_copies_are_not(crons):
+    kube, used = crons.kube, {names.LAST_USE: "2020-01-01T00:00:00Z"}
+    await kube.claim("old", labels=OURS, annotations=used, bound=True)
+    await kube.claim("copy", labels=OURS, annotations=used | {names.RESTRICTED_PINS: "true"}, bound=True)
+    cloned = {"dataSource": {"kind": Claim.kind.name, "name": "gone"}}
+    await kube.claim("clone", labels=OURS, annotations=used, spec=cloned, bound=True)
+    await crons.create(schedule="", importsToKeep=1)
+    async with crons.running() as manager:
+        await crons.imported(1)
+        await kube.event("cron", "ImportDeleted", "old: it is outdated")
+        await idle(manager)
+    assert await crons.names(Claim) == {named(1), "copy", "clone"}
+
+
 async def test_an_unreadable_object_may_be_a_user_so_nothing_is_collected(crons, caplog):
     kube = crons.kube
     await crons.volumes.cluster_wide.install(VolumeSnapshot)
