@@ -102,7 +102,7 @@ class CDIStatus(Model, frozen=True, kw_only=True):
     operator_version: str = ""
     """The version of the running operator."""
     target_version: str = ""
-    """The version that is being rolled out."""
+    """The desired version of the resource, which is being rolled out."""
     observed_version: str = ""
     """The version that was last rolled out in full."""
     observed_generation: int = 0
@@ -117,4 +117,4 @@ class CDI(Resource, frozen=True, kw_only=True):
     spec: Required[CDISpec] = CDISpec()
     """How to install and configure it."""
     status: CDIStatus = CDIStatus()
-    """How far the installation has come."""
+    """CDIStatus defines the status of the installation: how far it has come."""

@@ -88,7 +88,7 @@ class CDIConfigSpec(Model, frozen=True, kw_only=True):
 
 class CDIConfigStatus(Model, frozen=True, kw_only=True):
     upload_proxy_url: str | None = field(default=None, name="uploadProxyURL")
-    """Where clients reach the upload proxy."""
+    """The calculated upload proxy URL, at which clients reach it."""
     upload_proxy_ca: str | None = field(default=None, name="uploadProxyCA")
     """The PEM certificates with which to verify that address."""
     import_proxy: ImportProxy | None = None
@@ -113,4 +113,4 @@ class CDIConfig(Resource, frozen=True, kw_only=True):
     spec: Required[CDIConfigSpec] = CDIConfigSpec()
     """What was asked for. Where a CDI resource exists, edit its `spec.config`, which replaces this."""
     status: CDIConfigStatus = CDIConfigStatus()
-    """The settings in effect."""
+    """CDIConfigStatus provides the most recently observed status of the CDI settings in effect."""

@@ -179,7 +179,7 @@ class DataVolumeStatus(Model, frozen=True, kw_only=True):
     progress: str = ""
     """The share of the transfer that is done, or N/A."""
     restart_count: Int32 = 0
-    """How often the worker has been restarted."""
+    """RestartCount is the number of times the pod populating the DataVolume has been run again."""
     claim_name: str = ""
     """The PersistentVolumeClaim, once it exists."""
     conditions: tuple[Condition, ...] = ()
@@ -194,4 +194,4 @@ class DataVolume(Resource, frozen=True, kw_only=True):
     spec: Required[DataVolumeSpec] = DataVolumeSpec()
     """The claim and its source. Only the size can be changed later, and only upwards."""
     status: DataVolumeStatus = DataVolumeStatus()
-    """What has happened so far."""
+    """DataVolumeStatus contains the current status of the DataVolume."""

@@ -205,7 +205,7 @@ def _claim(claim: Json, title: str) -> None:
         claim,
         "accessModes",
         f"!has(self.accessModes) || self.accessModes.all(mode, mode in {_ACCESS_MODES})",
-        f"Unsupported value: use {', '.join(_ACCESS_MODES)}",
+        "Unsupported value: supported values: " + ", ".join(f'"{mode}"' for mode in sorted(_ACCESS_MODES)),
     )
     add_rule(
         claim,
@@ -246,7 +246,12 @@ def _source(source: Json, noun: str = "Data volume") -> None:
     for member in ("http", "s3", "gcs", "imageio", "vddk"):
         download, unset = subschema(source, member), f"!({not_empty('url')})"
         add_rule(download, "url", not_empty("url"), "source URL is empty")
-        add_rule(download, "url", f"{unset} || isURL(self.url)", "Invalid source URL: write it like https://host/path")
+        add_rule(
+            download,
+            "url",
+            f"{unset} || isURL(self.url)",
+            "spec.source Invalid source URL: write it like https://host/path",
+        )
         add_rule(
             download,
             "url",

@@ -66,8 +66,8 @@ async def uninstall_refusal(client: Client, resource: CDI) -> str:
     if not keys:
         return ""
     return (
-        f"uninstallStrategy is BlockUninstallIfWorkloadsExist, and there are still DataVolumes: {some_of(keys)}. "
-        "Delete them, or unset uninstallStrategy to uninstall and keep them."
+        f"uninstallStrategy is BlockUninstallIfWorkloadsExist, and there are still {len(keys)} DataVolumes present: "
+        f"{some_of(keys)}. Delete them, or unset uninstallStrategy to uninstall and keep them."
     )
 
 

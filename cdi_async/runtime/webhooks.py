@@ -1,6 +1,7 @@
 """Admission webhooks: a handler is a function from a typed request to a verdict."""
 
 import base64
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Generic
@@ -12,6 +13,8 @@ from cdi_async.errors import UserError
 from cdi_async.runtime.client.decoding import MALFORMED
 from cdi_async.runtime.client.patches import patched
 from cdi_async.runtime.objects import Json, Model, R, UserInfo
+
+_MISSING_FIELD = re.compile(r"Object missing required field `(.+)` - at `\$\.(.+)`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +73,8 @@ class AdmissionRequest(Generic[R]):
         try:
             return msgspec.convert(body | {"metadata": metadata}, self.kind)
         except msgspec.ValidationError as error:  # Mutation comes before the schema is checked.
-            raise UserError(f"This is not a valid {self.kind.kind.name}: {error}") from error
+            cause = _MISSING_FIELD.sub(r"\2.\1: Required value", str(error))  # As the API server would say it.
+            raise UserError(f"This is not a valid {self.kind.kind.name}: {cause}") from error
 
 
 class _Request(Model, frozen=True, kw_only=True):

@@ -116,7 +116,7 @@ def test_uninstalling_keeps_volumes_and_a_reinstall_picks_them_up(
 
     cluster.patch("cdi", "cdi", {"spec": {"uninstallStrategy": "BlockUninstallIfWorkloadsExist"}})
     blocked = ("kubectl", "delete", "cdi", "cdi", "--dry-run=server")
-    eventually(lambda: "still DataVolumes" in cluster.run(*blocked, check=False).stderr, "the guard to refuse")
+    eventually(lambda: "DataVolumes present" in cluster.run(*blocked, check=False).stderr, "the guard to refuse")
     cluster.patch("cdi", "cdi", {"spec": {"uninstallStrategy": None}})
 
     resource = cluster.get("cdi", "cdi")

@@ -7,7 +7,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from cdi_async.runtime import Webhook
+from cdi_async.api.datavolume import DataVolume
+from cdi_async.errors import UserError
+from cdi_async.runtime import AdmissionRequest, UserInfo, Webhook
 from tests.support.scripted import Widget
 
 
@@ -63,3 +65,9 @@ def test_a_service_gets_the_path():
     manifest = Webhook("/resize", Widget, resize).manifest("a.example.com", {"service": {"name": "s"}})
     assert manifest["kind"] == "ValidatingWebhookConfiguration"
     assert manifest["webhooks"][0]["clientConfig"] == {"service": {"name": "s", "path": "/resize"}}
+
+
+def test_a_missing_field_is_named_as_the_api_server_would():
+    body = {"spec": {"source": {"pvc": {"namespace": "images"}}}}
+    with pytest.raises(UserError, match=r"spec\.source\.pvc\.name: Required value"):
+        _ = AdmissionRequest(kind=DataVolume, operation="CREATE", user=UserInfo(), raw=body).object

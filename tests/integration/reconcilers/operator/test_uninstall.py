@@ -85,7 +85,7 @@ async def test_uninstalling_ends_the_workers_and_keeps_the_volumes(installation,
     async with installation.operator():
         await installation.create(uninstallStrategy="BlockUninstallIfWorkloadsExist")
         await installation.deployed()
-        with pytest.raises(UserError, match=f"still DataVolumes: {tenant.namespace}/disk.*`kubectl edit cdi cdi`"):
+        with pytest.raises(UserError, match=f"1 DataVolumes present: {tenant.namespace}/disk.*`kubectl edit cdi cdi`"):
             await helm_hook(installation)
 
         await installation.change()
