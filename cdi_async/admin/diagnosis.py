@@ -54,7 +54,7 @@ def _part(reason: Reason, otherwise: Part) -> Part:
         return Part.SOURCE_POD
     if name.startswith(("CloneSource", "CloneWithoutSource", "DataSource")):
         return Part.CLONE_SOURCE
-    if name.startswith(("Clone", "Unsupported")):
+    if name.startswith(("Clone", "Unsupported", "ErrIncompatiblePVC")):
         return Part.REQUEST
     if name == "PopulatorSourceNotFound":
         return Part.POPULATOR_SOURCE
@@ -65,6 +65,8 @@ def _part(reason: Reason, otherwise: Part) -> Part:
     if name.endswith("TargetInUse") or (name == "Error" and any(each in message for each in _ABOUT_THE_VOLUME)):
         return Part.CLAIM
     if name in ("Error", "ChecksumError") and not message.startswith("The worker"):
+        return Part.IMPORT_SOURCE
+    if name == "ImagePullFailed" and "imagePullSecrets" not in message:  # The importer's own pull, not the node's.
         return Part.IMPORT_SOURCE
     return otherwise
 

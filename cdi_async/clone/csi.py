@@ -12,7 +12,7 @@ from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import snapshots
 from cdi_async.clone.context import SOURCE_UID, Clone
 from cdi_async.clone.request import CloneRequest, CloneSource, copied_from, is_driver_clone
-from cdi_async.clone.source import NOT_READY, missing, ready_content, require_provisioned
+from cdi_async.clone.source import NOT_READY, missing, ready_content, requester, require_provisioned
 from cdi_async.clone.strategy import Original
 from cdi_async.runtime import Key, metadata_patch
 from cdi_async.runtime.objects import R
@@ -114,7 +114,7 @@ def _source_terminating(clone: Clone[Any], claim: Claim) -> Reason | None:
         return None
     message = (
         f"The source {source.kind.name} {named} is being deleted, and the storage driver begins no clone from it now. "
-        f"If PVC {claim.name} stays Pending, delete this DataVolume, which lets the source go."
+        f"If PVC {claim.name} stays Pending, delete this {requester(clone)}, which lets the source go."
     )
     return Reason(NOT_READY, message)
 

@@ -71,9 +71,19 @@ async def _resolve(clone: Clone[Any], reference: Key) -> CloneSource:
     if not data_source:
         message = f"DataSource {reference} does not exist. Create it, and the clone starts by itself."
         raise BlockedError(Reason("DataSourceNotFound", message), watched=True)
+    if ready and ready.reason == "NotFound" and (lost := _named_now(clone, data_source)) and not _cached(clone, lost):
+        raise BlockedError(missing(lost), watched=True)
     cause = f": {ready.message}" if ready and ready.message else ""
     message = f"DataSource {reference} is not ready{cause}. The clone starts by itself when it is."
     raise BlockedError(Reason("DataSourceNotReady", message), watched=True)
+
+
+def _named_now(clone: Clone[Any], data_source: DataSource) -> CloneSource | None:
+    """What a DataSource's spec leads to, whether or not that exists."""
+    source, namespace = data_source.spec.source, data_source.namespace
+    if source.data_source and (other := clone.context.cache.get(DataSource, Key(namespace, source.data_source.name))):
+        source = other.spec.source
+    return named_by(source, namespace)
 
 
 def _cached(clone: Clone[Any], source: CloneSource) -> Claim | VolumeSnapshot | None:
@@ -90,13 +100,19 @@ def missing(source: CloneSource) -> Reason:
     return Reason("CloneWithoutSource", f"{message} Create it, and the clone starts by itself.")
 
 
+def requester(clone: Clone[Any]) -> str:
+    """What the user created to ask for the clone, as a message names it."""
+    owner = (clone.request.on_behalf_of or clone.request).owner
+    return "DataVolume" if isinstance(owner, DataVolume) else "PVC"
+
+
 def check_content_type(clone: Clone[Any], source: Claim | VolumeSnapshot) -> None:
     ours = clone.request.content_type
     unstated = "kubevirt" if isinstance(source, Claim) else ours
     if (theirs := source.annotations.get(names.CONTENT_TYPE) or unstated) != ours:
         raise invalid(
             f"Source contentType ({theirs:.40}) and target contentType ({ours}) do not match. "
-            "Create the DataVolume anew with the source's."
+            f"Create the {requester(clone)} anew with the source's."
         )
 
 

@@ -12,6 +12,18 @@ from cdi_async.protocol import sizes
 from cdi_async.runtime import Key
 from cdi_async.storage.rendering import Storage, claim_size, with_size
 
+MAX_ROUNDING = 1 << 30  # What a driver may add to a clone. Any more would pass a large volume off as a small claim's.
+
+# Tools compare the annotation cloneFallbackReason with these phrases, so the cause is added only in the Event.
+_FALLBACK_PHRASES = {
+    "NoPopulator": "In tree storage class does not support snapshot/clone",
+    "NoVolumeSnapshotClass": "No compatible volumesnapshotclass found",
+    "IncompatibleProvisioners": "Provisioners are incompatible",
+    "NoProvisionerMatch": "The storageclass provisioner does not match the volumesnapshotcontent driver",
+    "IncompatibleVolumeModes": "The volume modes of source and target are incompatible",
+    "NoVolumeExpansion": "No volume expansion is possible",
+}
+
 
 class Strategy(StrEnum):
     CSI_CLONE = "csi-clone"
@@ -25,6 +37,15 @@ class Choice(NamedTuple):
     fell_back: bool = False  # A faster one was asked for.
     snapshot_class: str = ""
 
+    @property
+    def fallback_annotation(self) -> str | None:
+        reason = self.fallback_reason
+        return _FALLBACK_PHRASES.get(reason.name, reason.message) if reason else None
+
+
+def _fallback(name: str, cause: str) -> Reason:
+    return Reason(name, f"{_FALLBACK_PHRASES[name]}. {cause}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Original:
@@ -36,7 +57,7 @@ class Original:
     storage_class: str | None = None
     block: bool | None = None  # An old snapshot does not say.
     capacity: int = 0  # 0 if a snapshot does not say.
-    requested: int = 0
+    requested: int = 0  # Less than the capacity if the driver rounded it up.
 
     @classmethod
     def of_claim(cls, claim: Claim, driver: str) -> "Original":
@@ -53,16 +74,17 @@ class Original:
     def of_snapshot(cls, snapshot: VolumeSnapshot, content: VolumeSnapshotContent) -> "Original":
         annotations = snapshot.annotations  # A DataImportCron records what some drivers do not report.
         mode = content.spec.source_volume_mode or annotations.get(names.SOURCE_VOLUME_MODE)
-        size = quantity.to_bytes(snapshot.status.restore_size)
+        advised = 0
         with suppress(quantity.QuantityError):
-            size = size or quantity.to_bytes(annotations.get(names.ADVISED_RESTORE_SIZE, 0))
+            advised = quantity.to_bytes(annotations.get(names.ADVISED_RESTORE_SIZE, 0))
+        size = quantity.to_bytes(snapshot.status.restore_size) or advised
         return cls(
             namespace=snapshot.namespace,
             snapshot=True,
             driver=content.spec.driver,
             block=mode == "Block" if mode else None,
             capacity=size,
-            requested=size,
+            requested=advised if 0 < advised < size else size,
         )
 
 
@@ -95,7 +117,7 @@ def choose(original: Original, target: Target, storage: Storage) -> Choice:
         return Choice(Strategy.SNAPSHOT, no_csi_clone, bool(no_csi_clone), snapshot_class)
     message = f"There is no VolumeSnapshotClass for the driver {original.driver}"
     both = f"{no_csi_clone.message}. {message}" if no_csi_clone else message
-    return Choice(Strategy.COPY, Reason("NoVolumeSnapshotClass", both), fell_back=True)
+    return Choice(Strategy.COPY, _fallback("NoVolumeSnapshotClass", both), fell_back=True)
 
 
 def _obstacle(original: Original, target: Target, storage: Storage) -> Reason | None:
@@ -103,17 +125,17 @@ def _obstacle(original: Original, target: Target, storage: Storage) -> Reason | 
     spec, size = target.spec, target.spec.requested_bytes
     storage_class = storage.storage_class(spec.storage_class_name)
     if not (storage_class and target.has_csi_driver):
-        return Reason("NoCSIDriver", "The target has no StorageClass with a CSI driver")
+        return _fallback("NoPopulator", "The target has no StorageClass with a CSI driver")
     if original.driver != storage_class.provisioner:
         message = f"The source is not on the target's provisioner, {storage_class.provisioner}"
-        return Reason("NoProvisionerMatch" if original.snapshot else "IncompatibleProvisioners", message)
+        return _fallback("NoProvisionerMatch" if original.snapshot else "IncompatibleProvisioners", message)
     if original.block not in (None, spec.block):
-        return Reason("IncompatibleVolumeModes", "The volume modes of source and target are incompatible")
-    if 0 < size < original.capacity:
+        return _fallback("IncompatibleVolumeModes", f"Only the {'target' if spec.block else 'source'} is Block")
+    if 0 < size < max(original.requested, original.capacity - MAX_ROUNDING):
         return Reason("TargetSmallerThanSource", f"The target is smaller than the source's {original.capacity} bytes")
     if 0 < original.capacity < size and not storage_class.allow_volume_expansion:
         message = f"The target is larger than the source, and StorageClass {storage_class.name} cannot expand volumes"
-        return Reason("NoVolumeExpansion", message)
+        return _fallback("NoVolumeExpansion", message)
     if spec.selector:
         return Reason("ExistingVolume", "The target selects a PersistentVolume, and a driver fills only a new one")
     if existing := existing_volume(target.key, with_size(spec, original.capacity or size), storage):

@@ -9,7 +9,7 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import size_detection, snapshots
 from cdi_async.clone.context import SOURCE_UID, Clone, invalid
-from cdi_async.clone.source import check_content_type, driver_of, find, ready_content, require_readable
+from cdi_async.clone.source import check_content_type, driver_of, find, ready_content, requester, require_readable
 from cdi_async.clone.strategy import (
     Choice,
     Original,
@@ -63,9 +63,9 @@ async def _plan(clone: Clone[Any], *, spec_only: bool) -> TargetPlan:
         original = Original.of_snapshot(source, content)
     spec = _spec(clone)
     if not (spec.requested_bytes or original.capacity):
-        raise invalid(f"The source snapshot {source.key} does not tell its size. Give the DataVolume one.")
+        raise invalid(f"The source snapshot {source.key} does not tell its size. Give the {requester(clone)} one.")
     if clone.request.content_type == "archive" and original.block not in (None, spec.block):
-        raise invalid("An archive cannot change its volume mode. Create the DataVolume anew with the source's.")
+        raise invalid(f"An archive cannot change its volume mode. Create the {requester(clone)} anew in the source's.")
 
     choice = choose(
         original, _target(clone, spec, for_populator=spec_only or clone.request.for_populator), clone.storage
@@ -75,7 +75,7 @@ async def _plan(clone: Clone[Any], *, spec_only: bool) -> TargetPlan:
     if spec_only:
         return TargetPlan(with_size(spec, claim_size(original.capacity, spec, clone.storage, inflate=False)), {})
     reason = choice.fallback_reason
-    recorded = {names.CLONE_TYPE: choice.strategy.value, names.CLONE_FALLBACK_REASON: reason and reason.message}
+    recorded = {names.CLONE_TYPE: choice.strategy.value, names.CLONE_FALLBACK_REASON: choice.fallback_annotation}
     await clone.annotate(recorded)
     if choice.strategy is Strategy.COPY:
         made = await _by_copy(clone, source, original, spec)
@@ -121,15 +121,23 @@ async def _by_copy(
     if not spec.requested_bytes:
         spec = with_size(spec, size_if_omitted(original, disk, spec, storage))
     elif spec.requested_bytes < (needed := room_needed(original, disk, spec)):
-        enough = claim_size(needed, spec, storage) if clone.request.exact_spec else needed
-        raise invalid(
-            f"target resources requests storage size is smaller than the source, whose disk has {needed} bytes. "
-            f"Raise the DataVolume's size to {sizes.readable(enough)}."
-        )
+        raise _too_small(clone, spec, needed, measured=bool(disk))
     if isinstance(source, Claim):
         return TargetPlan(spec, {names.CLONE_REQUEST: str(source.key)})
     snapshots.restoring_class(original, spec, storage)
     return TargetPlan(spec, {names.CLONE_REQUEST: str(clone.request.restored_claim(source.key))})
+
+
+def _too_small(clone: Clone[Any], spec: ClaimSpec, needed: int, *, measured: bool) -> BlockedError:
+    asked = clone.request.on_behalf_of or clone.request
+    enough = sizes.readable(claim_size(needed, spec, clone.storage) if asked.exact_spec else needed)
+    # Kubernetes lets nobody raise the size of an unbound claim.
+    remedy = "Create the PVC anew with" if isinstance(asked.owner, Claim) else "Raise the DataVolume's size to"
+    message = (
+        f"target resources requests storage size is smaller than the source, whose disk has {needed} bytes. "
+        f"{remedy} {enough}."
+    )
+    return BlockedError(Reason("ErrIncompatiblePVC", message), watched=True) if measured else invalid(message)
 
 
 async def _by_driver(
@@ -140,7 +148,7 @@ async def _by_driver(
     spec: ClaimSpec,
     choice: Choice,
 ) -> TargetPlan:
-    """Plan a claim that the driver fills. It starts at the source's size, as some drivers demand, and grows later."""
+    """Plan a claim that the driver fills. It starts at the source's capacity, as drivers demand, and may grow."""
     final = spec.requested_bytes or claim_size(original.capacity, spec, clone.storage, inflate=False)
     first, phase = original.capacity or final, snapshots.RESTORE_PHASE
     if choice.strategy is Strategy.CSI_CLONE:

@@ -10,11 +10,14 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from cdi_async.api import names
+from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Cache, Index, Json, Key, Resource
+from cdi_async.storage.requests import is_filled, is_true
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import PodPlan
+from cdi_async.transfer.pod_status import report
 
 Owner = TypeVar("Owner", bound=Resource)
 
@@ -40,6 +43,17 @@ def _by_mark(kind: type[Resource]) -> Index[Any]:
 
 def _is_for(item: Resource, owner: Resource) -> bool:
     return item.labels.get(names.OWNER_UID_LABEL) == owner.metadata.uid and is_temporary(item)
+
+
+def retains_pods(owner: Resource, namespace: str) -> bool:
+    """Whether the pods that read the source stay. Elsewhere they would keep a stranger's claim from being deleted."""
+    return namespace == owner.namespace and is_true(owner.annotations.get(names.RETAIN_POD)) and not owner.terminating
+
+
+def _is_retained(item: Resource, owner: Resource) -> bool:
+    if not (isinstance(item, Pod) and names.CLONE_SOURCE_LABEL in item.labels and retains_pods(owner, item.namespace)):
+        return False
+    return report(item).complete or (isinstance(owner, Claim) and is_filled(owner))  # The target's pod may end first.
 
 
 def metadata(key: Key, owner: Resource) -> Json:
@@ -83,7 +97,7 @@ class TemporaryObjects(Generic[Owner]):
             live = await context.client.get(self._owner_kind, key)
             if (live and live.metadata.uid) != (owner and owner.metadata.uid):
                 return owner  # The cache is behind, and will wake us.
-        kept = [item for item in found if in_progress and owner and _is_for(item, owner)]
+        kept = [item for item in found if owner and _is_for(item, owner) and (in_progress or _is_retained(item, owner))]
         for item in found:
             if item not in kept:
                 await context.client.delete(item)

@@ -16,6 +16,7 @@ from cdi_async.transfer.blockers import BlockedError
 
 UNSUPPORTED = "UnsupportedSource"
 NOT_VALID = "ErrClaimNotValid"
+NO_CLAIM = Reason("NotFound", "No PVC found")
 _FROZEN = "A DataVolume's spec cannot be edited: to change it, create the DataVolume anew."
 
 # The spec alone says what is written to a claim, and only we say how that went.
@@ -47,9 +48,11 @@ def claim_spec(volume: DataVolume, storage: Storage) -> ClaimSpec:
     return render(volume.spec.claim, storage, archive=volume.spec.content_type == "archive")
 
 
-def not_rendered(error: RenderingError) -> BlockedError:
+def not_rendered(volume: DataVolume, error: RenderingError) -> BlockedError:
     pending = isinstance(error, ProfilePendingError)  # virtctl gives up for good on an ErrClaimNotValid, however old.
     reason = Reason("StorageProfilePending" if pending else NOT_VALID, f"{error} {_FROZEN}")
+    if not pending and volume.labels.get(names.APPLY_STORAGE_PROFILE_LABEL) == "true":
+        reason = NO_CLAIM._replace(message=f"{NO_CLAIM.message}. {reason.message}")  # As when CDI's webhook refuses it.
     return BlockedError(reason, phase="", routine=pending, watched=True)
 
 

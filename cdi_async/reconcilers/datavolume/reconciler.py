@@ -21,6 +21,7 @@ from cdi_async.clone.target import TargetPlan, plan_target
 from cdi_async.clone.temporary_objects import TemporaryObjects
 from cdi_async.reconcilers.datavolume import edits, events, ownership, populators, resize, status
 from cdi_async.reconcilers.datavolume.claim import (
+    NO_CLAIM,
     claim_manifest,
     claim_spec,
     not_rendered,
@@ -38,7 +39,6 @@ from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.event_lookup import look_again
 
 TEMPORARY_OBJECTS = TemporaryObjects(DataVolume, Pod, Claim, VolumeSnapshot, VolumeSnapshotContent, *SOURCE_KINDS)
-_NO_CLAIM = Reason("NotFound", "No PVC found")
 
 
 async def reconcile(context: WorkerContext, key: Key) -> Requeue | None:
@@ -81,7 +81,7 @@ async def _start_over(context: WorkerContext, volume: DataVolume) -> Requeue | N
     live = await context.client.get(Claim, volume.key)
     if live and volume.controls(live):
         return Requeue(1)
-    await _report(context, volume, status.while_blocked(volume, BlockedError(_NO_CLAIM), context.now()), ())
+    await _report(context, volume, status.while_blocked(volume, BlockedError(NO_CLAIM), context.now()), ())
     return None
 
 
@@ -89,11 +89,11 @@ async def _create_claim(clone: Clone[DataVolume]) -> Claim:
     context, storage = clone.context, clone.storage
     if names.PRE_POPULATED in clone.owner.annotations:
         message = f"No PVC found. It is to be restored with its data, as the annotation {names.PRE_POPULATED} says."
-        raise BlockedError(_NO_CLAIM._replace(message=message), routine=True, watched=True)
+        raise BlockedError(NO_CLAIM._replace(message=message), routine=True, watched=True)
     try:
         spec, annotations, fallback, _ = await _plan_claim(clone)
     except RenderingError as error:
-        raise not_rendered(error) from error
+        raise not_rendered(clone.owner, error) from error
     volume = clone.owner
     # Had it succeeded since, an empty claim would count as filled.
     await context.client.verify_current(volume, unchanged=True)

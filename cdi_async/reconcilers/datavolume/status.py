@@ -10,7 +10,7 @@ from cdi_async.api.conditions import Reason, set_condition
 from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.clone.request import is_driver_clone
-from cdi_async.reconcilers.datavolume.claim import UNSUPPORTED
+from cdi_async.reconcilers.datavolume.claim import NO_CLAIM, UNSUPPORTED
 from cdi_async.reconcilers.datavolume.ownership import holds_data
 from cdi_async.reconcilers.datavolume.resize import RESIZED
 from cdi_async.storage.claim_state import condition_of, running_reason, waits_for_binding
@@ -61,14 +61,15 @@ def while_blocked(volume: DataVolume, blocked: BlockedError, now: datetime) -> D
         volume.status, phase="Pending" if blocked.phase is None else blocked.phase, progress="N/A", claim_name=""
     )
     reason = _with_remedy(blocked.reason)
-    return _with_conditions(status, reason, reason if reason.name == UNSUPPORTED else Reason(), None, now)
+    ready = Reason() if reason.name == NO_CLAIM.name else reason
+    return _with_conditions(status, reason, ready, reason if reason.name == UNSUPPORTED else Reason(), None, now)
 
 
 def from_claim(volume: DataVolume, observed: Observed, now: datetime) -> DataVolumeStatus:
     claim, old = observed.claim, volume.status
     phase, running = _phase(volume, observed), _with_remedy(observed.obstacle or _running(claim))
     if phase == "Succeeded" and running.name != "Completed":
-        running = Reason()
+        running = Reason("Completed", "Clone Complete") if is_driver_clone(claim) and is_filled(claim) else Reason()
     if phase == "PVCBound" and not work_of(claim) and names.STATIC_VOLUMES not in claim.annotations:
         remedy = "Delete the PVC, and it is made anew."
         running = Reason(
@@ -82,7 +83,8 @@ def from_claim(volume: DataVolume, observed: Observed, now: datetime) -> DataVol
         progress = "100.0%"
     restarts = max(old.restart_count, min(count(claim.annotations.get(names.POD_RESTARTS)), 2**31 - 1))
     status = replace(old, phase=phase, progress=progress, claim_name=claim.name, restart_count=restarts)
-    return _with_conditions(status, _bound(observed, phase), running, observed.not_grown, now)
+    ready = Reason("TransferRunning") if running == RUNNING else Reason()
+    return _with_conditions(status, _bound(observed, phase), ready, running, observed.not_grown, now)
 
 
 def _phase(volume: DataVolume, observed: Observed) -> str:
@@ -143,9 +145,6 @@ def _running(claim: Claim) -> Reason:
 def _with_remedy(reason: Reason) -> Reason:
     if reason.name.endswith("InUse") and reason.message:
         return reason._replace(message=f"{reason.message}. The work starts by itself when that pod ends.")
-    if reason.name == "ImagePullFailed":
-        remedy = "Check the image's name, and that the node may pull it (config.imagePullSecrets in the CDI resource)."
-        return reason._replace(message=f"{reason.message}. {remedy}")
     return reason
 
 
@@ -186,11 +185,11 @@ def _unbound_cause(observed: Observed, phase: str) -> str:
 
 
 def _with_conditions(
-    status: DataVolumeStatus, bound: Reason, running: Reason, not_grown: Reason | None, now: datetime
+    status: DataVolumeStatus, bound: Reason, ready: Reason, running: Reason, not_grown: Reason | None, now: datetime
 ) -> DataVolumeStatus:
     is_running, done = running == RUNNING, status.phase == "Succeeded"
     conditions = set_condition(status.conditions, "Bound", bound.name == "Bound", *bound, now=now)
-    conditions = set_condition(conditions, "Ready", done, "TransferRunning" if is_running else "", now=now)
+    conditions = set_condition(conditions, "Ready", done, *ready, now=now)
     conditions = set_condition(conditions, "Running", is_running, *running, now=now)
     if not_grown:
         return replace(status, conditions=set_condition(conditions, RESIZED, False, *not_grown, now=now))

@@ -11,6 +11,7 @@ from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, Volum
 from cdi_async.clone import csi, snapshots
 from cdi_async.clone.context import Clone
 from cdi_async.clone.request import expected_annotation, is_driver_clone
+from cdi_async.clone.strategy import MAX_ROUNDING
 from cdi_async.clone.target import TargetPlan, plan_target
 from cdi_async.clone.temporary_objects import TemporaryObjects
 from cdi_async.reconcilers.populator import manifests
@@ -39,7 +40,6 @@ _SUCCESS = {
 }
 _CDI_OWNER_LABEL = "cdi.kubevirt.io/OwnedByUID"
 _CDI_FINALIZER = f"{names.GROUP}/clonePopulator"
-_ROUNDING = 1 << 30  # What a driver may add to a clone. Any more would pass a large volume off as a small claim's.
 
 
 def target_key(prime: Claim) -> Key | None:
@@ -239,7 +239,7 @@ async def _require_fit(context: WorkerContext, target: Claim, prime: Claim, cont
     if content and content.clone and content.clone.named and prime.namespace != target.namespace:
         await Clone(context, content.clone, context.storage, TEMPORARY_OBJECTS).authorize(content.clone.named)
     same = (prime.spec.storage_class_name, prime.spec.block) == (target.spec.storage_class_name, target.spec.block)
-    if not same or prime.spec.requested_bytes > target.spec.requested_bytes + _ROUNDING:
+    if not same or prime.spec.requested_bytes > target.spec.requested_bytes + MAX_ROUNDING:
         message = (
             f"PVC {prime.key} differs from PVC {target.name} in class, volume mode or size. "
             f"Delete PVC {prime.key}, and the work starts over."

@@ -9,7 +9,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone import concurrency
 from tests.support.clones import CLONED, pvc, storage
-from tests.support.kube import annotations, condition
+from tests.support.kube import annotations, condition, idle
 from tests.support.volumes import QUOTA, job_of, size, uid
 from tests.support.waiting import eventually
 
@@ -58,12 +58,12 @@ async def test_a_copy_from_start_to_end(clones, caplog):
         await volumes.kubelet.finish(SERVER, CLONED)
         volume = await volumes.phase("copy", "Succeeded")
         await kube.event("copy", "CloneSucceeded", f"cloned from {kube.namespace}/golden into {kube.namespace}/copy")
-        await kube.event("copy", "NoCSIDriver")
+        await kube.event("copy", "NoPopulator", "no StorageClass with a CSI driver")
         await clones.nothing_is_left()
         await volumes.until_a_restart_would_write_nothing(clones.running, caplog)
     for item in (volume, claim):
         assert annotations(item)[names.CLONE_TYPE] == "copy"
-        assert "CSI driver" in annotations(item)[names.CLONE_FALLBACK_REASON]
+        assert annotations(item)[names.CLONE_FALLBACK_REASON] == "In tree storage class does not support snapshot/clone"
         assert PREFERENCE.items() <= item["metadata"]["labels"].items()
     assert volume["status"]["progress"] == "100.0%"
     assert await kube.get(Claim, "golden") == golden
@@ -77,11 +77,13 @@ async def test_a_source_is_waited_for_and_named_until_it_can_be_read(clones):
         await volumes.data_volume("direct", pvc(kube))
         await volumes.says(name, "Bound", "DataSourceNotFound", "linux")
         await kube.create(DataSource, "linux", spec={"source": pvc(kube)})
-        await volumes.says(name, "Bound", "DataSourceNotReady", "PVC not found")
+        for type_ in ("Bound", "Ready"):
+            await volumes.says(name, type_, "CloneWithoutSource", "The source pvc golden doesn't exist")
         await volumes.says("direct", "Bound", "CloneWithoutSource", "The source pvc golden doesn't exist")
         await volumes.data_volume("golden", {"blank": {}})
         await kube.bind("golden")
         await volumes.says("direct", "Bound", "CloneSourceNotReady", "phase ImportScheduled")
+        await volumes.says(name, "Bound", "DataSourceNotReady", "phase ImportScheduled")
         await kube.delete(DataVolume, "direct")
 
         await volumes.foreign_pod("guest", "golden")
@@ -121,11 +123,25 @@ async def test_sizes_are_measured_when_they_must_be(clones):
 
         await eventually(measured)
         assert requested(await kube.until(Claim, "sizeless")) == str(2**31)
-        await volumes.says("small", "Bound", "CloneValidationFailed", "Raise the DataVolume's size to 2Gi")
+        await volumes.says("small", "Bound", "ErrIncompatiblePVC", "Raise the DataVolume's size to 2Gi")
         await kube.gone(Pod, f"size-detection-{uid(golden)}")
         assert not await kube.get(Claim, "small")
         await kube.patch(DataVolume, "small", {"spec": {"storage": size("2Gi")}})
         await kube.until(Claim, "small")
+
+
+async def test_the_pods_that_read_the_source_are_retained_on_request(clones):
+    kube, volumes = clones.kube, clones.volumes
+    golden, retain = await kube.claim("golden", bound=True), {names.RETAIN_POD: "true"}
+    async with clones.running() as manager:
+        volume = await volumes.data_volume("copy", pvc(kube), storage=storage(), annotations=retain)
+        measuring = f"size-detection-{uid(golden)}-{uid(volume)[:8]}"
+        await volumes.kubelet.finish(measuring, {"result": "complete", "diskBytes": 2**20})
+        sender = await clones.copy("copy", kube)
+        await volumes.phase("copy", "Succeeded")
+        await idle(manager)
+    kept = {pod["metadata"]["name"] for pod in await kube.list(Pod) if "deletionTimestamp" not in pod["metadata"]}
+    assert kept == {measuring, sender["metadata"]["name"], SERVER}
 
 
 async def test_a_source_that_cannot_be_mounted_for_measuring_says_so(clones):

@@ -8,7 +8,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent
 from tests.support.clones import pvc, snapshot, storage
 from tests.support.csi import SNAPSHOT_CLASS, SNAPSHOTS, open_driver
-from tests.support.kube import annotations
+from tests.support.kube import annotations, condition
 from tests.support.ledger import Ledger
 from tests.support.volumes import size, uid
 from tests.support.waiting import eventually
@@ -43,6 +43,8 @@ async def test_a_csi_clone_succeeds_only_once_it_is_bound_and_grown(clones, driv
             same = await cloned(clones, driver, "same", golden, "csi-clone")
             await volumes.phase("larger", "PrepClaimInProgress")
         assert names.CLONE_FALLBACK_REASON not in annotations(same)
+        running = condition(await kube.get(DataVolume, "same"), "Running")
+        assert (running["reason"], running["message"]) == ("Completed", "Clone Complete")
         about = {"kind": Claim.kind.name, "namespace": kube.namespace, "uid": uid(await kube.get(Claim, "larger"))}
         failure = {"type": "Warning", "reason": "VolumeResizeFailed", "message": "the pool is full"}
         await kube.create(Event, "resizer", involvedObject=about, **failure)

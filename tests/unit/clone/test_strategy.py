@@ -51,10 +51,18 @@ CHOICES = {
     "a profile that copies": (CLAIM, {}, storage("copy"), "copy CopyConfigured"),
     "no snapshot class": (CLAIM, {}, storage(snapshots=""), "copy NoVolumeSnapshotClass"),
     "no snapshot API": (CLAIM, {"snapshots_served": False}, storage(), "copy NoVolumeSnapshotClass"),
-    "no CSI driver": (CLAIM, {"has_csi_driver": False}, CSI, "copy NoCSIDriver"),
+    "no CSI driver": (CLAIM, {"has_csi_driver": False}, CSI, "copy NoPopulator"),
     "another driver": (source(driver="files"), {}, CSI, "copy IncompatibleProvisioners"),
     "another mode": (source(block=True), {}, CSI, "copy IncompatibleVolumeModes"),
     "smaller": (CLAIM, {"spec": spec(GIB - 1)}, CSI, "copy TargetSmallerThanSource"),
+    "as large as a source that was rounded up": (source(capacity=2 * GIB), {"spec": spec(GIB)}, CSI, "csi-clone"),
+    "which takes no expansion": (source(capacity=2 * GIB), {"spec": spec(GIB + 1)}, storage(expands=False), "snapshot"),
+    "by more than 1 GiB": (
+        source(capacity=2 * GIB + 1),
+        {"spec": spec(GIB)},
+        CSI,
+        "copy TargetSmallerThanSource",
+    ),
     "larger": (CLAIM, {"spec": spec(GIB + 1)}, CSI, "csi-clone"),
     "larger, with no expansion": (CLAIM, {"spec": spec(GIB + 1)}, storage(expands=False), "copy NoVolumeExpansion"),
     "as large, with no expansion": (CLAIM, {"spec": spec(GIB)}, storage(expands=False), "snapshot"),
@@ -85,6 +93,12 @@ def test_the_fastest_strategy_that_works_is_chosen(original, target, offered, ex
     assert choice.fell_back == (reason not in ("", "CopyConfigured"))
 
 
+def test_the_annotation_is_the_phrase_that_tools_match_and_the_event_adds_the_cause():
+    choice = choose(CLAIM, Target(key=Key("a", "disk"), spec=spec(2 * GIB)), storage(expands=False))
+    assert choice.fallback_annotation == "No volume expansion is possible"
+    assert choice.fallback_reason.message.startswith("No volume expansion is possible. The target is larger")
+
+
 SIZES = {
     "a measured disk": (source(capacity=9 * GIB), GIB, "Filesystem", 1138166334),
     "onto a device": (source(capacity=9 * GIB), GIB - 1, "Block", GIB),
@@ -104,6 +118,13 @@ def test_a_crons_annotations_stand_in_for_what_a_driver_does_not_report(advised,
     notes = {names.ADVISED_RESTORE_SIZE: advised, names.SOURCE_VOLUME_MODE: "Block"}
     original = Original.of_snapshot(VolumeSnapshot(metadata=ObjectMeta(annotations=notes)), VolumeSnapshotContent())
     assert (original.capacity, original.block) == (expected, True)
+
+
+@pytest.mark.parametrize(("advised", "requested"), [("1Gi", GIB), ("3Gi", 2 * GIB), ("-1", 2 * GIB)])
+def test_a_crons_snapshot_tells_the_size_that_was_rounded_up(advised, requested):
+    snapshot = {"metadata": {"annotations": {names.ADVISED_RESTORE_SIZE: advised}}, "status": {"restoreSize": "2Gi"}}
+    original = Original.of_snapshot(msgspec.convert(snapshot, VolumeSnapshot), VolumeSnapshotContent())
+    assert (original.capacity, original.requested) == (2 * GIB, requested)
 
 
 def test_a_pin_reads_back_and_a_spoiled_one_is_none():

@@ -28,6 +28,10 @@ async def test_storage_with_only_a_size_waits_for_a_class_and_then_gets_safe_def
         storage = {**size("1Gi"), "storageClassName": name}
         await volumes.data_volume("disk", storage=storage, labels={"team": "a"}, annotations={"note": "b", **forged})
         volume = await volumes.says("disk", "Bound", "ErrClaimNotValid", f"StorageClass {name} does not exist")
+        await volumes.says("disk", "Ready", "ErrClaimNotValid", "no storageClass to choose profile")
+        await volumes.data_volume("labelled", storage=storage, labels={names.APPLY_STORAGE_PROFILE_LABEL: "true"})
+        labelled = await volumes.says("labelled", "Bound", "NotFound", f"StorageClass {name} does not exist")
+        assert not condition(labelled, "Ready").get("reason")
         assert "phase" not in volume["status"]
         assert "create the DataVolume anew" in condition(volume, "Bound")["message"]
         assert annotations(volume)[names.USE_POPULATOR] == "false"

@@ -34,6 +34,31 @@ async def test_each_strategy_crosses_namespaces_with_late_binding(site, strategy
     assert await site.images.get(Claim, "golden") == golden
 
 
+@pytest.mark.parametrize("populated", ["true", "false"])
+async def test_a_clone_as_large_as_a_source_that_was_rounded_up_is_the_drivers(site, populated):
+    kube, volumes, fast = site.kube, site.volumes, await site.driver.storage_class("snapshot")
+    golden = await site.driver.filled_claim(kube, "golden", fast)
+    await kube.set_status(Claim, "golden", capacity={"storage": "2Gi"})
+    spec, mode = storage("1Gi", storageClassName=fast), {names.USE_POPULATOR: populated}
+    async with site.running():
+        await volumes.data_volume("disk", pvc(kube), pvc=spec, annotations=mode)
+        assert annotations(await volumes.phase("disk", "Succeeded"))[names.CLONE_TYPE] == "snapshot"
+    claim = await kube.get(Claim, "disk")
+    assert site.driver.ledger.data(uid(claim)) == uid(golden)
+    assert claim["status"]["capacity"] == {"storage": str(2 * 2**30)}
+
+
+async def test_a_target_that_is_too_small_is_told_the_size_in_its_own_terms(site):
+    kube, volumes, fast = site.kube, site.volumes, await site.driver.storage_class("csi-clone")
+    await site.driver.filled_claim(kube, "golden", fast, "Block")
+    await kube.create(VolumeCloneSource, "golden", spec=GOLDEN)
+    await kube.claim("plain", size="512Mi", spec={"storageClassName": fast, "dataSourceRef": REFERENCE})
+    async with site.running():
+        await volumes.data_volume("disk", pvc(kube), storage=storage("512Mi", storageClassName=fast))
+        await volumes.says("disk", "Running", "CloneValidationFailed", "Raise the DataVolume's size to 1Gi")
+        await kube.event("plain", "CloneValidationFailed", "Create the PVC anew with 1086Mi")
+
+
 async def test_a_snapshot_in_another_namespace_is_restored_and_copied(site):
     fast = await site.driver.storage_class("snapshot")
     await site.driver.filled_claim(site.images, "golden", fast)
