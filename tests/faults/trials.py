@@ -12,8 +12,8 @@ from cdi_async.api.core import ConfigMap, Pod, Secret, Service
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.storage import Claim, VolumeSnapshotContent
-from cdi_async.reconcilers import dataimportcron, datasource, datavolume
+from cdi_async.api.storage import Claim, PersistentVolume, VolumeSnapshotContent
+from cdi_async.reconcilers import dataimportcron, datasource, datavolume, populator
 from cdi_async.reconcilers.pvc import host_clone, imports, upload
 from tests.support.crashes import Fuse, mortal
 from tests.support.kube import condition
@@ -34,10 +34,13 @@ class Trial:
     there: Volumes  # Where the source of a clone is.
     stand_in: StandIn
 
-    abroad = False  # Whether `there` is another namespace.
+    cross_namespace = False  # Whether `there` is another namespace.
     armed = True  # Whether writes count.
     claims = 1  # How many stay.
-    writers = 1
+    writers = 1  # None if a deletion may have made the work start over.
+
+    def counts(self, _body):
+        return self.armed
 
     async def everything(self, *kinds):
         places = {each.kube.namespace: each.kube for each in (self.here, self.there)}.values()
@@ -52,7 +55,8 @@ class Trial:
         assert not [each for each in (*found, *claims) if "finalizers" in each["metadata"]], self.fuse
         claim = await self.here.kube.get(Claim, found[0]["metadata"]["name"])
         disk = self.stand_in.ledger.disks[uid(claim)]
-        assert (disk.whole, len(disk.writers)) == (True, self.writers), self.fuse
+        assert disk.whole, self.fuse
+        assert self.writers in (None, len(disk.writers)), self.fuse
         return True
 
     async def crashed_or_converged(self):
@@ -74,20 +78,22 @@ async def crash_at_each_write(volumes, stand_in, kind):
 
     async def begin(fuse):
         here = await place()
-        trial = kind(fuse, here, await place() if kind.abroad else here, stand_in)
+        trial = kind(fuse, here, await place() if kind.cross_namespace else here, stand_in)
         by_place[here.kube.namespace] = by_place[trial.there.kube.namespace] = trial
         await trial.begin()
         return trial
 
     def running():
-        return volumes.running(datavolume, imports, upload, host_clone, dataimportcron, datasource, drain=0)
+        return volumes.running(datavolume, imports, upload, host_clone, dataimportcron, datasource, populator, drain=0)
 
     def judge(method, path, body):
         where = path.partition("/namespaces/")[2].partition("/")[0] or path.rpartition("/")[2]
         if method == "POST" and where == VolumeSnapshotContent.kind.plural:  # It has no namespace, and goes by name.
             where = body["metadata"]["name"]
             by_place[where] = by_place.get(body["spec"]["volumeSnapshotRef"]["namespace"])
-        return trial.fuse if (trial := by_place.get(where)) and trial.armed else None
+        elif path.startswith(PersistentVolume.kind.path()):
+            where = body["spec"]["claimRef"]["namespace"]
+        return trial.fuse if (trial := by_place.get(where)) and trial.counts(body or {}) else None
 
     crashes = 0
     while all(trial.fuse.blown for trial in trials):  # Until one has had fewer writes than it was allowed.
@@ -100,7 +106,7 @@ async def crash_at_each_write(volumes, stand_in, kind):
         async with running():
             for trial in trials:
                 await eventually(trial.converged)
-    assert not stand_in.ledger.violations
+    assert not stand_in.ledger.violations, stand_in.ledger.violations
     return crashes
 
 

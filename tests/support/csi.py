@@ -154,7 +154,8 @@ class Driver:
                 return
             asked = {"annotations": {"volume.kubernetes.io/storage-provisioner": self.name}}
             claim = await client.patch(claim, {"metadata": asked, "spec": {"volumeName": name}})
-        volume = await client.get(PersistentVolume, Key("", claim.spec.volume_name))
+        if not (volume := await client.get(PersistentVolume, Key("", claim.spec.volume_name))):
+            return  # The claim has gone too.
         # The data goes with the volume, when a populator hands that to another claim.
         disk = self._disks.setdefault(volume.name, self.ledger.disks[claim.metadata.uid])
         self.ledger.disks[claim.metadata.uid] = disk
@@ -227,7 +228,7 @@ class Driver:
         if volume and volume.labels.get(_DRIVER) == self.name and (holder := volume.spec.claim_ref) and holder.uid:
             claim = await context.client.get(Claim, Key(holder.namespace, holder.name))
             if not (claim and claim.metadata.uid == holder.uid):
-                await context.client.delete(volume)
+                await context.client.delete(volume, if_unchanged=True)
 
     async def _snapshot(self, context, key):
         client = context.client

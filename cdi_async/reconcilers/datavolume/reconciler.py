@@ -17,6 +17,7 @@ from cdi_async.api.storage import (
 from cdi_async.clone import csi
 from cdi_async.clone.context import Clone
 from cdi_async.clone.request import is_clone, is_driver_clone, request_of
+from cdi_async.clone.source import find
 from cdi_async.clone.target import TargetPlan, plan_target
 from cdi_async.clone.temporary_objects import TemporaryObjects
 from cdi_async.reconcilers.datavolume import edits, events, ownership, populators, resize, status
@@ -135,6 +136,9 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
         return None
     if await edits.discard_if_wrongly_pinned(clone, claim):
         return None
+    unpinned = clone.request.data_source and not clone.request.source
+    if unpinned and populators.is_own_target(volume, claim) and not (claim.spec.volume_name or claim.terminating):
+        await find(clone)  # The populator waits for a pin. CDI writes none, and `kubectl replace` removes ours.
     claim, volume = await edits.restore_request(clone, claim), clone.owner
     if patch := ownership.claim_patch(volume, claim):
         await client.verify_current(volume, unchanged=True)

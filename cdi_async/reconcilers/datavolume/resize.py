@@ -6,10 +6,11 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
 from cdi_async.reconcilers.datavolume.populators import is_own_target
-from cdi_async.runtime import Client, RequestError, metadata_patch
+from cdi_async.runtime import Client, Key, RequestError, metadata_patch
 from cdi_async.storage.claim_state import Annotations, running_reason
+from cdi_async.storage.prime import prime_name
 from cdi_async.storage.rendering import Storage, claim_size
-from cdi_async.storage.requests import Request, count, populator_request
+from cdi_async.storage.requests import Request, count, is_filled, populator_request
 from cdi_async.transfer.claim_updates import expand_claim
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod_status import RUNNING, is_trouble
@@ -48,9 +49,12 @@ async def start_over_if_too_small(context: WorkerContext, volume: DataVolume, cl
         stuck = not attempt or bool(attempt.failure)
     else:
         stuck = is_trouble(reason) or names.PRIME_NAME not in claim.annotations
-    if stuck:
-        await context.client.delete(claim, if_unchanged=True)
-    return stuck
+    # The target shows its prime's state only a moment later.
+    prime = await context.client.get(Claim, Key(claim.namespace, prime_name(claim))) if stuck else None
+    if not stuck or (prime and is_filled(prime)):
+        return False
+    await context.client.delete(claim, if_unchanged=True)
+    return True
 
 
 def detached_resize_refusal(volume: DataVolume, claim: Claim) -> Reason | None:

@@ -4,9 +4,8 @@ They move no data. They create a prime claim with the ordinary request annotatio
 while the ordinary controllers fill it, and then hand its volume to the target.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
-from cdi_async.api import names
 from cdi_async.api.cdi import CDI
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.datasource import DataSource
@@ -21,26 +20,35 @@ from cdi_async.api.storage import (
     VolumeSnapshotContent,
 )
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.reconcilers.populator.reconciler import TEMPORARY_OBJECTS, by_relation, reconcile, target_key
-from cdi_async.runtime import Cache, Controller, Key, Resource, Source, Watch
-from cdi_async.storage.requests import populator_request
+from cdi_async.reconcilers.populator.primes import target_key
+from cdi_async.reconcilers.populator.reconciler import TEMPORARY_OBJECTS, reconcile
+from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Source, Watch
+from cdi_async.storage.requests import is_unfinished, populator_request
 from cdi_async.transfer.claim_users import OURS, WORKER_PODS
 from cdi_async.transfer.context import with_worker_context
 from cdi_async.transfer.settings import Settings
 
 
+def _needs(claim: Claim) -> Iterable[Hashable]:
+    """What an unfinished target may be waiting for."""
+    source = claim.spec.data_source_ref
+    waiting = source and populator_request(claim) and is_unfinished(claim)
+    return ("class", Key(claim.namespace, source.name)) if source and waiting else ()
+
+
+_by_need = Index(Claim, _needs)
+
+
 def _served_target(cache: Cache, claim: Claim) -> Iterable[Key]:
-    if names.TEMPORARY_FOR in claim.annotations:
-        return TEMPORARY_OBJECTS.wakes(cache, claim)
-    return (key,) if (key := target_key(claim)) else ()
+    return (key,) if (key := target_key(claim)) else TEMPORARY_OBJECTS.wakes(cache, claim)
 
 
 def _naming(cache: Cache, source: Resource) -> Iterable[Key]:
-    return cache.lookup(by_relation, ("source", source.key))
+    return cache.lookup(_by_need, source.key)
 
 
 def _unfinished(cache: Cache, _: Resource) -> Iterable[Key]:
-    return cache.lookup(by_relation, "unfinished")
+    return cache.lookup(_by_need, "class")
 
 
 def controller(settings: Settings) -> Controller:

@@ -9,7 +9,7 @@ from cdi_async.runtime import Json
 from cdi_async.storage import claim_state
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.prime import prime_name
-from cdi_async.storage.requests import POPULATOR_KINDS, Request, count, is_filled, pod_phase, populator_request
+from cdi_async.storage.requests import POPULATOR_KINDS, Request, count, is_filled, is_true, pod_phase, populator_request
 from cdi_async.transfer.pod import NETWORK_ANNOTATIONS
 from cdi_async.transfer.pod_status import RUNNING
 
@@ -80,7 +80,15 @@ def without_prime(target: Claim, reason: Reason, clone_phase: str = "Pending") -
         **claim_state.unbound(None),
         **claim_state.condition_annotations(names.RUNNING_CONDITION, reason if reason.name else None),
     }
+    if populator_request(target) is Request.UPLOAD and is_true(target.annotations.get(names.POD_READY)):
+        annotations[names.UPLOAD_LAST_FAILURE] = "The PVC that takes the upload was deleted. Send the image again."
     return annotations | ({names.CLONE_PHASE: clone_phase} if populator_request(target) is Request.CLONE else {})
+
+
+def not_populated(target: Claim, reason: Reason) -> Annotations:
+    """CDI may have marked the target before it had a volume, and the mark would count once it is bound."""
+    marks = (key for key in (names.POD_PHASE, names.CLONE_PHASE) if target.annotations.get(key) == "Succeeded")
+    return dict.fromkeys(marks) | claim_state.not_running(reason)
 
 
 def mirrored(target: Claim, prime: Claim, prime_event: str, obstacle: Reason | None) -> Annotations:

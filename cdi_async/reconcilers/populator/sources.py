@@ -1,5 +1,6 @@
 """What a populator's target asks for, from its DataVolume or else from the source object that it names."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from cdi_async.api import names
@@ -32,6 +33,10 @@ def requested_content(cache: Cache, target: Claim) -> Content:
     volume = cache.get(DataVolume, target.key)
     if volume and volume.controls(target) and was_made_for(volume, target) and not volume.spec.claim.data_source_ref:
         return _of_data_volume(volume, target)
+    reference = target.spec.data_source_ref
+    if reference and reference.namespace not in ("", target.namespace):
+        message = "cross-namespace with resource grants is not supported yet. Create the PVC anew without a namespace"
+        raise BlockedError(Reason("ErrClaimNotValid", f"{message} in dataSourceRef, or use a DataVolume."))
     match populator_request(target):
         case Request.IMPORT:
             return _of_import_source(_named(cache, VolumeImportSource, target), target)
@@ -51,7 +56,7 @@ def _of_data_volume(volume: DataVolume, target: Claim) -> Content:
     if not request.source:
         raise BlockedError(Reason())  # The DataVolume controller is about to pin one.
     clone = populator_request_of(target, request.source, request.priority_class, request)
-    return Content({}, clone, clone.content_type, spec.preallocation)
+    return Content({}, replace(clone, content_type=request.content_type), request.content_type, spec.preallocation)
 
 
 def _of_import_source(source: VolumeImportSource, target: Claim) -> Content:

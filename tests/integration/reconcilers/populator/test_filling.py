@@ -167,7 +167,7 @@ async def test_a_prime_that_was_made_much_larger_than_its_target_is_not_handed_o
         await volumes.kubelet.run(f"importer-{name}")
         await kube.patch(Claim, name, {"spec": size("1Ti")})
         await volumes.kubelet.finish(f"importer-{name}")
-        await volumes.says("disk", "Running", "ErrClaimNotValid", "differs from PVC disk")
+        await volumes.says("disk", "Running", "ErrClaimNotValid", "size of PVC disk")
 
 
 async def test_a_retained_prime_stays_with_its_pod(site):
