@@ -9,6 +9,7 @@ from cdi_async.api.core import ConfigMap, Pod, Secret, Service
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.populators import SOURCE_KINDS
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.runtime import RequestError
@@ -20,7 +21,7 @@ from tests.support.stand_in import ENDLESS, FATAL, FATE, NEEDS_SCRATCH
 from tests.support.volumes import HTTP, size, uid
 
 DISKS = [f"disk-{number}" for number in range(8)]
-CLONES = [f"clone-{number}" for number in range(6)]  # Which the storage driver makes.
+CLONES = [f"clone-{number}" for number in range(6)]  # On the storage driver's classes, mostly through populators.
 FINISHED = ["finished-0", "finished-1", "finished-2"]  # Filled before the faults begin.
 BARE_CLAIMS = ["bare-0", "bare-1"]
 UPLOAD, BLANK = {"upload": {}}, {"blank": {}}
@@ -28,7 +29,7 @@ CLASS = "disks"
 # DataVolumes that need a name which a stranger's object has.
 IN_THE_WAY = {"theirs": HTTP, "no-pod": HTTP, "no-service": UPLOAD, "no-scratch": HTTP}
 _OURS = f"{names.APP_LABEL}={names.APP}"
-_KINDS = (Claim, Pod, Service, Secret, ConfigMap, VolumeSnapshot, VolumeSnapshotContent)
+_KINDS = (Claim, Pod, Service, Secret, ConfigMap, VolumeSnapshot, VolumeSnapshotContent, *SOURCE_KINDS)
 
 
 def name_of(item):
@@ -90,6 +91,7 @@ class Tenant:
             self._delete_claim,
             self._delete_finished_claim,
             self._grow,
+            self._grow_on_the_driver,
             self._toggle_bare_request,
             self._delete_companion,
             self._delete_companion,
@@ -128,15 +130,16 @@ class Tenant:
         name, source = choose(CLONES), choose([pvc, snapshot])(choose([self._kube, self._library]))
         mode = choose(["Filesystem", "Filesystem", "Filesystem", "Block"])  # Another than the source's makes it a copy.
         wish = storage(choose(["1Gi", "2Gi"]), storageClassName=choose(self._driver_classes), volumeMode=mode)
+        marks = clone_token(self._key, source, self._kube, name) | choose([{}, {}, {names.USE_POPULATOR: "false"}])
+        source = choose([source, source, source, HTTP, UPLOAD])
         if await self._kube.get(DataVolume, name):
             await self._kube.delete(DataVolume, name)
         else:
-            token = clone_token(self._key, source, self._kube, name)
-            await self._volumes.data_volume(name, source, annotations=token, pvc=wish)
+            await self._volumes.data_volume(name, source, annotations=marks, pvc=wish)
 
     async def _delete_temporary(self):
         place, draw = self._random.choice([self._kube, self._library]), self._random.random()
-        kinds = (VolumeSnapshot, VolumeSnapshotContent, Claim)
+        kinds = (VolumeSnapshot, VolumeSnapshotContent, Claim, *SOURCE_KINDS)
         if found := [(kind, each) for kind in kinds for each in await place.list(kind, labels=names.OWNER_UID_LABEL)]:
             kind, doomed = found[int(draw * len(found))]
             await place.delete(kind, name_of(doomed))
@@ -152,6 +155,9 @@ class Tenant:
 
     async def _grow(self):
         await self._kube.patch(DataVolume, self._disk(), {"spec": {"storage": size("2Gi")}})
+
+    async def _grow_on_the_driver(self):
+        await self._kube.patch(DataVolume, self._random.choice(CLONES), {"spec": {"pvc": size("2Gi")}})
 
     async def _toggle_bare_request(self):
         name, choose = self._random.choice(BARE_CLAIMS), self._random.choice

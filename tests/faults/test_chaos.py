@@ -140,7 +140,7 @@ async def test_everything_settles_after_chaos(own_kube, tmp_path, caplog):
     stand_in = StandIn(library.namespace)
     async with (
         open_volumes(home, tmp_path) as volumes,
-        open_driver(volumes, stand_in.ledger, stand_in.namespaces) as stand_in.driver,
+        open_driver(volumes, stand_in.ledger, stand_in.namespaces, populators=True) as stand_in.driver,
         gateway_to(home.sandbox) as gateway,
     ):
         stand_in.namespaces.add(volumes.kube.namespace)

@@ -22,7 +22,8 @@ class Ledger:
 
     def protect(self, claim_uid):
         """It holds data from elsewhere."""
-        self.disks[claim_uid] = Disk(whole=True, finished=True, origin=claim_uid)
+        disk = self.disks[claim_uid]  # A driver may have given this very disk to a volume already.
+        disk.whole, disk.finished, disk.origin = True, True, claim_uid
 
     def data(self, claim_uid):
         """What a storage driver would copy now. None if that is no whole disk."""

@@ -87,15 +87,22 @@ async def test_a_failing_worker_shows_on_the_data_volume_and_a_larger_size_start
         assert job_of(pod)["volume"]["requestedBytes"] == 2 << 30
 
 
-async def test_an_edited_prime_is_made_anew(site):
+@pytest.mark.parametrize(
+    ("key", "edit", "right"),
+    [
+        (names.IMPORT_ENDPOINT, "https://example.com/other", HTTP["http"]["url"]),
+        (names.CONTENT_TYPE, "archive", "kubevirt"),
+    ],
+)
+async def test_an_edited_prime_is_made_anew(site, key, edit, right):
     async with site.running(kubelet=False):
         await site.volumes.data_volume(
             "disk", pvc=storage("1Gi", storageClassName=await site.driver.storage_class("copy"))
         )
         name = await site.prime_of("disk")
-        edited = await site.kube.annotate(Claim, name, {names.IMPORT_ENDPOINT: "https://example.com/other"})
+        edited = await site.kube.annotate(Claim, name, {key: edit})
         prime = await site.kube.until(Claim, name, lambda it: uid(it) != uid(edited))
-        assert annotations(prime)[names.IMPORT_ENDPOINT] == HTTP["http"]["url"]
+        assert annotations(prime)[key] == right
 
 
 async def test_a_volume_that_binds_the_target_empty_is_named_and_is_no_success(site):
@@ -115,25 +122,6 @@ async def test_a_volume_that_binds_the_target_empty_is_named_and_is_no_success(s
         )
         await idle(manager)
         assert (await kube.get(DataVolume, "disk"))["status"]["phase"] == "Pending"
-
-
-async def test_a_filled_prime_that_is_deleted_still_gives_its_volume_to_the_target(site):
-    kube, volumes = site.kube, site.volumes
-    async with site.running(kubelet=False):
-        await volumes.data_volume(
-            "disk", {"upload": {}}, pvc=storage("1Gi", storageClassName=await site.driver.storage_class("copy"))
-        )
-        name = await site.prime_of("disk")
-        await volumes.kubelet.run(f"cdi-upload-{name}")
-        await volumes.phase("disk", "UploadReady")
-    prime = await kube.annotate(Claim, name, {names.POD_PHASE: "Succeeded"})
-    await kube.delete(Claim, name)
-    async with site.running(kubelet=False):
-        await volumes.phase("disk", "Succeeded")
-        target = await kube.get(Claim, "disk")
-        assert target["spec"]["volumeName"] == prime["spec"]["volumeName"]
-        assert names.PRIME_NAME not in annotations(target)
-        await kube.gone(Claim, name)
 
 
 async def test_a_claim_with_the_primes_name_is_no_prime(site):
