@@ -153,7 +153,7 @@ async def test_the_architecture_is_picked_from_an_index(out, server):
     put(server, "manifests", {"manifests": images}, "latest")
     assert await imported(source(server, architecture="amd64"), out) == DATA
     assert await imported(source(server, architecture="s390x"), out) == OTHER
-    with pytest.raises(InvalidImageError, match=r"architecture arm64\. It is for: amd64, s390x"):
+    with pytest.raises(InvalidImageError, match=r'index for architecture "arm64"\)\. It is for: amd64, s390x'):
         await imported(source(server, architecture="arm64"), out)
 
 
