@@ -170,8 +170,9 @@ async def test_the_source_pod_is_replaced_when_it_fails_or_its_target_or_a_write
         await kube.set_status(Pod, SERVER, podIP="192.0.2.2", podIPs=[{"ip": "192.0.2.2"}])
         assert job_of(await volumes.kubelet.replaced(second))["host"] == "192.0.2.2"
 
-        await volumes.foreign_pod("guest", "golden")
         await volumes.kubelet.run(name)
+        await volumes.foreign_pod("guest", "golden")
+        await kube.annotate(Claim, "copy", {"wake": "up"})  # No watch reports a stranger's pod.
         await running_says(kube, "copy", "CloneSourceInUse", "guest")
         await kube.gone(Pod, name)
         await kube.gone(Secret, name)
