@@ -252,6 +252,7 @@ start() { { "$@" >"log/$1.log" 2>&1 || true; echo "$1" >>died; } & }
 start_node_agents() {
   start kubelet --config etc/kubelet.yaml --kubeconfig etc/kubelet.conf --node-ip $IP --root-dir "$DIR/kubelet" "$@"
   start kube-proxy --kubeconfig "$KUBECONFIG" --cluster-cidr $PODS --proxy-mode iptables --oom-score-adj 0 \
+    --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 \
     --conntrack-max-per-core 0 # any other value resizes the machine-wide table
 }
 
