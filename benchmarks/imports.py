@@ -4,14 +4,19 @@ It runs on a single-node cluster (see tests/e2e/README.md) that already has the 
 `local` ext4 volumes that exist beforehand, and the default limit of 750m CPU. Every other MiB of a disk is empty, and
 the rest is random. "First request" runs from the creation of the container's log, just before its process starts,
 until nginx receives the request. Each volume's bytes are checked.
+
+Then the small disk goes to dynamically provisioned volumes of an Immediate class, directly and through a populator in
+turn. Those times include the provisioning.
 """
 
 import argparse
 import os
 import random
+import statistics
 import tempfile
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 from tests.e2e.harness.cluster import run
@@ -19,7 +24,7 @@ from tests.e2e.harness.imports import Imports, backing, http
 from tests.e2e.harness.node import running_node
 from tests.e2e.harness.release import Release
 from tests.e2e.harness.sources import Authority, Web
-from tests.e2e.harness.volumes import MIB, LocalVolumes
+from tests.e2e.harness.volumes import IMMEDIATE, MIB, DynamicVolumes, LocalVolumes
 
 RETAIN_POD = {"cdi.kubevirt.io/storage.pod.retainAfterCompletion": "true"}  # For its log.
 
@@ -63,6 +68,38 @@ def measure(release, web, image, raw):
         volumes.close()
 
 
+def measure_provisioned(release, volumes, url, content, *, populator):
+    node, namespace = release.cluster, f"bench-{uuid.uuid4().hex[:8]}"
+    imports = Imports(release, namespace, volumes)
+    node.kubectl("create", "namespace", namespace)
+    try:
+        mode = {"cdi.kubevirt.io/storage.usePopulator": str(populator).lower()}
+        volume = imports.data_volume(
+            "disk", http(url), mib=len(content) // MIB, storage_class=IMMEDIATE, annotations=mode
+        )
+        began = time.time()
+        node.apply(volume)
+        imports.succeed("disk")
+        seconds = time.time() - began
+        imports.holds("disk", content)
+        assert ("dataSourceRef" in imports.get("disk", "pvc")["spec"]) == populator, "it took the other way"
+        return seconds
+    finally:
+        node.kubectl("delete", "namespace", namespace, "--wait=false")
+
+
+def compare_with_a_populator(release, web, raw, runs):
+    url, content = web.put("provisioned.raw", raw), raw.read_bytes()
+    with DynamicVolumes(release.cluster).provisioning() as volumes:
+        measure_once = partial(measure_provisioned, release, volumes, url, content)
+        measure_once(populator=False)  # This one also waits for the provisioner to start.
+        pairs = [(measure_once(populator=False), measure_once(populator=True)) for _ in range(runs)]
+    for direct, populated in pairs:
+        print(f"{len(content) // MIB} MiB, provisioned: {direct:.1f} s directly, {populated:.1f} s through a populator")
+    longer = statistics.median(populated - direct for direct, populated in pairs)
+    print(f"A populator adds {longer:.1f} s (the median; the target is at most 2 s)")
+
+
 def benchmark(release, runs, large_mib):
     with tempfile.TemporaryDirectory() as folder:
         directory = Path(folder)
@@ -74,6 +111,7 @@ def benchmark(release, runs, large_mib):
                     what = f"{raw.stat().st_size // MIB} MiB as {image.name.partition('.')[2]}"
                     steps = f"container after {started:.1f} s, first request {first:.2f} s later"
                     print(f"{what}: Succeeded in {seconds:.1f} s ({steps})", flush=True)
+            compare_with_a_populator(release, web, directory / "small.raw", runs)
 
 
 def main():
