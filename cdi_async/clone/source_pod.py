@@ -7,7 +7,7 @@ from typing import Any
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
-from cdi_async.api.core import Pod, Secret
+from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone import authorization, temporary_objects
@@ -78,7 +78,8 @@ async def keep_running(context: WorkerContext, target: Claim, server: Pod) -> tu
         return RUNNING, {}  # Only the target's pod can report success.
     if not pod.finished:
         await _stop_if_modified(context, pod)
-    if pod.status.phase == "Pending" and await _restore_secret(context, target, pod):
+    if pod.status.phase == "Pending" and await pod_resources.lacks_secret(context, pod, pod.name):
+        await pod_resources.create_secret(context.client, pod, await _secret(context, target, pod.key))
         return Reason(), {}
     name, message = observed.reason
     reason = Reason(name, f"Source pod {key}: {message}" if observed.trouble else message)
@@ -157,16 +158,6 @@ async def _secret(context: WorkerContext, target: Claim, key: Key) -> Json:
     leaf = clients.issue_for_pod(Identity(client_name(target)), lifetimes.client, context.now())
     files = leaf.files() | {"ca.crt": servers.bundle_pem.encode()}
     return {"metadata": temporary_objects.metadata(key, target), "data": files}
-
-
-async def _restore_secret(context: WorkerContext, target: Claim, pod: Pod) -> bool:
-    """Create the pod's Secret if it is missing, or the kubelet says so. Returns True in that case."""
-    warning = await context.latest_event(pod)
-    was_missing = warning and f'secret "{pod.name}" not found' in warning.message
-    if not was_missing and await pod_resources.exists(context.client, Secret, pod.key):
-        return False
-    await pod_resources.create_secret(context.client, pod, await _secret(context, target, pod.key))
-    return True
 
 
 async def _stop_if_modified(context: WorkerContext, pod: Pod) -> None:

@@ -27,6 +27,14 @@ async def exists(client: Client, kind: Mountable, key: Key) -> bool:
     return True
 
 
+async def lacks_secret(context: WorkerContext, pod: Pod, name: str) -> bool:
+    """Under a full quota `exists` cannot tell, so the kubelet's word counts too."""
+    warning = await context.latest_event(pod)
+    if warning and f'secret "{name}" not found' in warning.message:
+        return True
+    return not await exists(context.client, Secret, Key(pod.namespace, name))
+
+
 async def create_pod(client: Client, body: Json, secrets: Iterable[Json]) -> Pod:
     """Create a pod, and then the Secrets that it owns. Raises `BlockedError`."""
     pod = await blockers.create(client, Pod, body)

@@ -17,7 +17,6 @@ from cdi_async.storage.requests import Request
 from cdi_async.transfer import lifecycle, pod_resources
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import Container, Mount, PodPlan, claim_mount, owned_metadata
-from cdi_async.transfer.scheduling_gate import is_gated
 from cdi_async.transfer.settings import Settings
 
 if TYPE_CHECKING:
@@ -90,7 +89,7 @@ async def new_secret(context: WorkerContext, claim: Claim, identity: "Identity")
 async def restore_secret(context: WorkerContext, claim: Claim, pod: Pod, identity: "Identity") -> None:
     """Create the pod's TLS Secret if it was deleted, or if the controller stopped before it was made."""
     name = next((it.secret.secret_name for it in pod.spec.volumes if it.name == _TLS_VOLUME and it.secret), "")
-    if name and (is_gated(pod) or not await pod_resources.exists(context.client, Secret, Key(pod.namespace, name))):
+    if name and await pod_resources.lacks_secret(context, pod, name):
         secret, _ = await _issue(context, claim, identity, name)
         await pod_resources.create_secret(context.client, pod, secret)
 

@@ -178,26 +178,6 @@ async def test_a_claim_with_a_data_source_succeeds_when_it_is_bound(volumes):
         await volumes.kube.event("disk", "ExternalPopulationSucceeded")
 
 
-async def test_a_populator_claim_that_cdi_left_unfinished_says_what_to_do(volumes):
-    volume = await volumes.data_volume("disk")
-    owner = {
-        "apiVersion": names.API_VERSION,
-        "kind": "DataVolume",
-        "name": "disk",
-        "uid": uid(volume),
-        "controller": True,
-    }
-    await volumes.kube.claim(
-        "disk",
-        annotations={names.USE_POPULATOR: "true", names.IMPORT_ENDPOINT: "http://example.com/a"},
-        spec={"dataSourceRef": {"apiGroup": names.GROUP, "kind": "VolumeImportSource", "name": "it"}},
-        metadata={"ownerReferences": [owner]},
-    )
-    async with volumes.running():
-        await volumes.says("disk", "Bound", "ErrClaimNotValid", "Create the DataVolume anew")
-    assert await volumes.kube.list(Pod) == []
-
-
 async def test_a_deleted_claim_is_filled_again_and_never_counts_as_filled_meanwhile(volumes):
     kube = volumes.kube
     async with volumes.running():

@@ -13,7 +13,7 @@ from cdi_async.reconcilers import datavolume
 from cdi_async.reconcilers.pvc import upload
 from cdi_async.runtime import Client
 from tests.support.kube import annotations, idle
-from tests.support.volumes import job_of, size, uid
+from tests.support.volumes import QUOTA, job_of, size, uid
 from tests.support.waiting import eventually
 
 ASKS = {names.UPLOAD_TARGET: ""}
@@ -175,6 +175,20 @@ async def test_a_strangers_secret_of_the_same_name_is_neither_used_nor_touched(v
         await volumes.kubelet.finish(POD, DONE)
         await kube.gone(Secret, ours)
     assert [each["metadata"] for each in await kube.list(Secret)] == [theirs["metadata"]]
+
+
+async def test_a_secret_that_a_quota_refuses_is_named_and_made_once_there_is_room(volumes):
+    kube = volumes.kube
+    await volumes.quota({"secrets": "1"}, {"secrets": "1"})
+    async with volumes.running(upload):
+        await kube.claim("disk", annotations=ASKS)
+        await kube.event("disk", "ErrExceededQuota", f"Secret {POD}")
+        pod = await volumes.kubelet.released(POD)
+        (name,) = (each["secret"]["secretName"] for each in pod["spec"]["volumes"] if "secret" in each)
+        await volumes.kubelet.fail_to_mount(POD, f'secret "{name}" not found')
+        await volumes.noted("disk", {f"{RUNNING}.reason": "ErrExceededQuota"})
+        await kube.set_status(QUOTA, "quota", hard={"secrets": "1"}, used={"secrets": "0"})
+        await kube.until(Secret, name)
 
 
 async def test_long_and_dotted_names_work(volumes):
