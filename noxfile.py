@@ -87,7 +87,7 @@ def newest_python(session: nox.Session) -> None:
 
 @nox.session
 def e2e(session: nox.Session) -> None:
-    """User journeys on a single-node cluster with a real kubelet. It needs root; see tests/e2e/README.md."""
+    """User journeys on a cluster with real kubelets. It needs root; see tests/e2e/README.md."""
     install(session)
     if "CDI_E2E_KUBECONFIG" not in os.environ:
         session.run("tests/e2e/install-tools.sh", external=True)
