@@ -68,7 +68,7 @@ class ClaimStatus(Model, frozen=True, kw_only=True):
 class Claim(Resource, frozen=True, kw_only=True):
     kind = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 
-    spec: ClaimSpec = ClaimSpec()
+    spec: FullClaimSpec = FullClaimSpec()
     status: ClaimStatus = ClaimStatus()
 
     @property

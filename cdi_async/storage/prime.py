@@ -1,7 +1,7 @@
 """Prime claims. A populator has one filled in place of its target, and then hands its volume to the target."""
 
 from cdi_async.api import names
-from cdi_async.api.storage import Claim, ClaimSpec, PersistentVolume, StorageClass
+from cdi_async.api.storage import Claim, ClaimSpec, FullClaimSpec, PersistentVolume, StorageClass
 from cdi_async.runtime import Cache, Client, Key
 from cdi_async.storage.requests import Request, populator_request
 
@@ -13,11 +13,12 @@ def prime_name(target: Claim) -> str:
 
 def prime_spec(target: Claim) -> ClaimSpec:
     spec = target.spec
-    return ClaimSpec(
+    return FullClaimSpec(
         access_modes=spec.access_modes,
         volume_mode=spec.volume_mode,
         resources=spec.resources,
         storage_class_name=spec.storage_class_name,
+        volume_attributes_class_name=spec.volume_attributes_class_name,
     )
 
 
