@@ -12,7 +12,7 @@ from cdi_async.clone.temporary_objects import TemporaryObjects
 from cdi_async.reconcilers.populator import handover, manifests, primes
 from cdi_async.reconcilers.populator.reporting import annotate, record_blocker
 from cdi_async.reconcilers.populator.sources import Content, requested_content
-from cdi_async.runtime import AlreadyExistsError, Key, Requeue
+from cdi_async.runtime import AlreadyExistsError, Context, Key, Requeue, finalizer
 from cdi_async.storage.data_volume_request import current_request
 from cdi_async.storage.prime import can_populate, prime_name, prime_spec, waits_for_node
 from cdi_async.storage.requests import Request, is_archive, is_filled, populator_request
@@ -52,12 +52,13 @@ async def _populate(context: WorkerContext, target: Claim) -> Requeue | None:
     except BlockedError as blocked:
         missing = blocked  # A prime that exists is finished all the same, if it can be.
     prime = await primes.select(context, target, content)
-    if prime and not prime.terminating:
-        prime = await context.client.add_finalizer(prime, names.PRIME_FINALIZER)
-    elif prime and primes.is_held(prime):
-        if is_filled(prime) and not target.spec.volume_name:  # Or its volume would go with it.
-            await handover.hand_over(context, target, prime, content)
-        await context.client.remove_finalizer(prime, names.PRIME_FINALIZER)
+
+    async def rescue(_: Context, deleted: Claim) -> None:
+        if is_filled(deleted) and not target.spec.volume_name:  # Or its volume would go with it.
+            await handover.hand_over(context, target, deleted, content)
+
+    released = prime and prime.terminating and not primes.is_held(prime)
+    if prime and not released and not (prime := await finalizer(context, prime, names.PRIME_FINALIZER, rescue)):
         return None
     if target.spec.volume_name:
         await handover.conclude(context, target, prime)

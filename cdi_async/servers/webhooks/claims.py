@@ -53,9 +53,9 @@ async def complete_claim(request: AdmissionRequest[Claim], context: Context) -> 
     storage = rendering.Storage(classes, profiles, volumes, config)
 
     if populator_request(claim) is Request.CLONE:  # Its size is like the source's, which includes the overhead.
-        spec = rendering.with_modes(spec, storage, archive=archive)
-        size = spec.requested_bytes or await _size_of_source(client, claim, spec, storage)
-        _fill(body, rendering.render(rendering.with_size(spec, size), storage, archive=archive, inflate=False))
+        completed = rendering.with_modes(spec, storage, archive=archive)
+        size = completed.requested_bytes or await _size_of_source(client, claim, completed, storage)
+        _fill(body, rendering.render(rendering.with_size(completed, size), storage, archive=archive, inflate=False))
         return request.replace(body, *warnings)
     if 0 < spec.requested_bytes < _SMALLEST_DISK:
         raise rendering.RenderingError("The storage size should be at least 1MiB. Check its unit: 1Gi, not 1 or 1m.")
