@@ -162,7 +162,7 @@ def test_one_authority_for_the_cluster(imports, cdi, cluster, web, object_store,
     trust(Authority(tmp_path), "ca.pem")
     imports.configure(config={"importProxy": {"trustedCAProxy": "cluster-ca"}})
     for name in (refused := start("refused")):
-        imports.says(name, "Error", "certificate", "not trusted")
+        imports.says(name, "ImagePullFailed" if "registry" in name else "Error", "certificate", "not trusted")
     for key in ("ca.pem", "ca.crt"):
         trust(authority, key)
         for name in start(key):

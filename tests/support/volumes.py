@@ -80,8 +80,9 @@ class Kubelet:
             with suppress(NotFoundError):
                 await self._report_on(pod, "Succeeded", _completed(outcome))
 
-    async def crash(self, name, message, *, restarts=1):
-        ended = {"exitCode": 1, "reason": "Error", "message": json.dumps({"result": "retry", "message": message})}
+    async def crash(self, name, message, *, restarts=1, reason=""):
+        outcome = {"result": "retry", "reason": reason, "message": message}
+        ended = {"exitCode": 1, "reason": "Error", "message": json.dumps(outcome)}
         waiting = {"waiting": {"reason": "CrashLoopBackOff", "message": "back-off 10s"}}
         return await self.report(name, "Running", waiting, restarts=restarts, last={"terminated": ended})
 

@@ -63,8 +63,7 @@ def pod_plan(claim: Claim, config: Config, cluster_authorities: str | None) -> P
 
 async def _resources(context: WorkerContext, claim: Claim, pod: Pod) -> Annotations:
     # The pod has a copy of the cluster's authorities, and the original may have been put right since.
-    reason = report(pod).reason
-    if reason.name == "Error" and "certificate" in reason.message:
+    if "certificate" in report(pod).reason.message:
         await context.client.verify_current(claim, unchanged=True)  # If it is filled by now, the copy would stay.
         await _copy_authorities(context, claim)
     return {}

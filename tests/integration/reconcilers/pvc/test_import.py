@@ -180,7 +180,8 @@ async def test_a_users_claim_is_never_used_as_scratch(volumes):
     assert (await volumes.kube.list(Pod), await volumes.kube.get(Claim, "disk-scratch")) == ([], theirs)
 
 
-async def test_the_clusters_proxy_and_authorities_reach_the_pod(volumes):
+@pytest.mark.parametrize("reason", ["Error", "ImagePullFailed"])
+async def test_the_clusters_proxy_and_authorities_reach_the_pod(volumes, reason):
     kube = volumes.kube
     await volumes.configure({"importProxy": {"HTTPSProxy": "http://proxy:3128", "trustedCAProxy": "our-ca"}})
     async with volumes.running():
@@ -192,7 +193,9 @@ async def test_the_clusters_proxy_and_authorities_reach_the_pod(volumes):
         assert job_of(pod)["origin"]["authorityDirectories"] == ["/etc/cdi/cluster-authorities"]
         assert (await kube.get(ConfigMap, "import-proxy-cm-disk"))["data"] == {"ca.pem": "text"}
         await volumes.home.patch(ConfigMap, "our-ca", {"data": {"ca.pem": "mended"}})
-        await volumes.kubelet.crash(POD, "The TLS certificate of https://images.example.com is not trusted")
+        await volumes.kubelet.crash(
+            POD, "The TLS certificate of https://images.example.com is not trusted", reason=reason
+        )
         await kube.until(ConfigMap, "import-proxy-cm-disk", lambda copy: copy["data"] == {"ca.pem": "mended"})
         await volumes.kubelet.finish(POD)
         await kube.gone(ConfigMap, "import-proxy-cm-disk")
