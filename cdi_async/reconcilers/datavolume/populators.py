@@ -63,8 +63,10 @@ def is_wanted(volume: DataVolume) -> bool:
 
 
 def suits(clone: Clone[DataVolume], spec: ClaimSpec) -> bool:
-    """A volume that exists would bind the target before it is filled, so a worker must write to that directly."""
-    return not existing_volume(clone.owner.key, spec, clone.storage)
+    """Whether a new volume will be provisioned. One that exists would bind the target before it is filled."""
+    storage, name = clone.storage, spec.storage_class_name
+    has_class = storage.storage_class(name) if name else default_class(storage.classes, archive=True)
+    return bool(has_class) and not existing_volume(clone.owner.key, spec, storage)
 
 
 async def target_plan(clone: Clone[DataVolume], spec: ClaimSpec) -> TargetPlan:
