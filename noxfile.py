@@ -53,6 +53,13 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", *(session.posargs or PARALLEL), env=THRIFTY)
 
 
+@nox.session
+def faults(session: nox.Session) -> None:
+    """The controllers under crashes, stale caches and chaos, on a real API server."""
+    install(session)
+    session.run("pytest", *(session.posargs or (*PARALLEL, "tests/faults")), env=THRIFTY)
+
+
 # Those that lean most on the dependencies, in ways that the unit tests leave out.
 LIBRARY_TESTS = (
     "admin",
