@@ -58,6 +58,7 @@ IMPORT_SECRET = f"{GROUP}/storage.import.secretName"
 IMPORT_CERT_CONFIG_MAP = f"{GROUP}/storage.import.certConfigMap"
 IMPORT_CHECKSUM = f"{GROUP}/storage.import.checksum"
 IMPORT_FORMAT = f"{GROUP}/storage.import.format"
+IMPORT_MEMBER = f"{GROUP}/storage.import.member"
 IMPORT_INSECURE = f"{GROUP}/storage.import.insecureSkipVerify"
 IMPORT_HEADERS = f"{GROUP}/storage.import.extraHeaders"  # Followed by `.0`, `.1` and so on, as is the next.
 IMPORT_SECRET_HEADERS = f"{GROUP}/storage.import.secretExtraHeaders"
@@ -93,6 +94,14 @@ RUNNING_CONDITION = f"{GROUP}/storage.condition.running"
 BOUND_CONDITION = f"{GROUP}/storage.condition.bound"
 SOURCE_RUNNING_CONDITION = f"{GROUP}/storage.condition.source.running"
 CLONE_OF = "k8s.io/CloneOf"
+
+# A filled claim's receipt: where its content came from.
+SOURCE_DIGEST = f"{GROUP}/storage.source.digest"
+SOURCE_ORIGIN = f"{GROUP}/storage.source.origin"
+SOURCE_FORMAT = f"{GROUP}/storage.source.format"
+SOURCE_SIZE = f"{GROUP}/storage.source.size"
+SOURCE_TIME = f"{GROUP}/storage.source.time"
+SOURCE_PARENT = f"{GROUP}/storage.source.parent"
 
 # Annotations that tie a claim to its DataVolume.
 CREATED_FOR_DATA_VOLUME = f"{GROUP}/createdForDataVolume"

@@ -20,6 +20,8 @@ DISK_FILE = "disk.img"
 BLOCK_DEVICE = "/dev/cdi-block-volume"
 SCRATCH_DIRECTORY = "/scratch"
 TLS_DIRECTORY = "/etc/tls"
+VDDK_DIRECTORY = "/opt"  # Where a VDDK image's entrypoint copies the library.
+VDDK_ARGUMENTS_DIRECTORY = "/vddk-args"
 
 # Shared by an importer and the container that serves an image which the kubelet pulled.
 SHARED_DIRECTORY = "/shared"
@@ -40,6 +42,7 @@ class Volume(Message, frozen=True, kw_only=True):
     overhead: float = 0.0  # The share of a filesystem that the disk must leave free.
     preallocate: bool = False
     format: str = ""  # "raw" takes any bytes as they are. Empty or "auto": the content tells.
+    member: str = ""  # Which disk to take from an archive that holds several.
 
 
 class Scratch(Message, frozen=True, kw_only=True):
@@ -79,7 +82,8 @@ class MeasureJob(Message, frozen=True, kw_only=True):
 class Origin(Message, frozen=True, kw_only=True):
     """Where an image comes from. Secrets and ConfigMaps are mounted; these are their directories."""
 
-    kind: str  # http, s3, gcs, registry, none for a blank disk, or node for an image that the kubelet has pulled.
+    # http, s3, gcs, registry, imageio, vddk, none for a blank disk, or node for an image that the kubelet has pulled.
+    kind: str
     url: str = ""
     checksum: str = ""
     pin: str = ""  # Import only this version, which a poll found.
@@ -90,12 +94,23 @@ class Origin(Message, frozen=True, kw_only=True):
     secret_directory: str = ""
     header_directories: tuple[str, ...] = ()
     authority_directories: tuple[str, ...] = ()
+    disk: str = ""  # oVirt's disk ID, or vSphere's backing file.
+    machine_uuid: str = ""
+    thumbprint: str = ""
+
+
+class Checkpoint(Message, frozen=True, kw_only=True):
+    """One stage of a multi-stage import: the whole disk at `current`, or what changed since `previous`."""
+
+    current: str
+    previous: str = ""
 
 
 class ImportJob(Message, frozen=True, kw_only=True):
     origin: Origin
     volume: Volume
     scratch: Scratch = Scratch()
+    checkpoint: Checkpoint | None = None
 
 
 class PollJob(Message, frozen=True, kw_only=True):

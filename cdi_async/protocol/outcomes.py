@@ -13,6 +13,14 @@ class Version(Message, frozen=True, kw_only=True):
     checksum: str = ""
 
 
+class Receipt(Message, frozen=True, kw_only=True):
+    """What a worker put on a volume."""
+
+    digest: str = ""  # `sha256:<hex>` of the file as it arrived, or of an image's manifest. Empty if there was no file.
+    format: str = ""
+    disk_bytes: int = 0
+
+
 class Progress(Message, frozen=True, kw_only=True):
     """One line of a worker's log, at most once a second."""
 
@@ -44,3 +52,7 @@ class Outcome(Message, frozen=True, kw_only=True):
     disk_bytes: int = 0  # From a `MeasureJob`; 0 if the volume has no disk.
     labels: dict[str, str] = {}  # From a registry image's environment.
     version: Version | None = None  # From a poller.
+    receipt: Receipt | None = None  # With COMPLETE.
+    transferred_bytes: int = 0  # What this run received from its source.
+    vddk_version: str = ""
+    vddk_host: str = ""
