@@ -51,6 +51,11 @@ def image_format(annotations: Mapping[str, str]) -> str:
     return annotations.get(names.IMPORT_FORMAT, "").strip().lower()[:64]
 
 
+def archive_member(annotations: Mapping[str, str]) -> str:
+    """The disk that the user chose from an archive, cut to the length of the longest path."""
+    return annotations.get(names.IMPORT_MEMBER, "").strip()[:4096]
+
+
 def unsupported(annotations: Mapping[str, str]) -> str | None:
     """Why this import cannot be done, if it cannot."""
     kind = origin_kind(annotations)

@@ -80,6 +80,7 @@ def volume_of(claim: Claim, config: Config) -> jobs.Volume:
         overhead=config.overhead(claim.spec.storage_class_name, block=claim.spec.block),
         preallocate=bool(config.spec.preallocation) if preallocate is None else is_true(preallocate),
         format=import_source.image_format(claim.annotations),
+        member=import_source.archive_member(claim.annotations),
     )
 
 

@@ -95,8 +95,9 @@ def claim_patch(volume: DataVolume, claim: Claim) -> Json:
     annotations: dict[str, str | None] = {}
     if bound_to_reserved_volume(claim):
         annotations = {names.STATIC_VOLUMES: None, names.POPULATED_FOR: volume.name}
-    if is_unfinished(claim) and names.IMPORT_FORMAT in volume.annotations:
-        annotations[names.IMPORT_FORMAT] = volume.annotations[names.IMPORT_FORMAT]
+    if is_unfinished(claim):
+        how_to_read = (names.IMPORT_FORMAT, names.IMPORT_MEMBER)
+        annotations |= {key: volume.annotations[key] for key in how_to_read if key in volume.annotations}
     if volume.status.phase == "Succeeded":
         if restored_as := volume.annotations.get(names.POPULATED_FOR):
             annotations[names.POPULATED_FOR] = restored_as

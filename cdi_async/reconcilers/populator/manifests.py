@@ -18,6 +18,7 @@ _TO_PRIME = (
     names.POD_PRIORITY_CLASS,
     names.POD_SERVICE_ACCOUNT,
     names.IMPORT_FORMAT,
+    names.IMPORT_MEMBER,
     names.SPOOL_LIMIT,
     *NETWORK_ANNOTATIONS,
 )
