@@ -3,3 +3,7 @@
 VERSIONS = ("v1beta1", "v1alpha1")
 IMAGE_ROUTES = ("upload", "upload-async", "upload-form", "upload-form-async")
 ARCHIVE_ROUTE = "upload-archive"  # Only an upload pod has it: the proxy chooses it by the claim's content type.
+RESUMABLE_PATH = "/v1beta1/upload-resumable"  # Each upload that is created here gets a path below it.
+
+# The path prefixes that an Ingress or Route has to pass on to the proxy.
+PUBLIC_PATHS = (*(f"/{version}/{route}" for version in VERSIONS for route in IMAGE_ROUTES), RESUMABLE_PATH)
