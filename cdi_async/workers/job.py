@@ -15,7 +15,7 @@ from cdi_async.api import names
 from cdi_async.errors import UserError
 from cdi_async.protocol import jobs, sizes
 from cdi_async.protocol.jobs import Scratch, Volume
-from cdi_async.protocol.outcomes import Outcome, Progress, Result
+from cdi_async.protocol.outcomes import Outcome, Progress, Receipt, Result
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,17 @@ def target(volume: Volume) -> images.Target:
 
 def spool(scratch: Scratch) -> images.Spool:
     return images.Spool(Path(scratch.path), scratch.limit_bytes)
+
+
+def complete(message: str, imported: images.Imported) -> Outcome:
+    """The outcome of an import or upload that has filled the volume, with its receipt."""
+    return Outcome(
+        result=Result.COMPLETE,
+        message=message,
+        preallocation_applied=imported.preallocated,
+        receipt=Receipt(digest=imported.digest, format=imported.format, disk_bytes=imported.virtual_size),
+        transferred_bytes=imported.received_bytes,
+    )
 
 
 def too_small(error: images.TooLargeError | images.OutOfSpaceError, volume: Volume) -> Outcome:
