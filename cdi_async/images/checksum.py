@@ -2,12 +2,16 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future
 
-from cdi_async.images.chunks import Chunk
+from cdi_async.images.chunks import CHUNK, Chunk
 from cdi_async.images.errors import ChecksumError, SettingError
 
 HEX_DIGITS = {"md5": 32, "sha1": 40, "sha256": 64, "sha512": 128}
+_BATCH_CHUNKS = 256
+_BATCHES_BEHIND = 3
 
 
 def parse_checksum(text: str) -> str:
@@ -21,27 +25,62 @@ def parse_checksum(text: str) -> str:
 
 
 class Digest:
-    """Hashes the chunks that pass through it, with the algorithm of a checksum."""
+    """Hashes the chunks that pass through it, with the algorithm of a checksum.
 
-    def __init__(self, checksum: str) -> None:
-        self._algorithm = checksum.partition(":")[0]
+    With a `pool`, which must have one thread, the hashing happens there, at most a few MiB behind.
+    """
+
+    def __init__(self, checksum: str, pool: Executor | None = None) -> None:
+        self._algorithm = algorithm_of(checksum)
         self._hash = hashlib.new(self._algorithm, usedforsecurity=False)
+        self._pool = pool
+        self._batch: list[Chunk] = []
+        self._batch_bytes = 0
+        self._behind: deque[Future[None]] = deque()
 
     def __str__(self) -> str:
+        self._hand_over(leave=0)
         return f"{self._algorithm}:{self._hash.hexdigest()}"
+
+    def _hash_all(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._hash.update(chunk)
+
+    def _hand_over(self, leave: int) -> None:
+        if self._pool and self._batch:
+            self._behind.append(self._pool.submit(self._hash_all, self._batch))
+            self._batch, self._batch_bytes = [], 0
+        while len(self._behind) > leave:
+            self._behind.popleft().result()
+
+    def update(self, chunk: Chunk) -> None:
+        if not self._pool:
+            self._hash.update(chunk)
+            return
+        self._batch.append(chunk)
+        self._batch_bytes += len(chunk)
+        if self._batch_bytes >= CHUNK or len(self._batch) == _BATCH_CHUNKS:
+            self._hand_over(leave=_BATCHES_BEHIND)
 
     def of(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         for chunk in chunks:
-            self._hash.update(chunk)
+            self.update(chunk)
             yield chunk
+        self._hand_over(leave=0)
 
 
-def verified(chunks: Iterable[Chunk], checksum: str, as_sent: Digest | None = None) -> Iterator[Chunk]:
+def algorithm_of(checksum: str) -> str:
+    return checksum.partition(":")[0]
+
+
+def verified(
+    chunks: Iterable[Chunk], checksum: str, as_sent: Digest | None = None, pool: Executor | None = None
+) -> Iterator[Chunk]:
     """Pass the chunks through, and raise ChecksumError at their end if they do not match.
 
     as_sent: the digest of the bytes before their Content-Encoding was undone. A match with either is enough.
     """
-    digest = Digest(checksum)
+    digest = Digest(checksum, pool)
     yield from digest.of(chunks)
     if as_sent is None:
         if str(digest) != checksum:

@@ -26,6 +26,8 @@ class LocalImport(msgspec.Struct, frozen=True, kw_only=True):
     verbatim: bool = False
     preallocate: bool = False
     checksum: str | None = None
+    member: str | None = None
+    digest: bool = False
     spool: Path | None = None
     ca_files: tuple[Path, ...] = ()
     insecure: bool = False
@@ -128,7 +130,15 @@ async def import_locally(request: LocalImport, on_progress: Callable[[Progress],
         if isinstance(source, FileSource) and isinstance(target, DeviceTarget) and _same(source.path, target.path):
             raise SettingError(f"{target.path} is both the source and the target. Name another target.")
         spool = Spool(request.spool) if request.spool else None
-        return await import_image(source, target, spool=spool, checksum=request.checksum, on_progress=on_progress)
+        return await import_image(
+            source,
+            target,
+            spool=spool,
+            checksum=request.checksum,
+            member=request.member,
+            digest=request.digest,
+            on_progress=on_progress,
+        )
     except TargetExistsError as error:
         if request.force:
             raise

@@ -5,6 +5,7 @@ import logging
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -12,7 +13,7 @@ from typing import Literal
 import anyio
 import msgspec
 
-from cdi_async.images.checksum import Digest, parse_checksum, verified
+from cdi_async.images.checksum import Digest, algorithm_of, parse_checksum, verified
 from cdi_async.images.chunks import MIB, Chunk, Reader, reuse_freed_chunks
 from cdi_async.images.errors import (
     ChecksumError,
@@ -64,12 +65,21 @@ class Imported(msgspec.Struct, frozen=True, kw_only=True):
     size: int  # After growing.
     preallocated: bool = False
     environment: Mapping[str, str] = {}  # Of a registry image.
+    digest: str = ""  # `sha256:<hex>` of the file as it arrived, or of a registry image's top manifest.
+    received_bytes: int = 0  # All that came from the source, in every attempt.
+
+
+class _Tally(msgspec.Struct):
+    received_bytes: int = 0
 
 
 class _Request(msgspec.Struct, frozen=True, kw_only=True):
     target: Target
     spool: Spool
     checksum: str | None
+    member: str | None
+    wants_digest: bool
+    tally: _Tally
     threads: int | None
     on_progress: Callable[[Progress], None] | None
     on_received: Callable[[], None] | None
@@ -88,6 +98,11 @@ class _Transfer:
         self._converted: float | None = None
         self._readers: list[Reader] = []  # From the outside in.
         self._checksums = [each for each in (request.checksum, stream.checksum) if each]
+        # A checksum that has been verified is the digest.
+        self._known_digest = stream.digest or next((c for c in self._checksums if algorithm_of(c) == "sha256"), "")
+        # Not one of `_threads`, since `_prefer_checksum_error` hashes on after those have ended.
+        self._hashing = ThreadPoolExecutor(1, "hash") if self._threads.size > 1 else None
+        self._digest = Digest("sha256", self._hashing) if request.wants_digest and not self._known_digest else None
 
     async def run(self) -> Imported | None:
         async with background() as self._tasks:
@@ -96,7 +111,8 @@ class _Transfer:
                 self._tasks.start_soon(self._keep_reporting)
             imported = await in_thread(self._work, self._stop)
         self._report()
-        return imported
+        digest, tally = self._known_digest or str(self._digest or ""), self._request.tally
+        return imported and msgspec.structs.replace(imported, digest=digest, received_bytes=tally.received_bytes)
 
     async def search(self) -> None:
         """Check the stream for a second image, after one was found in an earlier stream."""
@@ -111,6 +127,7 @@ class _Transfer:
     async def _counted(self) -> AsyncIterator[Chunk]:
         async for chunk in self._stream.chunks:
             self._done_bytes += len(chunk)
+            self._request.tally.received_bytes += len(chunk)
             yield chunk
 
     def _report(self) -> None:
@@ -161,12 +178,16 @@ class _Transfer:
         return result
 
     def _read_at(self, offset: int, size: int) -> bytes | None:
-        read_at = self._stream.read_at
-        data = self._on_loop(lambda: read_at(offset, size)) if read_at else None
+        async def read() -> bytes | None:
+            data = await self._stream.read_at(offset, size) if self._stream.read_at else None
+            self._request.tally.received_bytes += len(data or b"")
+            return data
+
+        data = self._on_loop(read)
         return data if isinstance(data, bytes) else None
 
     def _verify(self) -> None:
-        if self._stream.local_fd is None or len(self._readers) > 1 or self._checksums:
+        if self._stream.local_fd is None or len(self._readers) > 1 or self._checksums or self._digest:
             for reader in reversed(self._readers):
                 reader.drain()
 
@@ -188,19 +209,19 @@ class _Transfer:
 
     def _open_stream(self) -> tuple[Reader, list[str]]:
         """A reader that undoes the Content-Encoding. A checksum may match the bytes before or after that."""
-        chunks: Iterable[Chunk] = self._pipe
+        chunks: Iterable[Chunk] = self._digest.of(self._pipe) if self._digest else self._pipe
         if not self._stream.encodings:
             for checksum in self._checksums:
-                chunks = verified(chunks, checksum)
+                chunks = verified(chunks, checksum, pool=self._hashing)
             return self._enter(Reader(chunks, self._stream.length)), []
-        as_sent = {checksum: Digest(checksum) for checksum in self._checksums}
+        as_sent = {checksum: Digest(checksum, self._hashing) for checksum in self._checksums}
         for digest in as_sent.values():
             chunks = digest.of(chunks)
         sent = self._enter(Reader(chunks, self._stream.length))
         decoded, encodings = without_encodings(sent, self._stream.encodings, self._threads)
         chunks = decoded
         for checksum, digest in as_sent.items():
-            chunks = verified(chunks, checksum, digest)
+            chunks = verified(chunks, checksum, digest, self._hashing)
         return self._enter(Reader(chunks, decoded.length)), encodings
 
     def _open_content(self, *, verbatim: bool = False) -> tuple[Reader, list[str]] | None:
@@ -220,8 +241,7 @@ class _Transfer:
         try:
             self._open_content()
         finally:
-            self._stop()
-            self._threads.shutdown()
+            self._end_threads()
 
     def _work(self) -> Imported | None:
         target = self._request.target
@@ -231,8 +251,13 @@ class _Transfer:
             self._prefer_checksum_error(error)
             raise
         finally:
-            self._stop()
-            self._threads.shutdown()
+            self._end_threads()
+
+    def _end_threads(self) -> None:
+        self._stop()
+        self._threads.shutdown()
+        if self._hashing:
+            self._hashing.shutdown()
 
     def _prefer_checksum_error(self, error: InvalidImageError) -> None:
         """Raise ChecksumError instead if the checksum explains the damage, and little is left to download."""
@@ -334,6 +359,8 @@ async def import_image(
     *,
     spool: Spool | None = None,
     checksum: str | None = None,
+    member: str | None = None,
+    digest: bool = True,
     threads: int | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     on_received: Callable[[], None] | None = None,
@@ -346,6 +373,8 @@ async def import_image(
     spool: for images that cannot be converted as they arrive. Default: beside a file, else the temporary directory.
     checksum: `sha256:<hex>` or the like, over the source's bytes before decompression, with or without a
         Content-Encoding.
+    member: the name of the disk to take from an archive that holds several.
+    digest: False saves the hashing, and leaves the result's `digest` empty unless it is known anyway.
     threads: default: what the container's CPU and memory limits allow.
     on_progress: called on the event loop a few times a second, and at the end.
     on_received: called on the event loop, once, when all the data has arrived and passed every check that comes before
@@ -356,6 +385,9 @@ async def import_image(
         target=target,
         spool=spool or _default_spool(target),
         checksum=parse_checksum(checksum) if checksum else None,
+        member=member or None,
+        wants_digest=digest,
+        tally=_Tally(),
         threads=threads,
         on_progress=on_progress,
         on_received=on_received,

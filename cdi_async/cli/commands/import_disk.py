@@ -69,6 +69,9 @@ def import_disk(
     arch: Annotated[
         str | None, typer.Option(metavar="amd64", help="A container image's architecture. Default: this machine's.")
     ] = None,
+    digest: Annotated[
+        bool, typer.Option("--digest", help="Also print SOURCE's SHA-256, as a volume's receipt would record it.")
+    ] = False,
     log_level: LogLevel = Level.WARNING,
 ) -> None:
     """Convert a disk image to a raw file or onto a block device. It needs no cluster."""
@@ -86,6 +89,7 @@ def import_disk(
         verbatim=image_format is Format.RAW,
         preallocate=preallocate,
         checksum=checksum,
+        digest=digest,
         spool=spool_dir,
         ca_files=tuple(ca_file or ()),
         insecure=insecure,
@@ -99,6 +103,8 @@ def import_disk(
         imported = process.run(lambda: import_locally(request, show))
     gc.freeze()
     print(summary(imported, dest))
+    if digest:
+        print(imported.digest)
 
 
 def register(app: typer.Typer) -> None:

@@ -23,6 +23,7 @@ class Stream(msgspec.Struct, frozen=True, kw_only=True):
     read_at: Callable[[int, int], Awaitable[bytes | None]] | None = None  # (offset, size); None if refused.
     local_fd: int | None = None
     checksum: str | None = None  # The source's own, such as a layer's digest.
+    digest: str = ""  # Of the whole that this stream is a part of, such as a container image's manifest.
     encodings: tuple[str, ...] = ()  # Compressions that a server says it has applied, in that order.
     secrets: tuple[str, ...] = ()  # Credentials that were sent, to be masked when an error quotes the stream.
     # Finds the image in the decompressed stream, in a thread. None: it is not in this one. Once it is found, the

@@ -74,6 +74,10 @@ def _decode(body: bytes, kind: type[T]) -> T:
         raise SourceError(f"The registry sent what is not an image's description ({error}). Check its name.") from error
 
 
+def _digest_of(manifest: bytes) -> str:
+    return f"sha256:{hashlib.sha256(manifest).hexdigest()}"
+
+
 def _wrong_architecture(wanted: str, offered: Iterable[str]) -> InvalidImageError:
     names = ", ".join(sorted({name[:20] for name in offered if name.isalnum()} - {"unknown"})[:20]) or "none"
     return InvalidImageError(
@@ -160,13 +164,13 @@ class RegistrySource(msgspec.Struct, frozen=True):
                 raise InvalidImageError("The image is a bootc image, not a containerDisk. Build a disk from it first.")
             environment = {name: value for name, _, value in (line.partition("=") for line in settings.env or ())}
             with ExitStack() as cleanup:
-                yield _layers(repository, manifest.layers or [], environment, cleanup)
+                yield _layers(repository, manifest.layers or [], _digest_of(body), environment, cleanup)
 
     async def version(self) -> Version:
         """The current version: the digest of the image's index or, without one, of its manifest."""
         async with self._top_manifest() as (_, body):
             _decode(body, _Manifest)
-            return Version(f"sha256:{hashlib.sha256(body).hexdigest()}")
+            return Version(_digest_of(body))
 
 
 async def _speaks_tls(repository: _Repository) -> bool:
@@ -180,7 +184,7 @@ async def _speaks_tls(repository: _Repository) -> bool:
 
 
 def _layers(
-    repository: _Repository, layers: list[_Descriptor], environment: dict[str, str], cleanup: ExitStack
+    repository: _Repository, layers: list[_Descriptor], digest: str, environment: dict[str, str], cleanup: ExitStack
 ) -> Iterator[Stream]:
     def search(finder: DiskFinder) -> Iterator[Stream]:
         for layer in reversed(layers):
@@ -192,6 +196,7 @@ def _layers(
                 chunks=download.chunks(),
                 length=layer.size,
                 checksum=layer.digest,
+                digest=digest,
                 find_image=finder,
                 environment=environment,
             )
