@@ -134,6 +134,7 @@ CLONE_FALLBACK_REASON = f"{GROUP}/cloneFallbackReason"
 CLONE_DISK_SIZE = f"{GROUP}/storage.clone.diskSize"  # As `<UID of the source> <bytes>`.
 CLONE_SIZE = f"{GROUP}/storage.clone.size"  # What a claim is grown to once the driver has filled it.
 TEMPORARY_FOR = f"{GROUP}/storage.clone.temporaryFor"  # As `<kind>/<namespace>/<name>`.
+CLONE_RECEIPT = f"{GROUP}/storage.clone.receipt"  # As JSON: what a driver's clone inherits once it is filled.
 CLONE_RECEIVER = f"{GROUP}/storage.clone.receiver"  # On a source pod: the run of the server that it sends to.
 
 # Keeps a pod that writes from starting until a controller has checked that its claim is still empty.
@@ -155,6 +156,10 @@ NEXT_POLL = f"{GROUP}/storage.import.nextCronTime"
 POLL_FAILURES = f"{GROUP}/storage.import.pollFailures"
 POLL_ERROR = f"{GROUP}/storage.import.pollError"
 POLL_ID = f"{GROUP}/storage.import.pollTurn"  # On a poller: which poll it was started for.
+IMAGE_STREAM_REFERENCE = f"{GROUP}/storage.import.imageStreamDockerRef"
+CRON_SCHEDULE = f"{GROUP}/storage.import.scheduleHash"  # This and the next two tell an edit of the spec.
+CRON_TEMPLATE = f"{GROUP}/storage.import.templateHash"
+CRON_DISK = f"{GROUP}/storage.import.diskHash"
 CRON_STORAGE_CLASS = f"{GROUP}/storage.import.storageClass"
 RESTRICTED_PINS = f"{GROUP}/storage.import.restrictedPins"  # Only those who may clone it keep it from deletion.
 LAST_USE = f"{GROUP}/storage.import.lastUseTime"
