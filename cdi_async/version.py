@@ -1,3 +1,3 @@
 """The one version of the wheel, the image, the chart and the CRDs."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
