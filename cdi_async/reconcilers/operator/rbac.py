@@ -41,6 +41,7 @@ CONTROLLER = Rights(
         rule("", "persistentvolumes", f"{READ} patch"),  # A populator hands its volume to the target.
         rule("", "pods services", f"{READ} create delete"),
         rule("", "pods", "patch"),  # To remove a worker's scheduling gate.
+        rule("", "limitranges", "list"),  # When a worker is refused, to make it fit.
         rule("", "pods/log", "get"),  # Workers report their progress there.
         rule("", "secrets", "create"),  # A worker's certificate. Any other verb, even delete, can reveal a Secret.
         # The trusted CAs are copied beside workers, and OpenShift's are in another namespace.
@@ -60,6 +61,7 @@ CONTROLLER = Rights(
         # A DataImportCron makes, labels and collects its imports, once its account is found to have the right.
         rule(_CDI, "dataimportcrons", f"{READ} patch"),
         rule(_CDI, "dataimportcrons/finalizers", "update"),
+        rule("image.openshift.io", "imagestreams", "get"),
         rule(_CDI, "datavolumes datasources", "create delete"),
         rule("snapshot.storage.k8s.io", "volumesnapshots", "create patch delete"),
         rule("authorization.k8s.io", "subjectaccessreviews", "create"),

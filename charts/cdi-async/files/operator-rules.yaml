@@ -3,6 +3,7 @@ cluster:
   - {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["create", "delete", "get"]}
   - {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "list", "watch"], "resourceNames": ["extension-apiserver-authentication"]}
   - {"apiGroups": [""], "resources": ["events"], "verbs": ["create", "list", "patch"]}
+  - {"apiGroups": [""], "resources": ["limitranges"], "verbs": ["list"]}
   - {"apiGroups": [""], "resources": ["namespaces"], "verbs": ["get"]}
   - {"apiGroups": [""], "resources": ["persistentvolumeclaims"], "verbs": ["create", "delete", "get", "list", "patch", "watch"]}
   - {"apiGroups": [""], "resources": ["persistentvolumeclaims/finalizers"], "verbs": ["update"]}
@@ -38,6 +39,7 @@ cluster:
   - {"apiGroups": ["config.openshift.io"], "resources": ["proxies"], "verbs": ["get", "list", "watch"]}
   - {"apiGroups": ["forklift.cdi.kubevirt.io"], "resources": ["openstackvolumepopulators"], "verbs": ["*"]}
   - {"apiGroups": ["forklift.cdi.kubevirt.io"], "resources": ["ovirtvolumepopulators"], "verbs": ["*"]}
+  - {"apiGroups": ["image.openshift.io"], "resources": ["imagestreams"], "verbs": ["get"]}
   - {"apiGroups": ["populator.storage.k8s.io"], "resources": ["volumepopulators"], "verbs": ["create", "list"]}
   - {"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["clusterrolebindings"], "verbs": ["create", "delete", "get", "list", "update", "watch"]}
   - {"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["clusterroles"], "verbs": ["create", "delete", "get", "list", "update", "watch"]}
