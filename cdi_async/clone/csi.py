@@ -9,7 +9,7 @@ from typing import Any
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.clone import snapshots
+from cdi_async.clone import receipts, snapshots
 from cdi_async.clone.context import SOURCE_UID, Clone
 from cdi_async.clone.request import CloneRequest, CloneSource, copied_from, is_driver_clone
 from cdi_async.clone.source import NOT_READY, missing, ready_content, requester, require_provisioned
@@ -17,6 +17,7 @@ from cdi_async.clone.strategy import Original
 from cdi_async.runtime import Key, metadata_patch
 from cdi_async.runtime.objects import R
 from cdi_async.storage.claim_state import waits_for_binding
+from cdi_async.storage.receipt import replacing
 from cdi_async.storage.requests import count, is_filled
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_updates import expand_claim
@@ -128,7 +129,8 @@ async def _finish(clone: Clone[Any], claim: Claim) -> tuple[Claim, Reason | None
         return claim, None
     verified: dict[str, str | None] = {SOURCE_UID: None}  # What becomes of the source no longer matters.
     if claim.capacity_bytes >= size:
-        done = verified | {names.POD_PHASE: "Succeeded", names.CLONE_OF: "true"}
+        done = verified | {names.POD_PHASE: "Succeeded", names.CLONE_OF: "true", names.CLONE_RECEIPT: None}
+        done |= replacing(receipts.of_driver_clone(claim), clone.context.now())
         return await client.patch(claim, metadata_patch(claim, annotations=done)), None
     if claim.spec.requested_bytes < size:
         return await expand_claim(client, claim, size, verified)

@@ -13,7 +13,7 @@ from cdi_async.api.storage import (
     VolumeSnapshotClass,
     VolumeSnapshotContent,
 )
-from cdi_async.clone import temporary_objects
+from cdi_async.clone import receipts, temporary_objects
 from cdi_async.clone.context import SOURCE_UID, Clone, invalid
 from cdi_async.clone.source import content_of
 from cdi_async.clone.strategy import Original, existing_volume
@@ -122,5 +122,6 @@ async def restore_for_copy(clone: Clone[Any], snapshot: VolumeSnapshot, original
         )
     metadata = temporary_objects.metadata(key, clone.owner)
     metadata["annotations"][names.CONTENT_TYPE] = clone.request.content_type
+    metadata["annotations"] |= receipts.held_back(receipts.inherited(clone.context.cache, snapshot))
     metadata["labels"]["velero.io/exclude-from-backup"] = "true"
     await clone.ensure(Claim, {"metadata": metadata, "spec": spec})

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from cdi_async.api import names, quantity
 from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
-from cdi_async.clone import size_detection, snapshots
+from cdi_async.clone import receipts, size_detection, snapshots
 from cdi_async.clone.context import SOURCE_UID, Clone, invalid
 from cdi_async.clone.source import check_content_type, driver_of, find, ready_content, requester, require_readable
 from cdi_async.clone.strategy import (
@@ -151,6 +151,7 @@ async def _by_driver(
     """Plan a claim that the driver fills. It starts at the source's capacity, as drivers demand, and may grow."""
     final = spec.requested_bytes or claim_size(original.capacity, spec, clone.storage, inflate=False)
     first, phase = original.capacity or final, snapshots.RESTORE_PHASE
+    receipt = receipts.held_back(receipts.inherited(clone.context.cache, source))
     if choice.strategy is Strategy.CSI_CLONE:
         data_source = ClaimSource(kind=Claim.kind.name, name=source.name)
     else:
@@ -162,5 +163,5 @@ async def _by_driver(
     storage_class = clone.storage.storage_class(spec.storage_class_name)
     if not (storage_class and storage_class.allow_volume_expansion):
         final = first  # They differ only by the profile's minimum, which the source met.
-    annotations = {names.CLONE_SIZE: str(final), SOURCE_UID: source.metadata.uid}
+    annotations = {names.CLONE_SIZE: str(final), SOURCE_UID: source.metadata.uid, **receipt}
     return TargetPlan(replace(with_size(spec, first), data_source=data_source), annotations)

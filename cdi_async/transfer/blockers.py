@@ -13,6 +13,7 @@ STARTING = "ErrStartingPod"
 _STORAGE_QUOTA = re.compile(
     r"requested: .*?(?P<name>[\w./-]*requests\.storage)=(\w+).*used: .*?(?P=name)=(\w+).*limited: .*?(?P=name)=(\w+)"
 )
+_LIMIT_RANGE = re.compile(r"(usage|ratio) per (Container|Pod|PersistentVolumeClaim) is")
 QUOTA = "ErrExceededQuota"
 
 
@@ -52,8 +53,8 @@ async def create(client: Client, kind: type[R], body: Json, reason: str = STARTI
     except ApiError as error:
         if not is_refusal(error):
             raise
-        what = f"{kind.kind.name} {body['metadata']['name']}"
-        raise BlockedError(refusal(what, error, reason), refused=True) from error
+        what, namespace = f"{kind.kind.name} {body['metadata']['name']}", body["metadata"].get("namespace", "")
+        raise BlockedError(refusal(what, error, reason, namespace), refused=True) from error
 
 
 def is_refusal(error: ApiError) -> bool:
@@ -63,12 +64,15 @@ def is_refusal(error: ApiError) -> bool:
     return error.status in (400, 403, 404, 422) or "webhook" in error.message
 
 
-def refusal(what: str, error: ApiError, reason: str) -> Reason:
+def refusal(what: str, error: ApiError, reason: str, namespace: str = "") -> Reason:
     """Why the API server would not create `what`. `reason` is for every cause but a quota."""
-    said = error.message.rstrip(". ")[:700]
+    said, where = error.message.rstrip(". ")[:700], f" in namespace {namespace}" if namespace else ""
+    if _LIMIT_RANGE.search(said):
+        remedy = f"Ask whoever administers the LimitRange{where} to allow it, and the work goes on by itself."
+        return Reason(reason, f"{what} was refused: {said}. {remedy}")
     if "exceeded quota" not in said and "failed quota" not in said:
         return Reason(reason, f"{what} was refused: {said}. It is tried again once that is put right.")
-    remedy = "Raise the ResourceQuota, or free some of it"
+    remedy = f"Raise the ResourceQuota{where}, or free some of it"
     if found := _STORAGE_QUOTA.search(said):
         requested, used, limit = (quantity.to_bytes(found[group]) for group in (2, 3, 4))
         if requested + used > limit:

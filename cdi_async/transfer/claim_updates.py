@@ -59,7 +59,8 @@ async def expand_claim(
     except ApiError as error:
         if not is_refusal(error):
             raise
-        return claim, refusal(f"Growing PVC {claim.name} to {sizes.readable(size)}", error, "ExpansionRefused")
+        what = f"Growing PVC {claim.name} to {sizes.readable(size)}"
+        return claim, refusal(what, error, "ExpansionRefused", claim.namespace)
 
 
 def warn(context: Context, claim: Claim, reason: Reason) -> None:

@@ -14,6 +14,7 @@ from cdi_async.runtime import Json
 from cdi_async.storage import import_source, object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.labels import inheritable
+from cdi_async.storage.receipt import receipt_of
 from cdi_async.transfer import node_pull
 from cdi_async.transfer.pod import Container, PodPlan
 from cdi_async.transfer.source_access import access
@@ -141,6 +142,7 @@ def snapshot(cron: DataImportCron, claim: Claim, placement: Placement, now: date
         names.CRON_STORAGE_CLASS: claim.spec.storage_class_name or "",
         names.RESTRICTED_PINS: "true",
         **last_use(now),
+        **receipt_of(claim),
     }
     return {
         "metadata": _metadata(cron, claim.name, inheritable(claim.labels), annotations),
