@@ -60,6 +60,8 @@ class Terminated(Model, frozen=True, kw_only=True):
     exit_code: int = 0
     reason: str = ""
     message: str = ""
+    started_at: str | None = None
+    finished_at: str | None = None
 
 
 class ContainerState(Model, frozen=True, kw_only=True):

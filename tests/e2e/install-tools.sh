@@ -23,15 +23,16 @@ for program in coredns etcd helm kube{adm,ctl,let,-apiserver,-controller-manager
   break
 done
 
-# The servers that imports are tried against. Debian's are unpacked, not installed: that would start them on the host.
-if [ ! -x "$CACHE/servers/debian/usr/sbin/nginx" ] || [ ! -x "$CACHE/servers/debian/usr/bin/docker-registry" ]; then
+# The servers that the tests use. Debian's are unpacked, not installed: that would start them on the host.
+for program in sbin/nginx bin/docker-registry bin/prometheus; do
+  [ -x "$CACHE/servers/debian/usr/$program" ] && continue
   mkdir -p "$CACHE/servers/debian"
   (
     cd "$CACHE/servers"
-    apt-get download -q nginx docker-registry || { apt-get update -q && apt-get download -q nginx docker-registry; }
+    apt-get download -q "${program#*/}" || { apt-get update -q && apt-get download -q "${program#*/}"; }
     for package in *.deb; do dpkg-deb --extract "$package" debian && rm "$package"; done
   )
-fi
+done
 if [ ! -x "$CACHE/servers/conda/bin/weed" ]; then
   command -v micromamba >/dev/null || { echo "$0: seaweedfs comes from conda-forge; install micromamba" >&2; exit 1; }
   micromamba create -y -q -p "$CACHE/servers/conda" --override-channels -c conda-forge seaweedfs
