@@ -68,6 +68,13 @@ IMPORT_VALIDATOR = f"{GROUP}/storage.import.sourceValidator"
 REGISTRY_PULL_METHOD = f"{GROUP}/storage.import.registryImportMethod"
 REGISTRY_IMAGE_STREAM = f"{GROUP}/storage.import.registryImageStream"
 REGISTRY_ARCHITECTURE = f"{GROUP}/storage.import.registryImageArchitecture"
+IMAGEIO_DISK = f"{GROUP}/storage.import.diskId"
+VDDK_MACHINE = f"{GROUP}/storage.import.uuid"
+VDDK_BACKING_FILE = f"{GROUP}/storage.import.backingFile"
+VDDK_THUMBPRINT = f"{GROUP}/storage.import.vddk.thumbprint"
+VDDK_IMAGE = f"{GROUP}/storage.pod.vddk.initimageurl"
+VDDK_EXTRA_ARGUMENTS = f"{GROUP}/storage.pod.vddk.extraargs"
+REQUEST_HASH = f"{GROUP}/storage.import.requestHash"  # Of the DataVolume's source, to tell when that is corrected.
 SPOOL_LIMIT = f"{GROUP}/storage.spoolLimit"
 CLONE_REQUEST = "k8s.io/CloneRequest"
 CLONE_TOKEN = f"{GROUP}/storage.clone.token"
@@ -96,6 +103,17 @@ RUNNING_CONDITION = f"{GROUP}/storage.condition.running"
 BOUND_CONDITION = f"{GROUP}/storage.condition.bound"
 SOURCE_RUNNING_CONDITION = f"{GROUP}/storage.condition.source.running"
 CLONE_OF = "k8s.io/CloneOf"
+VDDK_VERSION = f"{GROUP}/storage.pod.vddk.version"
+VDDK_HOST = f"{GROUP}/storage.pod.vddk.host"
+
+# The state of a multi-stage import.
+CHECKPOINT_PREFIX = f"{GROUP}/storage.checkpoint."
+CURRENT_CHECKPOINT = f"{CHECKPOINT_PREFIX}current"
+PREVIOUS_CHECKPOINT = f"{CHECKPOINT_PREFIX}previous"
+FINAL_CHECKPOINT = f"{CHECKPOINT_PREFIX}final"
+CHECKPOINT_POD = f"{CHECKPOINT_PREFIX}pod.id"
+CHECKPOINT_COPIED = f"{CHECKPOINT_PREFIX}copied."  # Followed by the checkpoint's name.
+CHECKPOINTS_DONE = f"{CHECKPOINT_PREFIX}done"
 
 # A filled claim's receipt: where its content came from.
 SOURCE_DIGEST = f"{GROUP}/storage.source.digest"
