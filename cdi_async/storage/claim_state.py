@@ -3,6 +3,7 @@
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim
+from cdi_async.storage import receipt
 from cdi_async.storage.config import Config
 
 Annotations = dict[str, str | None]
@@ -28,6 +29,8 @@ STATE_KEYS = frozenset(
         names.POPULATED_VOLUME,
         names.POPULATOR_PROGRESS,
         names.CLONE_PHASE,
+        names.CLONE_RECEIPT,
+        *receipt.KEYS,
         *(f"{condition}{part}" for condition in _CONDITIONS for part in ("", ".reason", ".message")),
     )
 )

@@ -11,7 +11,7 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.runtime import AlreadyExistsError, ApiError, Client, Json, Key, Resource
-from cdi_async.transfer import blockers
+from cdi_async.transfer import blockers, limit_range
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import owned_metadata
 
@@ -37,7 +37,7 @@ async def lacks_secret(context: WorkerContext, pod: Pod, name: str) -> bool:
 
 async def create_pod(client: Client, body: Json, secrets: Iterable[Json]) -> Pod:
     """Create a pod, and then the Secrets that it owns. Raises `BlockedError`."""
-    pod = await blockers.create(client, Pod, body)
+    pod = await limit_range.create_pod(client, body)
     for secret in secrets:
         await create_secret(client, pod, secret)
     return pod

@@ -180,7 +180,8 @@ def _reason_of_failure(ended: Terminated) -> Reason:
     if ended.reason == "OOMKilled":
         return Reason(
             ended.reason,
-            "The worker ran out of memory. Raise config.podResourceRequirements.limits.memory in the CDI resource.",
+            "The worker ran out of memory. Raise config.podResourceRequirements.limits.memory in the CDI resource. "
+            "If a LimitRange holds the pod below that, have it raised, and delete the pod.",
         )
     if outcome := _decode(ended.message, Outcome):
         return Reason(outcome.reason or "Error", outcome.message[:_LONGEST_MESSAGE])

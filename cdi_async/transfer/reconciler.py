@@ -11,9 +11,9 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.protocol.outcomes import Result
+from cdi_async.protocol.outcomes import Receipt, Result
 from cdi_async.runtime import Cache, Controller, Index, Key, Requeue, Resource, Source, Watch, owner
-from cdi_async.storage import claim_state
+from cdi_async.storage import claim_state, receipt
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.data_volume_request import edited_request
 from cdi_async.storage.prime import target_of
@@ -47,6 +47,8 @@ class Transfer:
     """Creates or repairs what an unfinished worker needs. Returns more annotations for the claim."""
     clone_request: Callable[[DataVolume, Claim], dict[str, str] | None] = lambda _volume, _claim: None
     """The clone annotation that the claim of this DataVolume should have."""
+    receipt: Callable[[Cache, Claim, Pod, Receipt | None], dict[str, str]] = receipt.of_worker
+    """Where the content that this worker has written came from."""
     is_outdated: Callable[[WorkerContext, Claim, Pod], Awaitable[bool]] | None = None
     """Whether a worker must be replaced although it is healthy."""
     drain: Callable[[WorkerContext, Claim], Awaitable[bool]] | None = None
@@ -237,6 +239,9 @@ class TransferReconciler:
         observed = await self._report_on(context, pod)
         assert observed.outcome
         annotations = claim_updates.outcome_annotations(claim, observed)
+        if observed.complete:
+            origin = self._transfer.receipt(context.cache, claim, pod, observed.outcome.receipt)
+            annotations |= receipt.replacing(origin, context.now())
         replaced = count(pod.annotations.get(names.POD_REPLACEMENTS))
         final = observed.outcome.result in (Result.COMPLETE, Result.FATAL)
         if final:

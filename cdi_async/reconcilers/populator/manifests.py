@@ -6,7 +6,7 @@ from cdi_async.api.storage import Claim, ClaimSpec
 from cdi_async.clone.request import copied_from, is_driver_clone
 from cdi_async.reconcilers.populator.sources import Content
 from cdi_async.runtime import Json
-from cdi_async.storage import claim_state
+from cdi_async.storage import claim_state, receipt
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.prime import prime_name
 from cdi_async.storage.requests import POPULATOR_KINDS, Request, count, is_filled, is_true, pod_phase, populator_request
@@ -28,6 +28,7 @@ _TO_TARGET = (
     names.POD_SCHEDULABLE,
     names.PREALLOCATION_APPLIED,
     names.FATAL_ERROR,
+    *receipt.KEYS,
 )
 
 
