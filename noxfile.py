@@ -48,7 +48,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The unit tests, and the integration tests on a real API server. Arguments after -- go to pytest."""
-    need_programs(session, {"qemu-img": "qemu-utils"})
+    need_programs(session, {"qemu-img": "qemu-utils", "nbdkit": "nbdkit"})
     install(session)
     session.run("pytest", *(session.posargs or PARALLEL), env=THRIFTY)
 

@@ -20,7 +20,7 @@ DISK_FILE = "disk.img"
 BLOCK_DEVICE = "/dev/cdi-block-volume"
 SCRATCH_DIRECTORY = "/scratch"
 TLS_DIRECTORY = "/etc/tls"
-VDDK_DIRECTORY = "/opt"  # Where a VDDK image's entrypoint copies the library.
+VDDK_DIRECTORY = "/vddk"  # The importer's view of what a VDDK image's entrypoint has copied to /opt.
 VDDK_ARGUMENTS_DIRECTORY = "/vddk-args"
 
 # Shared by an importer and the container that serves an image which the kubelet pulled.

@@ -28,6 +28,8 @@ class Progress(Message, frozen=True, kw_only=True):
     done_bytes: int = 0
     total_bytes: int | None = None
     bytes_per_second: int = 0
+    waiting_reason: str = ""  # Set while the source makes the worker wait, as for a locked disk.
+    waiting_message: str = ""
 
 
 class Result(StrEnum):
