@@ -32,6 +32,9 @@ def operator(
     proxy_tls_secret: Annotated[
         str, typer.Option(metavar="NAME", help="A TLS Secret of your own for the upload proxy to serve.")
     ] = "",
+    proxy_service: Annotated[
+        str, typer.Option(metavar="JSON", help="The type, port and annotations of the upload proxy's Service.")
+    ] = "{}",
     resources: Annotated[
         str, typer.Option(metavar="JSON", help="The containers' requests and limits, by the Deployment's name.")
     ] = "{}",
@@ -50,7 +53,7 @@ def operator(
 
     from cdi_async.cli.listening import probes
     from cdi_async.reconcilers.operator.controllers import TIMING, controllers
-    from cdi_async.reconcilers.operator.settings import Settings
+    from cdi_async.reconcilers.operator.settings import ProxyService, Settings
     from cdi_async.runtime import Json, Lease, Manager
 
     logs.configure(log_level)
@@ -60,11 +63,16 @@ def operator(
         raise typer.BadParameter(
             f'--resources is not like {{"cdi-deployment": {{"limits": ...}}}}: {error}.'
         ) from error
+    try:
+        exposure = msgspec.json.decode(proxy_service, type=ProxyService)
+    except msgspec.DecodeError as error:
+        raise typer.BadParameter(f'--proxy-service is not like {{"type": "NodePort"}}: {error}.') from error
     settings = Settings(
         namespace=namespace,
         image=image,
         pull_policy=pull_policy.value,
         proxy_tls_secret=proxy_tls_secret,
+        proxy_service=exposure,
         resources=by_deployment,
         rollout=rollout,
     )
