@@ -72,7 +72,7 @@ class Server:
         runner = web.AppRunner(
             self.app,
             access_log=None,
-            logger=_protocol_log(),
+            logger=protocol_log(),
             auto_decompress=False,
             keepalive_timeout=IDLE_SECONDS,
             max_field_size=_HEADER_BYTES,
@@ -194,7 +194,8 @@ async def _defer_continue(_: web.Request) -> None:
     pass
 
 
-def _protocol_log() -> logging.Logger:
+def protocol_log() -> logging.Logger:
+    """The logger for aiohttp, on a server that is sent tokens."""
     logger = log.getChild("protocol")
     logger.addFilter(_is_our_fault)
     return logger
