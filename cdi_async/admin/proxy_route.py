@@ -15,7 +15,7 @@ import anyio
 from yarl import URL
 
 from cdi_async.api import names
-from cdi_async.api.core import ConfigMap
+from cdi_async.api.core import ConfigMap, Service
 from cdi_async.errors import UserError
 from cdi_async.images.sources.network import Network, parse_url, proxy_for
 from cdi_async.installation.discovery import install_namespace
@@ -58,7 +58,8 @@ async def open_route(
             url = parse_url(address if "://" in address else f"https://{address.strip()}").with_user(None)
             via = proxy_for(url, Network())
         else:
-            url, via = await stack.enter_async_context(_port_forward(namespace, options.kubectl_flags)), None
+            tunnel = _port_forward(namespace, await _service_port(client, namespace), options.kubectl_flags)
+            url, via = await stack.enter_async_context(tunnel), None
         contexts = [False] if options.insecure else await _tls_contexts(client, namespace, config, options.ca_file)
         yield await _first_that_answers(session, [Route(url, {"ssl": context, "proxy": via}) for context in contexts])
 
@@ -112,20 +113,29 @@ def failure(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or "no answer in time"
 
 
+async def _service_port(client: Client, namespace: str) -> int:
+    """The port of the proxy's Service, which a value of the chart can change."""
+    service = None
+    with suppress(ForbiddenError):
+        service = await client.get_json(Service.kind, Key(namespace, names.UPLOAD_PROXY_SERVICE))
+    return int(service["spec"]["ports"][0]["port"]) if service else 443
+
+
 @asynccontextmanager
-async def _port_forward(namespace: str, flags: Sequence[str]) -> AsyncIterator[URL]:
+async def _port_forward(namespace: str, service_port: int, flags: Sequence[str]) -> AsyncIterator[URL]:
     target = ("port-forward", "--namespace", namespace, f"service/{names.UPLOAD_PROXY_SERVICE}")
 
     def no_route(cause: str) -> UserError:
         return UserError(
             f"The upload proxy has no published address, and {cause}. Expose Service {names.UPLOAD_PROXY_SERVICE} with "
-            f"an Ingress, or run `kubectl {' '.join(target)} 8443:443` and add --uploadproxy-url https://127.0.0.1:8443."
+            f"an Ingress, or run `kubectl {' '.join(target)} 8443:{service_port}` and add "
+            "--uploadproxy-url https://127.0.0.1:8443."
         )
 
     if not (kubectl := shutil.which("kubectl")):
         raise no_route("there is no kubectl to forward a port with")
     process = await asyncio.create_subprocess_exec(
-        *(kubectl, *flags, *target, "--address=127.0.0.1", ":443"),
+        *(kubectl, *flags, *target, "--address=127.0.0.1", f":{service_port}"),
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
