@@ -18,6 +18,7 @@ from prometheus_client import Counter
 from cdi_async.api import names
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
+from cdi_async.monitoring.access import MetricsAccess
 from cdi_async.net.https import Body, BrokenBodyError, Server
 from cdi_async.pki import tls, tokens
 from cdi_async.protocol.routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
@@ -221,6 +222,7 @@ async def upload_proxy(
     client_tls_directory: Path,
     server_authorities: Path,
     public_key: Path,
+    metrics_authenticated: bool = False,
     kubeconfig: Kubeconfig = None,
     resolver: AbstractResolver | None = None,
 ) -> AsyncIterator[int]:
@@ -229,6 +231,8 @@ async def upload_proxy(
     secured = tls.client_context(client_tls_directory, server_authorities)
     async with upload_pods(secured, resolver) as pods, open_cluster(kubeconfig) as cluster:
         server = Server("cdi_uploadproxy", read_bytes=_READ_BYTES)
+        if metrics_authenticated:
+            server.app.middlewares.append(MetricsAccess(cluster.client).middleware)
         server.app.on_response_prepare.append(_add_browser_headers)
         proxy = _Proxy(server, cluster.client, pods, key)
         for version in VERSIONS:
