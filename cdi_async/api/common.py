@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from cdi_async.runtime.crd.schema import Quantity, Required, Schema
-from cdi_async.runtime.objects import Key, Model
+from cdi_async.runtime.objects import Json, Key, Model, Resource
 
 
 class Empty(Model, frozen=True, kw_only=True):
@@ -57,3 +57,12 @@ class Resources(Model, frozen=True, kw_only=True):
     """The least that is needed, by resource name."""
     limits: dict[str, Quantity] = {}
     """The most that may be used, by resource name."""
+
+
+def with_observed_generation(item: Resource, observed: int, changes: Json) -> Json:
+    """A status patch that also sets `observedGeneration`, for a kind without the status subresource.
+
+    There a change of the status raises the generation itself, so the value to write is the next one.
+    """
+    generation = item.metadata.generation
+    return changes | {"observedGeneration": generation + 1} if changes or observed != generation else {}

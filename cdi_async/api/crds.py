@@ -27,16 +27,26 @@ def crds() -> list[Json]:
     """In install order. DataVolume is last: once KubeVirt sees that kind, it stalls until it can list the others."""
     age, phase = Column("Age", ".metadata.creationTimestamp", "date"), Column("Phase", ".status.phase")
     progress, restarts = Column("Progress", ".status.progress"), Column("Restarts", ".status.restartCount", "integer")
-    source_format = Column("Format", ".status.sourceFormat")
+    source_columns = (age, _condition("Ready"), Column("Target", ".spec.source.*.name"))
+    cron_columns = (
+        Column("Format", ".status.sourceFormat"),
+        _condition("UpToDate"),
+        Column("Last-Import", ".status.lastImportedPVC.name"),
+        Column("Imported", ".status.lastImportTimestamp", "date"),
+    )
     return [
         _crd(CDI, short_names=("cdi", "cdis"), columns=(age, phase), also_served=("v1alpha1",)),
         _crd(CDIConfig, status_subresource=False),
         _crd(StorageProfile),
-        _crd(DataSource, short_names=("das",), status_subresource=False),
-        _crd(DataImportCron, short_names=("dic", "dics"), columns=(source_format,), status_subresource=False),
+        _crd(DataSource, short_names=("das",), columns=source_columns, status_subresource=False),
+        _crd(DataImportCron, short_names=("dic", "dics"), columns=cron_columns, status_subresource=False),
         *(_crd(kind, status_subresource=False, categories=()) for kind in SOURCE_KINDS),
         _crd(DataVolume, short_names=("dv", "dvs"), columns=(phase, progress, restarts, age)),
     ]
+
+
+def _condition(type_: str) -> Column:
+    return Column(type_, f'.status.conditions[?(@.type=="{type_}")].status')
 
 
 def _crd(resource: type[Resource], **options: Any) -> Json:

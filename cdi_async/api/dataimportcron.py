@@ -54,7 +54,7 @@ class CurrentImport(Model, frozen=True, kw_only=True, rename="pascal"):
     data_volume_name: str
     """The DataVolume that imports this version."""
     digest: str
-    """What identifies the version."""
+    """What identifies the version: `sha256:` of an image or file, `version:` for an ETag or the like, or `uid:`."""
 
 
 class DataImportCronStatus(Model, frozen=True, kw_only=True):
@@ -70,6 +70,8 @@ class DataImportCronStatus(Model, frozen=True, kw_only=True):
     """How imports are kept: `pvc` or `snapshot`."""
     conditions: tuple[Condition, ...] = ()
     """Progressing and UpToDate."""
+    observed_generation: int = 0
+    """The `metadata.generation` that this status is about."""
 
 
 class DataImportCron(Resource, frozen=True, kw_only=True):
@@ -78,6 +80,6 @@ class DataImportCron(Resource, frozen=True, kw_only=True):
     kind = Kind(names.API_VERSION, "DataImportCron", "dataimportcrons")
 
     spec: Required[DataImportCronSpec] = DataImportCronSpec(schedule="", managed_data_source="")
-    """What to import and when. It cannot be changed."""
+    """What to import and when. All but `managedDataSource` can be changed."""
     status: DataImportCronStatus = DataImportCronStatus()
     """The latest poll and import."""

@@ -29,6 +29,8 @@ class DataSourceStatus(Model, frozen=True, kw_only=True):
     """The claim or snapshot that the source leads to, while it is ready."""
     conditions: tuple[Condition, ...] = ()
     """Ready says whether the source can be cloned, or why not."""
+    observed_generation: int = 0
+    """The `metadata.generation` that this status is about."""
 
 
 class DataSource(Resource, frozen=True, kw_only=True):

@@ -36,6 +36,8 @@ class StorageProfileStatus(StorageProfileSpec, frozen=True, kw_only=True):
     """That class's provisioner."""
     conditions: tuple[Condition, ...] = ()
     """Recognized is False where the values are safe assumptions and not knowledge of the provisioner."""
+    observed_generation: int = 0
+    """The `metadata.generation` that this status is about."""
 
 
 class StorageProfile(Resource, frozen=True, kw_only=True):

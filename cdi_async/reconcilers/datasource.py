@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
-from cdi_async.api.common import Reference
+from cdi_async.api.common import Reference, with_observed_generation
 from cdi_async.api.conditions import set_condition
 from cdi_async.api.datasource import DataSource, DataSourceSource
 from cdi_async.api.datavolume import DataVolume
@@ -103,10 +103,13 @@ def changes(data_source: DataSource, readiness: Readiness, now: datetime) -> Jso
     conditions = set_condition(
         status.conditions, "Ready", ready, readiness.reason, readiness.message, now=now, transition=moved
     )
+    changed: Json = {}
     if conditions is not status.conditions:
         # Every member is named, so that null removes a stale one and `{}` remains.
         members = {"pvc": source.pvc, "snapshot": source.snapshot, "dataSource": None}
-        patch["status"] = {"source": members, "conditions": conditions}
+        changed = {"source": members, "conditions": conditions}
+    if changed := with_observed_generation(data_source, status.observed_generation, changed):
+        patch["status"] = changed
     return patch
 
 

@@ -15,7 +15,7 @@ async def look_up(job: PollJob) -> Outcome:
         version = await _version(job)
     except ImageError as error:
         return Outcome(result=Result.FATAL, message=str(error))
-    return Outcome(result=Result.COMPLETE, message=f"The source is at {version.digest}", version=version)
+    return Outcome(result=Result.COMPLETE, message="The source has answered", version=version)
 
 
 async def _version(job: PollJob) -> Version:

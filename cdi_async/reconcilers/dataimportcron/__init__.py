@@ -12,6 +12,7 @@ from cdi_async.api.populators import VolumeCloneSource
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.clone.request import named_by
+from cdi_async.reconcilers.dataimportcron.edits import Retention
 from cdi_async.reconcilers.dataimportcron.garbage_collection import cron_of
 from cdi_async.reconcilers.dataimportcron.imports import desired, last_imported
 from cdi_async.reconcilers.dataimportcron.publishing import data_source_key
@@ -56,11 +57,12 @@ def _all(cache: Cache, _: Resource) -> Iterable[Key]:
 
 
 def controller(settings: Settings) -> Controller:
-    queue = PollQueue()
+    queue, retention = PollQueue(), Retention()
     return Controller(
         DataImportCron,
-        with_worker_context(partial(reconcile, queue), settings),
+        with_worker_context(partial(reconcile, queue, retention), settings),
         watches=(
+            Watch(DataImportCron, retention.observe),
             Watch(DataImportCron, _crons_of_same_data_source, on=data_source_key),
             Watch(WORKER_PODS, owner(DataImportCron)),
             Watch(WORKER_PODS, queue.next_in_line, on=is_polling),

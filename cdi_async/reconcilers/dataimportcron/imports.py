@@ -18,7 +18,7 @@ from cdi_async.reconcilers.dataimportcron.polls import parse_time
 from cdi_async.runtime import Cache, Key, Resource, find_condition
 from cdi_async.storage.requests import is_true, is_unfinished
 
-_DIGEST = re.compile(r"(?:sha256|uid):([0-9a-f-]{11}[0-9a-f])[0-9a-f-]{0,52}")
+_DIGEST = re.compile(r"(?:sha256|uid|version):([0-9a-f-]{11}[0-9a-f])[0-9a-f-]{0,52}")
 _IMPORT_NAME = re.compile(r".+-[0-9a-f-]{12}")
 _FAILING = ("Error", "ImagePullFailed", "OOMKilled")
 _NAMES_PER_VERSION = 8
@@ -217,14 +217,15 @@ def _choose(
     def named(chosen: Import) -> CurrentImport:
         return CurrentImport(data_volume_name=chosen.key.name, digest=wanted.digest)
 
+    first = fitting or next((each for each in copies if not is_another_disk(cron, each)), copies[0])
     if not current:
-        return named(fitting or copies[0]), None
+        return named(first), None
     import_ = find(current.data_volume_name)
     if import_ not in copies:
         if import_.failing:
             parts = import_.snapshots if import_.filled else import_.disk
-            return named(fitting or copies[0]), Deletion(parts, "it was failing, and the source has a newer version")
-        return current if _is_under_way(cron, import_) else named(fitting or copies[0]), None
+            return named(first), Deletion(parts, "it was failing, and the source has a newer version")
+        return current if _is_under_way(cron, import_) else named(first), None
     if fitting and not import_.usable and not (import_.claim and _is_in_place(import_, placement)):
         return named(fitting), Deletion(import_.disk, f"{fitting.key.name} holds this version already")
     if import_.usable and import_.key.name == last_imported(cron) and _is_misplaced(cron, import_, placement):
@@ -264,10 +265,17 @@ def _has_other_snapshot_class(import_: Import, placement: Placement) -> bool:
     return placement.as_snapshot and bool(import_.snapshot) and placement.snapshot_class not in ("", taken_with)
 
 
+def is_another_disk(cron: DataImportCron, import_: Import) -> bool:
+    """Whether it was made from an earlier template, with another size, mode or archive member."""
+    wanted = cron.annotations.get(names.CRON_DISK)
+    parts = import_.disk if import_.filled else import_.snapshots
+    return any(each.annotations.get(names.CRON_DISK, wanted) != wanted for each in parts)
+
+
 def _fits(cron: DataImportCron, import_: Import, placement: Placement) -> bool:
     """Whether it is a finished import that is where a new one would be put."""
     in_place = _is_in_place(import_, placement) and not _has_other_snapshot_class(import_, placement)
-    return import_.usable and _is_ours(cron, import_) and in_place
+    return import_.usable and _is_ours(cron, import_) and in_place and not is_another_disk(cron, import_)
 
 
 def _is_misplaced(cron: DataImportCron, import_: Import, placement: Placement) -> bool:
@@ -275,7 +283,8 @@ def _is_misplaced(cron: DataImportCron, import_: Import, placement: Placement) -
     if not _is_ours(cron, import_) or _returns_to_a_claim(cron, import_, placement):
         return False
     moved = names.CRON_STORAGE_CLASS in cron.annotations and _class_has_changed(cron, import_, placement)
-    return moved or (import_.snapshot_ready and _has_other_snapshot_class(import_, placement))
+    other_snapshots = import_.snapshot_ready and _has_other_snapshot_class(import_, placement)
+    return moved or other_snapshots or is_another_disk(cron, import_)
 
 
 def _to_restart(cron: DataImportCron, import_: Import, placement: Placement, *, polled: bool) -> Deletion | None:

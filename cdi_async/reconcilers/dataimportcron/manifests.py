@@ -10,7 +10,7 @@ from cdi_async.api.datavolume import DataVolumeSource
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import jobs
 from cdi_async.reconcilers.dataimportcron.imports import Placement
-from cdi_async.runtime import Json
+from cdi_async.runtime import Json, Resource
 from cdi_async.storage import import_source, object_names
 from cdi_async.storage.config import Config
 from cdi_async.storage.labels import inheritable
@@ -37,6 +37,20 @@ def claim_annotations(cron: DataImportCron) -> dict[str, str]:
 
 def pulled_by_node(cron: DataImportCron) -> bool:
     return import_source.origin_kind(claim_annotations(cron)) == "node"
+
+
+def image_stream(cron: DataImportCron) -> str:
+    registry = source_of(cron).registry
+    return registry.image_stream if registry else ""
+
+
+def spec_hashes(cron: DataImportCron) -> dict[str, str]:
+    """The annotations that tell which spec a poller was started for."""
+    return _picked(cron, names.CRON_SCHEDULE, names.CRON_TEMPLATE)
+
+
+def _picked(item: Resource, *keys: str) -> dict[str, str]:
+    return {key: item.annotations[key] for key in keys if key in item.annotations}
 
 
 def poll_seconds(cron: DataImportCron) -> int:
@@ -72,7 +86,7 @@ def poller(cron: DataImportCron, poll_id: str, authorities: str | None, config: 
         containers=(container,),
         init_containers=(node_pull.INSTALL_BUSYBOX,) if pulled else (),
         labels={names.CRON_LABEL: cron.name},
-        annotations={names.POLL_ID: poll_id},
+        annotations={names.POLL_ID: poll_id, **spec_hashes(cron)},
         node_selector=node_pull.node_selector(annotations) if pulled else {},
         extra={"activeDeadlineSeconds": poll_seconds(cron)},
     )
@@ -114,9 +128,7 @@ def data_volume(cron: DataImportCron, current: CurrentImport, placement: Placeme
     if spec.pvc and spec.pvc.storage_class_name is None:  # Kubernetes does not know the default for virtual machines.
         spec = replace(spec, pvc=replace(spec.pvc, storage_class_name=placement.storage_class))
     annotations = {**template.metadata.annotations, names.BIND_IMMEDIATELY: "true", **last_use(now), **pin}
-    annotations[names.RESTRICTED_PINS] = "true"
-    if names.RETAIN_POD in cron.annotations:
-        annotations[names.RETAIN_POD] = cron.annotations[names.RETAIN_POD]
+    annotations |= {names.RESTRICTED_PINS: "true", **_picked(cron, names.RETAIN_POD, names.CRON_DISK)}
     return {"metadata": _metadata(cron, current.data_volume_name, template.metadata.labels, annotations), "spec": spec}
 
 
@@ -124,12 +136,16 @@ def _pinned(cron: DataImportCron, digest: str) -> tuple[DataVolumeSource, dict[s
     """The source and annotations that fetch this version or nothing."""
     source = source_of(cron)
     if registry := source.registry:
-        path, slash, image = registry.url.strip().partition("@")[0].rpartition("/")
-        return replace(source, registry=replace(registry, url=f"{path}{slash}{image.partition(':')[0]}@{digest}")), {}
+        if registry.image_stream and (reference := cron.annotations.get(names.IMAGE_STREAM_REFERENCE)):
+            registry = replace(registry, image_stream="", url=f"docker://{reference}")
+        field = "image_stream" if registry.image_stream else "url"
+        path, slash, image = getattr(registry, field).strip().partition("@")[0].rpartition("/")
+        pinned = {field: f"{path}{slash}{image.partition(':')[0]}@{digest}"}
+        return replace(source, registry=replace(registry, **pinned)), {}
     polled = cron.annotations if cron.annotations.get(names.POLLED_DIGEST) == digest else {}
     if http := source.http:
-        # A digest that was set by hand can only be the file's own.
-        checksum = polled.get(names.SOURCE_CHECKSUM, http.checksum) if polled else digest
+        by_hand = not polled and digest.startswith("sha256:")  # Then it can only be the file's own.
+        checksum = digest if by_hand else polled.get(names.SOURCE_CHECKSUM, http.checksum)
         source = replace(source, http=replace(http, checksum=checksum))
     return source, {key: polled[key] for key in (names.IMPORT_VALIDATOR,) if key in polled}
 
@@ -142,6 +158,7 @@ def snapshot(cron: DataImportCron, claim: Claim, placement: Placement, now: date
         names.CRON_STORAGE_CLASS: claim.spec.storage_class_name or "",
         names.RESTRICTED_PINS: "true",
         **last_use(now),
+        **_picked(claim, names.CRON_DISK),
         **receipt_of(claim),
     }
     return {

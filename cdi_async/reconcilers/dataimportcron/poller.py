@@ -12,7 +12,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone.authorization import denial, may_clone, service_account
 from cdi_async.protocol.outcomes import Version
-from cdi_async.reconcilers.dataimportcron import manifests, polls
+from cdi_async.reconcilers.dataimportcron import image_streams, manifests, polls
 from cdi_async.reconcilers.dataimportcron.queue import ASK_AGAIN_SECONDS, PollQueue
 from cdi_async.reconcilers.dataimportcron.status import NOT_AUTHORIZED
 from cdi_async.runtime import Client, Context, Key
@@ -22,7 +22,7 @@ from cdi_async.storage.config import Config
 from cdi_async.transfer import blockers, pod_resources
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.event_lookup import age, look_again
-from cdi_async.transfer.one_shot import run_once
+from cdi_async.transfer.one_shot import delete_once, run_once
 from cdi_async.transfer.pod import PodPlan
 from cdi_async.transfer.pod_status import PodReport
 from cdi_async.transfer.source_access import access
@@ -52,20 +52,33 @@ async def advance(context: WorkerContext, queue: PollQueue, cron: DataImportCron
     """Start or follow a poll. Its pod is deleted only after the result is recorded, so a crash loses nothing."""
     now, key = context.now(), Key(cron.namespace, manifests.poller_name(cron))
     if (pod := context.cache.get(Pod, key)) and cron.controls(pod):
-        if not (_is_current(cron, pod) or pod.terminating):
-            copy = Key(key.namespace, object_names.proxy_authorities(key.name))
-            await pod_resources.remove_cluster_authorities(context, copy, cron.metadata.uid)
-        return await _run(context, cron, key)
+        if _is_current(cron, pod):
+            return await _run(context, cron, key)
+        await stop(context, cron)
+        return Poll({}, _POD_RECHECK_SECONDS)
     if (left := (polls.due(cron, volume) - now).total_seconds()) > 0:
         return Poll({}, left)
     try:
         if reference := manifests.source_of(cron).pvc:
             await authorize(context.client, cron)
             return _finished_poll(cron, _claim_version(context, reference.key(cron.namespace)), now)
+        if stream := manifests.image_stream(cron):
+            image = await image_streams.newest_image(context.client, cron.namespace, stream)
+            poll = _finished_poll(cron, Version(digest=image.digest), now)
+            return poll._replace(annotations=poll.annotations | {names.IMAGE_STREAM_REFERENCE: image.reference})
         return await _start(context, queue, cron, key)
     except blockers.BlockedError as blocked:
         queue.release(key)
         return _finished_poll(cron, blocked.reason.message, now)
+
+
+async def stop(context: WorkerContext, cron: DataImportCron) -> None:
+    """Delete the cron's poller, if it has one."""
+    pod = context.cache.get(Pod, Key(cron.namespace, manifests.poller_name(cron)))
+    if pod and cron.controls(pod) and not pod.terminating:
+        copy = Key(pod.namespace, object_names.proxy_authorities(pod.name))
+        await pod_resources.remove_cluster_authorities(context, copy, cron.metadata.uid)
+        await delete_once(context, pod)
 
 
 async def _start(context: WorkerContext, queue: PollQueue, cron: DataImportCron, key: Key) -> Poll:
@@ -80,7 +93,8 @@ async def _start(context: WorkerContext, queue: PollQueue, cron: DataImportCron,
 
 
 def _is_current(cron: DataImportCron, pod: Pod) -> bool:
-    return pod.annotations.get(names.POLL_ID) == polls.poll_id(cron) and not pod.terminating
+    edited = any(pod.annotations.get(key, value) != value for key, value in manifests.spec_hashes(cron).items())
+    return pod.annotations.get(names.POLL_ID) == polls.poll_id(cron) and not (edited or pod.terminating)
 
 
 async def _run(context: WorkerContext, cron: DataImportCron, key: Key) -> Poll:

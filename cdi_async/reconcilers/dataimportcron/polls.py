@@ -15,9 +15,9 @@ from cdi_async.storage.requests import count
 from cdi_async.transfer.pod_status import PodReport
 
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
+SHA256 = r"sha256:[0-9a-f]{64}"
 _FIRST_PAUSE = timedelta(seconds=10)
 _LONGEST_PAUSE = timedelta(minutes=5)
-_SHA256 = r"sha256:[0-9a-f]{64}"
 
 
 def parse_time(text: str | None) -> datetime:
@@ -49,9 +49,13 @@ def poll_id(cron: DataImportCron) -> str:
 
 def succeeded(cron: DataImportCron, version: Version, now: datetime) -> Annotations:
     """The cron's annotations after a poll that found `version`."""
+    source = cron.spec.template.spec.source
+    is_file, digest = bool(source and (source.http or source.s3)), version.digest
+    if is_file and digest != version.checksum:  # It is the hash of an ETag or the like, not of the file.
+        digest = digest.replace("sha256:", "version:")
     return {
-        names.DESIRED_DIGEST: version.digest,
-        names.POLLED_DIGEST: version.digest if version.validator or version.checksum or _is_http(cron) else None,
+        names.DESIRED_DIGEST: digest,
+        names.POLLED_DIGEST: digest if is_file else None,
         names.IMPORT_VALIDATOR: version.validator or None,
         names.SOURCE_CHECKSUM: version.checksum or None,
         names.LAST_POLL: timestamp(now),
@@ -59,10 +63,6 @@ def succeeded(cron: DataImportCron, version: Version, now: datetime) -> Annotati
         names.POLL_FAILURES: None,
         names.POLL_ERROR: None,
     }
-
-
-def _is_http(cron: DataImportCron) -> bool:
-    return bool(cron.spec.template.spec.source and cron.spec.template.spec.source.http)
 
 
 def failed(cron: DataImportCron, message: str, now: datetime) -> Annotations:
@@ -80,10 +80,10 @@ def answer(pod: Pod, observed: PodReport, *, pulled_by_node: bool, late: bool) -
     """A poller's result: the version that it found, an error message, or its report if it is still running."""
     statuses, message = pod.status.container_statuses, observed.reason.message
     if pulled_by_node and (image_id := next((each.image_id for each in statuses if each.image_id), "")):
-        if found := re.search(f"@({_SHA256})$", image_id):
+        if found := re.search(f"@({SHA256})$", image_id):
             return Version(digest=found[1])
         return f"The node names no registry digest for the image, only {image_id[:200]}. Use pullMethod pod."
-    if observed.outcome and (version := observed.outcome.version) and re.fullmatch(_SHA256, version.digest):
+    if observed.outcome and (version := observed.outcome.version) and re.fullmatch(SHA256, version.digest):
         return version
     if observed.reason.name == "ImagePullFailed":
         waiting = (each.state.waiting for each in (*pod.status.init_container_statuses, *statuses))

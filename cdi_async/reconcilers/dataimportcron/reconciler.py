@@ -6,15 +6,17 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from cdi_async.api import names
+from cdi_async.api.common import with_observed_generation
 from cdi_async.api.conditions import Reason
 from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim, StorageClass, VolumeSnapshot
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.reconcilers.dataimportcron import garbage_collection, imports, manifests, publishing, status
+from cdi_async.reconcilers.dataimportcron import edits, garbage_collection, imports, manifests, publishing, status
 from cdi_async.reconcilers.dataimportcron.garbage_collection import Collector
+from cdi_async.reconcilers.dataimportcron.image_streams import NEEDS_OPENSHIFT
 from cdi_async.reconcilers.dataimportcron.imports import Import, Placement, Step
-from cdi_async.reconcilers.dataimportcron.poller import Poll, advance, authorize
+from cdi_async.reconcilers.dataimportcron.poller import Poll, advance, authorize, stop
 from cdi_async.reconcilers.dataimportcron.polls import parse_time
 from cdi_async.reconcilers.dataimportcron.queue import PollQueue
 from cdi_async.reconcilers.dataimportcron.schedule import ScheduleError, next_time
@@ -41,6 +43,8 @@ def _placement(cache: Cache, cron: DataImportCron) -> Placement:
 
 
 def _unsupported(cron: DataImportCron) -> Reason | None:
+    if manifests.image_stream(cron):
+        return None
     pollable = manifests.source_of(cron).member in ("registry", "http", "s3", "pvc")
     other = "Only registry, http, s3 and pvc sources can be polled."
     message = import_source.unsupported(manifests.claim_annotations(cron)) if pollable else other
@@ -74,6 +78,7 @@ class _Draft:
         """Patch the cron. Each warning that its conditions did not already show becomes an Event."""
         old = self._stored
         annotations, changes = merge_patch(old.annotations, self.cron.annotations), merge_patch(old.status, new)
+        changes = with_observed_generation(old, old.status.observed_generation, changes)
         patch = {"metadata": {"annotations": annotations}} if annotations else {}
         patch |= {"status": changes} if changes else {}
         self._stored = self.cron = await self._context.client.patch(old, patch)
@@ -84,14 +89,21 @@ class _Draft:
                 self._context.events.warning(old, *reason)
 
 
-async def reconcile(queue: PollQueue, context: WorkerContext, key: Key) -> Requeue | None:
+async def reconcile(queue: PollQueue, retention: edits.Retention, context: WorkerContext, key: Key) -> Requeue | None:
     cache, collector = context.cache, Collector(context, context.settings.namespace)
     if not (cron := cache.get(DataImportCron, key)) or cron.terminating:
         queue.leave(key)
-        return None if cron else await collector.sweep(key)
+        if cron:
+            return None
+        await retention.honour(context, key)
+        return await collector.sweep(key)
     draft = _Draft(context, cron)
+    draft.annotate(await edits.follow(context, cron))
+    cron = draft.cron
+    await publishing.relabel(context, cron)
     if invalid := publishing.conflict(cache, cron) or _unsupported(cron):
         queue.leave(key)
+        await stop(context, cron)
         await draft.save(status.updated(cron, Step(), context.now(), invalid=invalid), invalid)
         return None
     poll, invalid = Poll({}, _LONGEST_WAIT), _bad_schedule(cron, context.now())
@@ -99,9 +111,13 @@ async def reconcile(queue: PollQueue, context: WorkerContext, key: Key) -> Reque
         current = cron.status.current_imports
         volume = cache.get(DataVolume, Key(cron.namespace, current[0].data_volume_name)) if current else None
         poll = await advance(context, queue, cron, volume)
+    else:
+        await stop(context, cron)
     if not poll.queued:
         queue.leave(key)
     draft.annotate(poll.annotations)
+    if draft.cron.annotations.get(names.POLL_ERROR) == NEEDS_OPENSHIFT.message:
+        invalid = NEEDS_OPENSHIFT
     soon = await _import_and_publish(context, draft, collector, poll, invalid)
     return Requeue(min(poll.wait, soon.after if soon else _LONGEST_WAIT))
 
@@ -115,7 +131,6 @@ async def _import_and_publish(
     def find(name: str) -> Import:
         return Import.cached(context.cache, Key(cron.namespace, name))
 
-    await publishing.relabel(context, cron)
     if wanted := imports.desired(cron):
         await publishing.adopt(context, cron, find(wanted.data_volume_name))
     step = imports.plan(cron, find, placement, polled=poll.succeeded)

@@ -20,9 +20,7 @@ _WORDS = {
 
 class ScheduleError(UserError):
     def __init__(self, schedule: str, cause: str) -> None:
-        super().__init__(
-            f"Illegal cron schedule {schedule[:100]!r}: {cause}. Create the DataImportCron anew; its imports are kept."
-        )
+        super().__init__(f"Illegal cron schedule {schedule[:100]!r}: {cause}. Correct spec.schedule.")
 
 
 def next_time(schedule: str, after: datetime) -> datetime:

@@ -8,7 +8,7 @@ from cdi_async.api import names
 from cdi_async.api.common import Reference
 from cdi_async.api.conditions import Reason, set_condition
 from cdi_async.api.dataimportcron import DataImportCron, DataImportCronStatus
-from cdi_async.reconcilers.dataimportcron.imports import Import, Step, desired, last_imported
+from cdi_async.reconcilers.dataimportcron.imports import Import, Step, desired, is_another_disk, last_imported
 from cdi_async.reconcilers.dataimportcron.polls import LONG_AGO, parse_time
 from cdi_async.reconcilers.dataimportcron.queue import QUEUED
 from cdi_async.runtime import find_condition, timestamp
@@ -82,6 +82,8 @@ def _freshness(cron: DataImportCron, step: Step, blocked: Reason | None) -> Reas
         return _because(_OUTDATED, blocked.message)
     if step.current and step.current.digest != wanted.digest:
         return _because(_OUTDATED, import_problem(step.import_))
+    if step.finished and is_another_disk(cron, step.import_):
+        return _because(_OUTDATED, "the template has changed. If no import begins, delete this version's old imports.")
     if step.finished:
         return _UP_TO_DATE
     return _because(_SNAPSHOTTING if step.import_.filled else _PROGRESSING, import_problem(step.import_))

@@ -128,9 +128,7 @@ def surplus(cron: DataImportCron, current: Import, imports: Sequence[Import], pl
             if not usable:
                 deletions.append(Deletion(parts, f"it is unfinished, and {current.key.name} is current"))
             elif parts[0].name in replaced:
-                deletions.append(
-                    Deletion(parts, f"{current.key.name} holds this version on the storage that is now asked for")
-                )
+                deletions.append(Deletion(parts, f"{current.key.name} holds this version as it is now asked for"))
             elif room:
                 room -= 1
             else:
