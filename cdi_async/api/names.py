@@ -192,6 +192,7 @@ POD_SETTINGS = f"{GROUP}/storage.pod.settings"
 POD_CLIENT_CA = f"{GROUP}/storage.pod.clientCA"
 UPLOAD_SERVER_RUN = f"{GROUP}/storage.upload.serverRun"
 POD_SIZES = f"{GROUP}/storage.pod.sizes"
+POD_TAKES_OPTIONS = f"{GROUP}/storage.pod.takesOptions"  # On an upload pod that honours a checksum and a member.
 CONFIG_AUTHORITY = f"{GROUP}/configAuthority"
 MINIMUM_CLAIM_SIZE = f"{GROUP}/minimumSupportedPvcSize"
 CERT_CONFIG = f"operator.{GROUP}/certConfig"
