@@ -86,6 +86,8 @@ def outcome_annotations(claim: Claim, observed: PodReport) -> Annotations:
     assert outcome
     annotations = pod_annotations(claim, _PHASES[outcome.result], observed._replace(ready=False))
     annotations[names.UPLOAD_SERVER_RUN] = None
+    reported = {names.VDDK_VERSION: outcome.vddk_version, names.VDDK_HOST: outcome.vddk_host}
+    annotations |= {key: value for key, value in reported.items() if value}
     match outcome.result:
         case Result.COMPLETE:
             annotations |= {**unbound(None), names.UPLOAD_LAST_FAILURE: None}
