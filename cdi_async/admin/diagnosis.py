@@ -1,5 +1,6 @@
 """Finds an object's problem in what the controllers have reported, and the part of the transfer that has it."""
 
+from datetime import UTC, datetime
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ _ABOUT_THE_VOLUME = (_TOO_SMALL, "Cannot write", "block device", "spool")
 _UNDERWAY = ("InProgress", "Queued")
 # The remedies for these reasons are worded for plain claims too, and may name a field of the spec.
 _ABOUT_THE_SPEC = ("ErrClaimNotValid", "StorageProfilePending", "UnsupportedSource")
-_FROZEN = "Only the size of a DataVolume can be edited; to change anything else in its spec, create it anew."
+_FROZEN = "Only a DataVolume's size and import source can be edited; to change anything else, create it anew."
+_CORRECTABLE = "The source can be corrected in the DataVolume, and the import then starts over."
 
 
 class Part(Enum):
@@ -112,10 +114,12 @@ def _reported(volume: DataVolume, claim: Claim | None) -> Problem | None:
     found = _first(Reason() if filling and bound.message == f"PVC {volume.name} Pending" else bound, running)
     if not found or "anew" in found.message:
         return found
-    about_the_import = found.part is Part.IMPORT_SOURCE and status.phase.startswith(("Import", "Failed"))
-    if about_the_import or any(reason.name in _ABOUT_THE_SPEC for reason in (bound, running)):
-        return found._replace(message=f"{found.message.rstrip('.')}. {_FROZEN}")
-    return found
+    if found.part is Part.IMPORT_SOURCE and status.phase.startswith(("Import", "Failed")):
+        # A cron's import is pinned to one version, and is replaced when the template changes.
+        advice = "" if names.CRON_LABEL in volume.labels else _CORRECTABLE
+    else:
+        advice = _FROZEN if any(reason.name in _ABOUT_THE_SPEC for reason in (bound, running)) else ""
+    return found._replace(message=f"{found.message.rstrip('.')}. {advice}") if advice else found
 
 
 def of_volume(volume: DataVolume, claim: Claim | None) -> Problem | None:
@@ -158,6 +162,12 @@ def of_upload(claim: Claim, attempt: Attempt | None) -> str:
     if not attempt:
         return claim.annotations.get(names.UPLOAD_LAST_FAILURE, "")
     return attempt.failure and f"{attempt.failure.rstrip('.')}. The volume waits for another upload."
+
+
+def of_wait(attempt: Attempt | None) -> str:
+    """What the source makes a running worker wait for, such as a locked disk."""
+    fresh = attempt and attempt.is_fresh(datetime.now(UTC))
+    return attempt.progress.waiting_message if fresh and attempt and attempt.progress else ""
 
 
 def of_unreadable(error: UnreadableError) -> str:

@@ -1,6 +1,7 @@
 """`cdi-async status`: the transfers that have not finished, how fast they go, and why they wait."""
 
-from collections.abc import Collection, Sequence
+import logging
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TypeVar
@@ -14,7 +15,7 @@ from rich.live import Live
 from rich.padding import Padding
 
 from cdi_async.admin import diagnosis
-from cdi_async.admin.terminal import plain
+from cdi_async.admin.terminal import aligned, plain, print_json, scope
 from cdi_async.api import names
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datavolume import DataVolume
@@ -42,10 +43,9 @@ R = TypeVar("R", bound=Resource)
 
 _INTERVAL_SECONDS = 2
 _LOGS_AT_ONCE = 8
-_WIDEST_COLUMN = 64
 
 
-class Row(msgspec.Struct, frozen=True, kw_only=True):
+class Row(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     uid: str = ""
     namespace: str
     name: str  # As `explain` takes it.
@@ -55,6 +55,14 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     rate: str = ""
     left: str = ""
     reason: str = ""
+    blocked: bool = False  # If not, a reason only says what it waits for by design.
+    done_bytes: int | None = None
+    total_bytes: int | None = None
+    bytes_per_second: int | None = None
+
+
+def _because(row: Row, problem: str) -> Row:
+    return replace(row, reason=problem, blocked=True) if problem and not row.blocked else row
 
 
 def _rate(line: Progress) -> str:
@@ -76,6 +84,8 @@ def _silence(attempt: Attempt) -> str:
 def progress_text(attempt: Attempt | None) -> str:
     if not (attempt and (line := attempt.progress)):
         return ""
+    if diagnosis.of_wait(attempt):
+        return "waiting for the source"
     if not attempt.is_fresh(datetime.now(UTC)):
         return f"{decimal(line.done_bytes)}, {_silence(attempt)}"
     left = time_left(line)
@@ -84,7 +94,9 @@ def progress_text(attempt: Attempt | None) -> str:
 
 def _row(item: Resource, alias: str, work: str, phase: str, reason: str, progress: str = "") -> Row:
     uid, name = item.metadata.uid, f"{alias}/{item.name}"
-    return Row(uid=uid, namespace=item.namespace, name=name, work=work, phase=phase, progress=progress, reason=reason)
+    return _because(
+        Row(uid=uid, namespace=item.namespace, name=name, work=work, phase=phase, progress=progress), reason
+    )
 
 
 def _volume_row(volume: DataVolume, claim: Claim | None) -> Row:
@@ -112,11 +124,14 @@ def _cron_row(cron: DataImportCron) -> Row:
 def _measured(row: Row, attempt: Attempt | None) -> Row:
     if not (attempt and (line := attempt.progress)):
         return row
+    if waiting := diagnosis.of_wait(attempt):
+        return _because(row, waiting)
     # 100% is for a disk that is whole and synced.
     progress = decimal(line.done_bytes) if line.progress is None else f"{min(line.progress, 99.99):.2f}%"
+    row = replace(row, progress=progress, done_bytes=line.done_bytes, total_bytes=line.total_bytes)
     if not attempt.is_fresh(datetime.now(UTC)):
-        return replace(row, progress=progress, reason=row.reason or f"The worker has logged {_silence(attempt)}.")
-    return replace(row, progress=progress, rate=_rate(line), left=time_left(line))
+        return replace(row, reason=row.reason or f"The worker has logged {_silence(attempt)}.")
+    return replace(row, rate=_rate(line), left=time_left(line), bytes_per_second=line.bytes_per_second)
 
 
 async def _list(client: Client, kind: type[R], alias: str, namespace: str, unreadable: list[Row]) -> list[R]:
@@ -127,10 +142,9 @@ async def _list(client: Client, kind: type[R], alias: str, namespace: str, unrea
         try:
             readable.append(decode(kind, item))
         except UnreadableError as error:
-            key, reason = identify(item).key, diagnosis.of_unreadable(error)
-            unreadable.append(
-                Row(namespace=key.namespace, name=f"{alias}/{key.name}", phase="Unreadable", reason=reason)
-            )
+            key = identify(item).key
+            row = Row(namespace=key.namespace, name=f"{alias}/{key.name}", phase="Unreadable")
+            unreadable.append(_because(row, diagnosis.of_unreadable(error)))
     return readable
 
 
@@ -160,7 +174,7 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
                     attempt = await read_attempt(client, written)
             row = _measured(row, attempt)
             if Request.UPLOAD in requests(written) and not row.reason:
-                row = replace(row, reason=diagnosis.of_upload(claim, attempt))
+                row = _because(row, diagnosis.of_upload(claim, attempt))
         rows.append(row)
 
     async with task_group() as tasks:
@@ -173,30 +187,42 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
 def table(rows: Sequence[Row], namespace: str, console: Console) -> RenderableType:
     """Lay out the rows. On a terminal, a row's reason goes on a line beneath it."""
     if not rows:
-        return plain(f"No unfinished transfers in {f'namespace {namespace}' if namespace else 'any namespace'}.")
+        return plain(f"No unfinished transfers in {scope(namespace)}.")
     columns = ("namespace", "name", "work", "phase", "progress", "rate", "left")[bool(namespace) :]
     cells = [[column.upper() for column in columns], *([getattr(row, column) for column in columns] for row in rows)]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
-    header, *lines = ("  ".join(map(str.ljust, each, widths)) for each in cells)
+    header, *lines = aligned(cells)
     drawn: list[RenderableType] = [plain(header.rstrip() if console.is_terminal else f"{header}  WHY", "bold")]
     for row, line in zip(rows, lines, strict=True):
         drawn.append(plain((line if console.is_terminal else f"{line}  {row.reason}").rstrip()))
         if row.reason and console.is_terminal:
-            drawn.append(Padding.indent(plain(row.reason, "yellow"), 4))
+            drawn.append(Padding.indent(plain(row.reason, "yellow" if row.blocked else ""), 4))
     return Group(*drawn)
 
 
-async def watch(client: Client, namespace: str, console: Console) -> None:
-    """Redraw a terminal, or print each new table, until cancelled. A transfer that finishes stays in view."""
+async def _changes(client: Client, namespace: str, warn: Callable[[str], None]) -> AsyncIterator[list[Row]]:
+    """The rows, again whenever they differ. A transfer that finishes stays among them."""
     rows, shown = await transfers(client, namespace), None
+    while True:
+        if rows != shown:
+            yield (shown := rows)
+        await anyio.sleep(_INTERVAL_SECONDS)
+        try:
+            rows = await transfers(client, namespace, {row.uid for row in rows})
+        except UnreachableError as error:
+            warn(f"{error} Trying again.")
+
+
+async def watch(client: Client, namespace: str, console: Console) -> None:
+    """Redraw a terminal, or print each new table, until cancelled."""
     with Live(console=console, auto_refresh=False, transient=not console.is_terminal) as live:
-        while True:
+        async for rows in _changes(client, namespace, lambda text: console.print(plain(text, "yellow"))):
             if console.is_terminal:
                 live.update(table(rows, namespace, console), refresh=True)
-            elif rows != shown:
-                console.print(table(shown := rows, namespace, console), "")
-            await anyio.sleep(_INTERVAL_SECONDS)
-            try:
-                rows = await transfers(client, namespace, {row.uid for row in rows})
-            except UnreachableError as error:
-                console.print(plain(f"{error} Trying again.", "yellow"))
+            else:
+                console.print(table(rows, namespace, console), "")
+
+
+async def watch_json(client: Client, namespace: str) -> None:
+    """Print each new state as one line, until cancelled."""
+    async for rows in _changes(client, namespace, logging.getLogger(__name__).warning):
+        print_json({"items": rows}, indent=None)

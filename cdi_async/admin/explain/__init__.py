@@ -1,7 +1,7 @@
 """`cdi-async explain`: the chain from an object to its source, and the link in it that blocks."""
 
 from cdi_async.admin.diagnosis import NOT_INSTALLED
-from cdi_async.admin.explain.chain import Link, blocker, draw
+from cdi_async.admin.explain.chain import Link, blocker, document, draw
 from cdi_async.admin.explain.walk import Walk
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
@@ -10,7 +10,7 @@ from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
 from cdi_async.runtime import Client, Key, MissingApiError, Resource, UnreadableError
 
-__all__ = ["Link", "blocker", "draw", "explain", "parse_subject"]
+__all__ = ["Link", "blocker", "document", "draw", "explain", "parse_subject"]
 
 _SHORT_NAMES: dict[type[Resource], tuple[str, ...]] = {
     DataVolume: ("dv", "dvs"),

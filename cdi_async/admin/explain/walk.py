@@ -12,12 +12,14 @@ from cdi_async.admin import diagnosis
 from cdi_async.admin.diagnosis import Part, Problem
 from cdi_async.admin.explain.chain import UNAVAILABLE, UNREADABLE, Link, link_to
 from cdi_async.admin.explain.rejected_writes import rejected_write
+from cdi_async.admin.receipts import receipt_on
 from cdi_async.admin.status import progress_text
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap, Pod, Secret
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.imagestream import ImageStream
 from cdi_async.api.populators import SOURCE_KINDS, VolumeCloneSource
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone.request import CloneSource, copied_from, data_source_of, is_clone, named_by, request_of
@@ -102,10 +104,11 @@ class Walk:
             needs += await self._fillers(claim, None, found)
             if source := copied_from(claim):
                 needs.append(await self.volume(source, problem=_about(Part.CLONE_SOURCE, found)))
-        filled = "filled" if is_filled(claim) else ""
-        return link_to(
-            Claim, key, *_claim_states(claim), filled, problem=found.message if found else problem, needs=needs
+        states, problem = (
+            (*_claim_states(claim), "filled" if is_filled(claim) else ""),
+            found.message if found else problem,
         )
+        return link_to(Claim, key, *states, problem=problem, needs=needs, receipt=receipt_on(claim))
 
     async def _data_volume(self, volume: DataVolume, claim: Claim | None, problem: str) -> Link:
         status = volume.status
@@ -116,7 +119,7 @@ class Walk:
             found, of_the_claim = None, ""  # That it cannot grow does not keep others from using it.
         workers = await self._fillers(own, volume, found) if own and not done else []
         states = (*_claim_states(claim), "not this DataVolume's" if claim and not own else "")
-        needs: list[Link] = [link_to(Claim, volume.key, *states, problem=of_the_claim, needs=workers)]
+        needs = [link_to(Claim, volume.key, *states, problem=of_the_claim, needs=workers, receipt=receipt_on(claim))]
         if not done:
             message = _about(Part.CLONE_SOURCE, found)
             if source := request_of(volume).source:
@@ -216,6 +219,8 @@ class Walk:
         except RequestError as error:
             if upload:  # Only the log knows of an upload that was refused.
                 needs.append(_not_read("Log", pod, error))
+        if Request.IMPORT in asked and (waiting := diagnosis.of_wait(attempt)):
+            needs[0] = replace(needs[0], problem=waiting)
         if upload:
             ready = is_true(annotations.get(names.POD_READY))
             state = "ready for `virtctl image-upload` or `cdi-async upload`" if ready else "not ready yet"
@@ -275,7 +280,7 @@ class Walk:
         if not (snapshot := await self._client.get(VolumeSnapshot, key)):
             return link_to(VolumeSnapshot, key, _ABSENT, problem=problem or "Create it.")
         if snapshot.status.ready_to_use:
-            return link_to(VolumeSnapshot, key, "ready", problem=problem)
+            return link_to(VolumeSnapshot, key, "ready", problem=problem, receipt=receipt_on(snapshot))
         error = snapshot.status.error.message if snapshot.status.error else ""
         return link_to(VolumeSnapshot, key, "not ready", problem=problem or error or "The driver has not finished it.")
 
@@ -303,7 +308,9 @@ class Walk:
             return link_to(DataImportCron, key, _ABSENT, problem="" if optional else "Create it again.")
         source, error = cron.spec.template.spec.source, cron.annotations.get(names.POLL_ERROR, "")
         needs: list[Link] = []
-        if source and (annotations := import_source.import_annotations(source)):
+        if source and source.registry and (stream := source.registry.image_stream):
+            needs.append(link_to(ImageStream, Key(key.namespace, stream), problem=error))
+        elif source and (annotations := import_source.import_annotations(source)):
             origin = await self._import_source(key.namespace, annotations)
             poller = Key(key.namespace, object_names.poller_pod(cron.name, cron.metadata.uid))
             pod = await self._pod(poller, problem=error, needs=[origin])

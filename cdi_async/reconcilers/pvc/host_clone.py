@@ -9,7 +9,7 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
-from cdi_async.clone import concurrency, source_pod
+from cdi_async.clone import concurrency, receipts, source_pod
 from cdi_async.clone.request import expected_annotation, request_of
 from cdi_async.clone.source_pod import SOURCE_PODS
 from cdi_async.protocol import jobs
@@ -41,6 +41,7 @@ class HostClones:
                 check=source_pod.readable_source,
                 pod=_pod,
                 resources=self._resources,
+                receipt=lambda cache, claim, _pod, _reported: receipts.of_copy(cache, claim),
                 is_outdated=upload_server.lacks_newest_authority,
                 drain=_is_idle,
                 clone_request=lambda volume, claim: expected_annotation(request_of(volume), claim),

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import AsyncIterable, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -96,7 +96,13 @@ def _write(chunks: Iterable[Chunk], volume: Volume, stopped: threading.Event) ->
 
 async def receive_copy(body: AsyncIterable[Chunk], volume: Volume) -> Outcome:
     reuse_freed_chunks()
-    pipe, stopped = Pipe(), threading.Event()
+    pipe, stopped, received = Pipe(), threading.Event(), 0
+
+    async def counted() -> AsyncIterator[Chunk]:
+        nonlocal received
+        async for chunk in body:
+            received += len(chunk)
+            yield chunk
 
     def stop() -> None:
         stopped.set()
@@ -104,10 +110,12 @@ async def receive_copy(body: AsyncIterable[Chunk], volume: Volume) -> Outcome:
 
     try:
         async with background() as tasks:
-            tasks.start_soon(pipe.fill, body)
+            tasks.start_soon(pipe.fill, counted())
             had_disk = await in_thread(lambda: _write(pipe, volume, stopped), stop)
     except (images.TooLargeError, images.OutOfSpaceError) as error:
         # This ends the server, so that the controller replaces it when the size is raised.
         return too_small(error, volume)
     preallocated = had_disk and volume.preallocate
-    return Outcome(result=Result.COMPLETE, message="Clone Complete", preallocation_applied=preallocated)
+    return Outcome(
+        result=Result.COMPLETE, message="Clone Complete", preallocation_applied=preallocated, transferred_bytes=received
+    )

@@ -274,7 +274,7 @@ async def test_advice_that_was_followed_is_not_repeated(volumes):
     await reported(("Running", "Error", "HTTP 404. Check the URL."), refused)
     text = printed(draw(await chain(kube, "dv/disk")))
     assert "It cannot grow." in text
-    assert "Check the URL. Only the size of a DataVolume can be edited" in text
+    assert "Check the URL. The source can be corrected in the DataVolume" in text
 
     annotations = {
         f"{names.RUNNING_CONDITION}.reason": too_small[1],

@@ -125,7 +125,9 @@ async def test_two_processes_copy_every_file_and_leave_both_lost_and_found_alone
         status, output = await run(*command, env=env)
         assert (status, await server.ended()) == (0, 0), output
     for name in ("upload", "send"):
-        assert json.loads((tmp_path / name).read_text()) == {"result": "complete", "message": "Clone Complete"}
+        outcome = json.loads((tmp_path / name).read_text())
+        assert (outcome.pop("transferredBytes", 0) > 0) == (name == "upload")
+        assert outcome == {"result": "complete", "message": "Clone Complete"}
     for root in (source, target):
         assert (root / "lost+found").stat().st_mode & 0o777 == 0
         (root / "lost+found").rmdir()
