@@ -43,6 +43,7 @@ def status_for(
     reason, message = _recognition(storage_class, advice, chosen=bool(chosen), static=bool(static))
     message = " ".join((message, *_ignored(spec, storage_class, usable)))
     return StorageProfileStatus(
+        observed_generation=profile.metadata.generation,
         storage_class=storage_class.name,
         provisioner=storage_class.provisioner,
         # Never an assumption: KubeVirt takes these for facts when it chooses the modes of a machine's state.
