@@ -134,6 +134,30 @@ class NoVersionError(SourceError):
     """The source has no checksum, ETag or date by which to tell its versions apart."""
 
 
+class LoginError(SourceError):
+    """A hypervisor has refused the user, or what the user asked for."""
+
+
+class UnknownDiskError(SourceError):
+    """A hypervisor has no such machine or disk."""
+
+
+class UnknownCheckpointError(SourceError):
+    """A hypervisor has no such snapshot of the disk."""
+
+
+class ChangeTrackingError(SourceError):
+    """A hypervisor cannot tell what has changed since a checkpoint."""
+
+
+class VddkError(SourceError):
+    """VMware's library, or the nbdkit that runs it, is missing or has failed."""
+
+
+class DeltaError(ImageError):
+    """A delta does not belong on what the target holds."""
+
+
 class StoppedError(Exception):
     """Unwinds a thread whose import was cancelled. It never reaches a caller."""
 

@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 Response = aiohttp.ClientResponse
 Headers = list[tuple[str, str]]
+Body = Mapping[str, str] | bytes  # A form's fields, or a document.
 BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 _MAX_REDIRECTS = 10
@@ -90,6 +91,23 @@ def _read_authorities(network: Network) -> str:
             raise SettingError(f"{path} holds no PEM certificate. Give the CA's certificate in PEM form.")
         found += certificates
     return "\n".join(line.strip() for line in b"\n".join(found).decode().splitlines())
+
+
+def _tls_context(authorities: str) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Home-made CAs often lack the extensions it asks for.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if authorities:
+        try:
+            context.load_verify_locations(cadata=authorities)
+        except ssl.SSLError as error:
+            raise SettingError("A CA certificate is damaged. Give it again in PEM form.") from error
+    return context
+
+
+def trusting(network: Network) -> ssl.SSLContext:
+    """The network's trust, for a client other than ours."""
+    return _tls_context(_read_authorities(network))
 
 
 async def read_small(response: Response, limit: int) -> bytes:
@@ -162,15 +180,7 @@ class Client:
 
     @cached_property
     def _trust(self) -> ssl.SSLContext:
-        context = ssl.create_default_context()
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Home-made CAs often lack the extensions it asks for.
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        if self._authorities:
-            try:
-                context.load_verify_locations(cadata=self._authorities)
-            except ssl.SSLError as error:
-                raise SettingError("A CA certificate is damaged. Give it again in PEM form.") from error
-        return context
+        return _tls_context(self._authorities)
 
     async def retrying(self, call: Callable[[], Awaitable[T]]) -> T:
         """Await `call`, with retries and backoff after transient failures."""
@@ -192,7 +202,7 @@ class Client:
         )
         return await retry(attempt)
 
-    async def _send(self, method: str, url: URL, headers: Headers, form: Mapping[str, str] | None) -> Response:
+    async def _send(self, method: str, url: URL, headers: Headers, form: Body | None) -> Response:
         proxy = proxy_for(url, self.network)
         uses_tls = "https" in (url.scheme, proxy and proxy.scheme)
         try:
@@ -216,7 +226,7 @@ class Client:
         url: URL,
         access: Access | None = None,
         headers: Sequence[tuple[str, str]] = (),
-        form: Mapping[str, str] | None = None,
+        form: Body | None = None,
     ) -> Response:
         """Send a request and follow its redirects, without retries. The caller closes the response."""
         url = access.locate(url) if access else url

@@ -35,6 +35,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     extended: bool
     zstd: bool
     version: int
+    backing_file: str = ""
 
     @property
     def cluster(self) -> int:
@@ -55,7 +56,8 @@ def damaged(cause: str) -> InvalidImageError:
     return InvalidImageError(f"The qcow2 image is damaged: {cause}. Get a good copy, or try qemu-img check -r all.")
 
 
-def parse_header(head: bytes) -> Header:
+def parse_header(head: bytes, *, is_delta: bool = False) -> Header:
+    """Only a delta may name a backing file, which is never opened."""
     if len(head) < 112:
         raise TruncatedError(WHAT)
     version, backing_at, backing_size, bits, size, cipher, l1_entries, l1_offset = struct.unpack_from(
@@ -65,8 +67,9 @@ def parse_header(head: bytes) -> Header:
         raise InvalidImageError(f"Invalid format qcow version {version} for image. Convert it to qcow2 with qemu-img.")
     features, header_length = struct.unpack_from(">Q20xI", head, 72) if version == 3 else (0, 72)
     compression = head[104] if header_length > 104 else 0
-    if backing_at:
-        raise backing_file_error(head[backing_at : backing_at + min(backing_size, KIB)].decode(errors="replace"))
+    backing_file = head[backing_at : backing_at + min(backing_size, KIB)].decode(errors="replace") if backing_at else ""
+    if backing_at and not is_delta:
+        raise backing_file_error(backing_file)
     if cipher:
         raise encrypted_error()
     if features & _DATA_FILE:
@@ -86,7 +89,13 @@ def parse_header(head: bytes) -> Header:
     if not size:
         raise InvalidImageError("The qcow2 image holds an empty disk of 0 bytes.")
     header = Header(
-        size=size, cluster_bits=bits, l1_offset=l1_offset, extended=extended, zstd=bool(compression), version=version
+        size=size,
+        cluster_bits=bits,
+        l1_offset=l1_offset,
+        extended=extended,
+        zstd=bool(compression),
+        version=version,
+        backing_file=backing_file,
     )
     if not header.l1_bytes <= l1_entries * 8 <= _MAX_L1_BYTES:
         raise damaged("its L1 table does not fit its size")
@@ -168,3 +177,15 @@ def extents(header: Header, data: Chunk, index: int) -> Iterator[Extent]:
             start, place, length = host, guest, size
     if length:
         yield start, place, length, False
+
+
+def zeroed(header: Header, data: Chunk, index: int) -> Iterator[tuple[int, int]]:
+    """The offsets and lengths on the disk that L2 table number `index` sets to zeros, whatever a backing file holds."""
+    words, parts = _words(data), _SUBCLUSTERS if header.extended else 1
+    guests, step = range(index * header.table_span, header.size, header.cluster), header.cluster // parts
+    for slot, (guest, entry) in enumerate(zip(guests, words[::2] if header.extended else words, strict=False)):
+        bitmap = words[2 * slot + 1] >> _SUBCLUSTERS if header.extended else entry & _READS_AS_ZERO
+        if bitmap and not entry & _COMPRESSED:
+            for bit, start in enumerate(range(guest, min(guest + header.cluster, header.size), step)):
+                if bitmap >> bit & 1:
+                    yield start, min(step, header.size - start)
