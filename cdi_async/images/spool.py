@@ -19,6 +19,8 @@ class Spool(msgspec.Struct, frozen=True):
 
     directory: Path
     limit_bytes: int | None = None  # None: its free space.
+    # An estimate for an image of unknown length. If that would not fit, it is refused at its start, not midway.
+    expected_bytes: int = 0
 
 
 class SpoolFile:

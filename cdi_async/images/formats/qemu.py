@@ -205,7 +205,8 @@ def convert(name: str, job: Job) -> int:
             # Tables and markers add a little to a full disk, as does a stream that grows when it is compressed.
             wanted = reader.length or (stated and stated + stated // 50 + 16 * MIB)
             spool = cleanup.enter_context(open_spool(job.spool, wanted))
-            if (reader.length or 0) > spool.room:
+            expected = job.spool.expected_bytes
+            if (reader.length or min(expected, stated or expected)) > spool.room:
                 raise spool.full
             for chunk in reader:
                 spool.append(chunk)
