@@ -16,6 +16,14 @@ THRIFTY = {
     "GOMEMLIMIT": "768MiB",
 }
 PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
+# Each program that the tests run, and its Debian package.
+TEST_PROGRAMS = {
+    "bsdtar": "libarchive-tools",
+    "nbdkit": "nbdkit",
+    "qemu-img": "qemu-utils",
+    "unzip": "unzip",
+    "zip": "zip",
+}
 
 
 def install(session: nox.Session, *more: str) -> None:
@@ -48,7 +56,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The unit tests, and the integration tests on a real API server. Arguments after -- go to pytest."""
-    need_programs(session, {"qemu-img": "qemu-utils", "nbdkit": "nbdkit"})
+    need_programs(session, TEST_PROGRAMS)
     install(session)
     session.run("pytest", *(session.posargs or PARALLEL), env=THRIFTY)
 
@@ -75,7 +83,7 @@ LIBRARY_TESTS = (
 @nox.session(venv_backend="uv")
 def lowest(session: nox.Session) -> None:
     """The unit tests and some others, with the lowest direct dependencies that pyproject.toml allows."""
-    need_programs(session, {"qemu-img": "qemu-utils"})
+    need_programs(session, TEST_PROGRAMS)
     install(session)
     # Second, so that no development tool can lift a version again.
     session.install("--upgrade", "--resolution=lowest-direct", "--requirements=pyproject.toml", "--extra=sandbox")
