@@ -36,6 +36,17 @@ def host_and_port(address: str) -> tuple[str | None, int]:
     return host.strip("[]") or None, int(port)
 
 
+def check_metrics_options(address: str | None, tls_directory: Path | None, *, authenticated: bool) -> None:
+    if authenticated and not (address and tls_directory):
+        raise typer.BadParameter(
+            "--metrics-authenticated needs --metrics-address and --metrics-tls-dir, so that no token travels in clear."
+        )
+    if tls_directory and not authenticated:
+        raise typer.BadParameter("--metrics-tls-dir has no effect alone. Add --metrics-authenticated.")
+    if tls_directory and not tls_directory.is_dir():
+        raise typer.BadParameter(f"{tls_directory} is not a directory. Give --metrics-tls-dir the one with tls.crt.")
+
+
 def parse_size(text: str) -> int:
     from cdi_async.api import quantity
 
@@ -74,4 +85,12 @@ HealthAddress = Annotated[
     str | None, address_option("Where /healthz, /readyz and /metrics are. Default: 127.0.0.1:8444; in a pod, :8444.")
 ]
 MetricsAddress = Annotated[str | None, address_option("Serve them here as well.")]
+MetricsAuthenticated = Annotated[
+    bool,
+    typer.Option("--metrics-authenticated", help="Serve /metrics only to a bearer token that may get that path."),
+]
+MetricsTlsDirectory = Annotated[
+    Path | None,
+    typer.Option(metavar="D", help="With --metrics-authenticated: holds the tls.crt and tls.key of --metrics-address."),
+]
 LogLevel = Annotated[Level, choice_option(Level, "The least that is logged.")]

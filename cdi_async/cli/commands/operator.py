@@ -13,6 +13,9 @@ from cdi_async.cli.options import (
     KubeContext,
     LogLevel,
     MetricsAddress,
+    MetricsAuthenticated,
+    MetricsTlsDirectory,
+    check_metrics_options,
     choice_option,
 )
 from cdi_async.reconcilers import PullPolicy
@@ -43,6 +46,8 @@ def operator(
     ] = "",
     health_address: HealthAddress = None,
     metrics_address: MetricsAddress = None,
+    metrics_authenticated: MetricsAuthenticated = False,
+    metrics_tls_dir: MetricsTlsDirectory = None,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Keep the installation running.
@@ -51,12 +56,15 @@ def operator(
     """
     import msgspec
 
-    from cdi_async.cli.listening import probes
+    from cdi_async.cli.listening import MetricsLogin, probes
+    from cdi_async.monitoring import operator as monitoring
+    from cdi_async.reconcilers.operator.certificates import SECRETS
     from cdi_async.reconcilers.operator.controllers import TIMING, controllers
     from cdi_async.reconcilers.operator.settings import ProxyService, Settings
     from cdi_async.runtime import Json, Lease, Manager
 
     logs.configure(log_level)
+    check_metrics_options(metrics_address, metrics_tls_dir, authenticated=metrics_authenticated)
     try:
         by_deployment = msgspec.json.decode(resources, type=dict[str, Json])
     except msgspec.DecodeError as error:
@@ -75,12 +83,26 @@ def operator(
         proxy_service=exposure,
         resources=by_deployment,
         rollout=rollout,
+        metrics_authenticated=metrics_authenticated,
     )
 
     async def main() -> None:
-        lease = Lease(namespace, names.OPERATOR_LEASE)
-        manager = Manager(controllers(settings), kubeconfig=kubeconfig, context=context, lease=lease, timing=TIMING)
-        async with probes(manager.routes(), health_address, metrics_address):
+        in_use = {*SECRETS, proxy_tls_secret, names.METRICS_CERT}
+        if not metrics_authenticated:
+            in_use.remove(names.METRICS_CERT)  # One that is left from earlier settings is no longer renewed.
+        collectors = monitoring.collectors(namespace, in_use)
+        manager = Manager(
+            controllers(settings),
+            kubeconfig=kubeconfig,
+            context=context,
+            lease=Lease(namespace, names.OPERATOR_LEASE),
+            timing=TIMING,
+            tasks=[collector.task for collector in collectors],
+        )
+        for collector in collectors:
+            manager.registry.register(collector)
+        login = MetricsLogin(metrics_tls_dir, kubeconfig, context) if metrics_tls_dir else None
+        async with probes(manager.routes(), health_address, metrics_address, login=login):
             await manager.run()
 
     process.serve(main)

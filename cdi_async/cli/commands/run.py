@@ -17,6 +17,9 @@ from cdi_async.cli.options import (
     KubeContext,
     LogLevel,
     MetricsAddress,
+    MetricsAuthenticated,
+    MetricsTlsDirectory,
+    check_metrics_options,
     checked_by,
     choice_option,
 )
@@ -45,6 +48,8 @@ def run(
     ] = 16,
     health_address: HealthAddress = None,
     metrics_address: MetricsAddress = None,
+    metrics_authenticated: MetricsAuthenticated = False,
+    metrics_tls_dir: MetricsTlsDirectory = None,
     worker_image: Annotated[
         str, typer.Option(metavar="IMAGE", help="The image of the pods that move data.")
     ] = DEFAULT_WORKER_IMAGE,
@@ -60,13 +65,14 @@ def run(
     """Run the controllers against a cluster."""
     logs.configure(log_level, dry_run=dry_run)
     selected = reconcilers.chosen(controllers or reconcilers.CONTROLLERS)
+    check_metrics_options(metrics_address, metrics_tls_dir, authenticated=metrics_authenticated)
     if sandbox and (kubeconfig or context):
         raise typer.BadParameter(
             "--sandbox brings its own cluster. Leave out either it, or --kubeconfig and --context."
         )
 
     async def main() -> None:
-        from cdi_async.cli.listening import probes
+        from cdi_async.cli.listening import MetricsLogin, probes
         from cdi_async.runtime import MissingApiError
         from cdi_async.tasks import background
 
@@ -76,9 +82,10 @@ def run(
                 from cdi_async.sandbox.demo import open_demo
 
                 demo = await stack.enter_async_context(open_demo(namespace, selected))
+            cluster = demo.kubeconfig if demo else kubeconfig
             manager = reconcilers.create_manager(
                 selected,
-                kubeconfig=demo.kubeconfig if demo else kubeconfig,
+                kubeconfig=cluster,
                 context=context,
                 namespace=namespace,
                 workers=workers,
@@ -86,8 +93,9 @@ def run(
                 worker_pull_policy=worker_pull_policy,
                 dry_run=dry_run,
             )
+            login = MetricsLogin(metrics_tls_dir, cluster, context) if metrics_tls_dir else None
             url = await stack.enter_async_context(
-                probes(manager.routes(), health_address, metrics_address, local=sandbox)
+                probes(manager.routes(), health_address, metrics_address, login=login, local=sandbox)
             )
 
             async def announce() -> None:  # After the sync, so that a failed start prints only its error.
