@@ -19,6 +19,7 @@ from cdi_async.transfer.worker_log import read_progress
 _INTERVAL_SECONDS = 2.0
 _SLOW_INTERVAL_SECONDS = 15.0
 _FAILURES_BEFORE_WARNING = 3
+_DISK_LOCKED = "DiskLocked"  # The one reason taken from a log, which a tenant can write to.
 
 
 def is_moving(volume: DataVolume) -> bool:
@@ -34,6 +35,7 @@ def _is_being_populated(claim: Claim) -> bool:
 class _Reading:
     due: float
     failures: int = 0
+    waiting_for: str = ""
 
 
 class Reader:
@@ -67,6 +69,10 @@ class Reader:
                 reading.due = time.monotonic() + _SLOW_INTERVAL_SECONDS
             return
         reading.failures = 0
+        waiting_for = line.waiting_message[:1000] if line and line.waiting_reason == _DISK_LOCKED else ""
+        if waiting_for not in ("", reading.waiting_for):
+            context.events.warning(volume or claim, _DISK_LOCKED, waiting_for)
+        reading.waiting_for = waiting_for
         if line and line.progress is not None:
             text = f"{min(line.progress, 99.99):.2f}%"  # 100% is for a disk that is whole and synced.
             if volume:
