@@ -22,7 +22,7 @@ SECRET_HEADER = "X-Export-Token: sealed-pass"
 _BCRYPT = "$2b$04$UxvTK7l8Wv5BFprlKcv.tuvpKeLtkR06ASKyLRfCmM78yp1ZTgORK"  # Of PASSWORD.
 _PROGRAMS = CACHE / "servers"  # Filled by install-tools.sh.
 _OCI = "application/vnd.oci.image"
-_ports = itertools.count(11000 + os.getpid() % 400 * 20)  # A node that is kept may serve several runs.
+ports = itertools.count(11000 + os.getpid() % 400 * 20)  # A node that is kept may serve several runs.
 
 _NGINX = """
 daemon off; user root; pid nginx.pid; events {{}}
@@ -65,7 +65,7 @@ class Authority:
 
 
 @contextmanager
-def _serving(node, directory, command, is_ready):
+def serving(node, directory, command, is_ready):
     log_path = directory / "server.log"
     with log_path.open("ab") as log, node.background(*command, stdout=log, stderr=subprocess.STDOUT) as process:
         eventually(lambda: process.poll() is not None or is_ready(), f"the server of {log_path} to answer")
@@ -73,14 +73,14 @@ def _serving(node, directory, command, is_ready):
         yield
 
 
-def _curl(node, *arguments, body=None, check=True):
+def curl(node, *arguments, body=None, check=True):
     upload = () if body is None else ("--data-binary", "@-")
     command = ("curl", "--silent", "--show-error", "--fail-with-body", "--noproxy", "*", *upload, *arguments)
     return node.run(*command, stdin=body, text=False, check=check)
 
 
-def _answers(node, url):
-    return _curl(node, "--insecure", url, check=False).returncode in (0, 22)  # 22 is an HTTP error.
+def answers(node, url):
+    return curl(node, "--insecure", url, check=False).returncode in (0, 22)  # 22 is an HTTP error.
 
 
 class Web:
@@ -88,7 +88,7 @@ class Web:
 
     def __init__(self, directory):
         self._directory = directory
-        self._ports = {"http": next(_ports), "https": next(_ports)}
+        self._ports = {"http": next(ports), "https": next(ports)}
 
     def url(self, name, scheme="http"):
         return f"{scheme}://{Node.address}:{self._ports[scheme]}/{name}"
@@ -120,7 +120,7 @@ class Web:
         text = _NGINX.format(tls=authority.directory, **self._ports).replace("http {", f"http {{ {temporary}")
         (self._directory / "nginx.conf").write_text(text)
         command = (_PROGRAMS / "debian/usr/sbin/nginx", "-p", self._directory, "-c", "nginx.conf")
-        with _serving(node, self._directory, command, lambda: _answers(node, self.url(""))):
+        with serving(node, self._directory, command, lambda: answers(node, self.url(""))):
             yield self
 
 
@@ -134,9 +134,9 @@ class Registry:
     def __init__(self, directory):
         self._directory = directory
         self._node = None
-        port = next(_ports)
+        port = next(ports)
         self.plain, self.local = f"{Node.address}:{port}", f"localhost:{port}"
-        self.secure = f"{Node.address}:{next(_ports)}"
+        self.secure = f"{Node.address}:{next(ports)}"
 
     def docker_config(self):
         """A `.dockerconfigjson` for `secure`, among entries for another registry."""
@@ -188,7 +188,7 @@ class Registry:
 
     def _blob(self, repository, media_type, content):
         uploads = f"http://{self.plain}/v2/{repository}/blobs/uploads/"
-        location = _curl(self._node, "-X", "POST", "--write-out", "%header{location}", uploads).stdout.decode()
+        location = curl(self._node, "-X", "POST", "--write-out", "%header{location}", uploads).stdout.decode()
         described = _describe(media_type, content)
         self._put(f"{location}&digest={described['digest']}", "application/octet-stream", content)
         return described
@@ -200,7 +200,7 @@ class Registry:
         return described
 
     def _put(self, url, media_type, content):
-        _curl(self._node, "-X", "PUT", "-H", f"Content-Type: {media_type}", url, body=content)
+        curl(self._node, "-X", "PUT", "-H", f"Content-Type: {media_type}", url, body=content)
 
     def _serve(self, node, url, settings):
         port = url.rpartition(":")[2]
@@ -210,7 +210,7 @@ class Registry:
             json.dumps({"version": 0.1, "storage": storage} | settings)
         )
         command = (_PROGRAMS / "debian/usr/bin/docker-registry", "serve", path)
-        return _serving(node, self._directory, command, lambda: _answers(node, f"{url}/v2/"))
+        return serving(node, self._directory, command, lambda: answers(node, f"{url}/v2/"))
 
     @contextmanager
     def running(self, node, authority):
@@ -235,7 +235,7 @@ class ObjectStore:
     def __init__(self, directory):
         self._directory = directory
         self._node = None
-        self._ports = {"http": next(_ports), "https": next(_ports)}
+        self._ports = {"http": next(ports), "https": next(ports)}
 
     def url(self, key, bucket="images", scheme="http"):
         return f"{scheme}://{Node.address}:{self._ports[scheme]}/{bucket}/{key}"
@@ -249,7 +249,7 @@ class ObjectStore:
         signed = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{USER}:{PASSWORD}")
         digest = f"x-amz-content-sha256: {hashlib.sha256(content).hexdigest()}"
         headers = ("-H", digest, "-H", "Content-Type: application/octet-stream")
-        return _curl(self._node, "-X", "PUT", *signed, *headers, url, body=content, check=check).returncode == 0
+        return curl(self._node, "-X", "PUT", *signed, *headers, url, body=content, check=check).returncode == 0
 
     @contextmanager
     def running(self, node, authority):
@@ -276,11 +276,11 @@ class ObjectStore:
             "s3.port.iceberg": 0,
             "s3.cert.file": authority.directory / "server.crt",
             "s3.key.file": authority.directory / "server.key",
-            **{f"{part}.port": next(_ports) for part in ("master", "volume", "filer")},
+            **{f"{part}.port": next(ports) for part in ("master", "volume", "filer")},
         }
         command = (_PROGRAMS / "conda/bin/weed", "server", *(f"-{name}={value}" for name, value in settings.items()))
         impatient = ("timeout", "--kill-after=0.1", "1d", *command)  # Asked to stop, it takes half a minute.
-        with _serving(node, self._directory, impatient, lambda: self._put(self.url(""), b"", check=False)):
+        with serving(node, self._directory, impatient, lambda: self._put(self.url(""), b"", check=False)):
             self._put(self.url("", "public"), b"")
             yield self
         for name, port in settings.items():
