@@ -49,10 +49,19 @@ def not_empty(*paths: str) -> str:
 
 def quantity(path: str, root: str = "self") -> str:
     """CEL for an entry in a map of resources, as a quantity."""
+    field = _entry(path, root)
+    return f"(type({field}) in [int] ? quantity('0').add({field}) : quantity({field}))"
+
+
+def has_quantity(path: str) -> str:
+    """CEL for whether an entry in a map of resources is there, and is a quantity."""
+    return f"({has(path)} && (type({_entry(path)}) in [int] || isQuantity({_entry(path)})))"
+
+
+def _entry(path: str, root: str = "self") -> str:
     # `.name`, string() and `== int` would be simpler, but the cost estimate takes them for unbounded.
     resources, _, name = path.rpartition(".")
-    field = f"{select(resources, root)}['{name}']"
-    return f"(type({field}) in [int] ? quantity('0').add({field}) : quantity({field}))"
+    return f"{select(resources, root)}['{name}']"
 
 
 def freeze(schema: Json, message: str, *, except_for: frozenset[str] = frozenset(), at: str = "") -> None:
@@ -63,9 +72,17 @@ def freeze(schema: Json, message: str, *, except_for: frozenset[str] = frozenset
     for path, field in _fields(schema):
         if at + path in except_for:
             continue
-        add_rule(schema, path, _unchanged(path, field), message)
+        add_rule(schema, path, unchanged(path, field), message)
         if "properties" in field:
             freeze(field, message, except_for=except_for, at=f"{at}{path}.")
+
+
+def fields_below(schema: Json, path: str) -> Iterator[tuple[str, Json]]:
+    """The path and schema of each field that `freeze` would compare inside the object at `path`."""
+    for inner, field in _fields(subschema(schema, path), f"{path}."):
+        yield inner, field
+        if "properties" in field:
+            yield from fields_below(schema, inner)
 
 
 def _fields(schema: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
@@ -78,7 +95,8 @@ def _fields(schema: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
             yield f"{prefix}{name}.storage", field["additionalProperties"]
 
 
-def _unchanged(path: str, field: Json) -> str:
+def unchanged(path: str, field: Json) -> str:
+    """CEL for whether a field is as it was. Of an object, only its presence counts."""
     both_or_neither = f"{has(path)} == {has(path, 'oldSelf')}"
     if "type" not in field:
         return f"{both_or_neither} && (!{has(path)} || {quantity(path)}.compareTo({quantity(path, 'oldSelf')}) == 0)"

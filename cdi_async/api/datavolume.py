@@ -54,7 +54,7 @@ class RegistrySource(Model, frozen=True, kw_only=True):
     url: str = ""
     """The image, as docker://registry/repository:tag or @digest."""
     image_stream: str = ""
-    """An OpenShift image stream. Accepted, but not supported."""
+    """An OpenShift image stream in this namespace, as name or name:tag. It needs pullMethod `node`."""
     pull_method: str = ""
     """`pod` (the default): the worker downloads the image. `node`: the kubelet does, with the node's credentials."""
     secret_ref: str = ""
@@ -109,9 +109,9 @@ class ImportSource(Model, frozen=True, kw_only=True):
     blank: Empty | None = None
     """Make an empty disk."""
     imageio: ImageioSource | None = None
-    """Copy a disk from oVirt. Accepted, but not supported."""
+    """Copy a disk from oVirt."""
     vddk: VddkSource | None = None
-    """Copy a disk from VMware. Accepted, but not supported."""
+    """Copy a disk from VMware."""
 
     @property
     def member(self) -> str:
@@ -163,7 +163,7 @@ class DataVolumeSpec(Model, frozen=True, kw_only=True):
     service_account_name: str = ""
     """The service account of the worker pods."""
     checkpoints: tuple[Checkpoint, ...] = ()
-    """The stages of a warm migration from imageio or vddk. Accepted, but not supported."""
+    """The stages of a warm migration from imageio or vddk. Append one for each snapshot."""
     final_checkpoint: bool = False
     """The last entry of `checkpoints` ends the migration."""
 
@@ -176,6 +176,10 @@ class DataVolumeSpec(Model, frozen=True, kw_only=True):
 class DataVolumeStatus(Model, frozen=True, kw_only=True):
     phase: str = ""
     """How far the volume has come. It is ready to use in Succeeded."""
+    reason: str = ""
+    """What the volume is waiting for, in one word. The condition with that reason has the details."""
+    observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     progress: str = ""
     """The share of the transfer that is done, or N/A."""
     restart_count: Int32 = 0
@@ -192,6 +196,6 @@ class DataVolume(Resource, frozen=True, kw_only=True):
     kind = Kind(names.API_VERSION, "DataVolume", "datavolumes")
 
     spec: Required[DataVolumeSpec] = DataVolumeSpec()
-    """The claim and its source. Only the size can be changed later, and only upwards."""
+    """The claim and its source. The size can be raised, and an import's source corrected until it has succeeded."""
     status: DataVolumeStatus = DataVolumeStatus()
     """DataVolumeStatus contains the current status of the DataVolume."""

@@ -22,7 +22,7 @@ class VolumeImportSourceSpec(Model, frozen=True, kw_only=True):
     target_claim: str = ""
     """The only claim that this source may fill. A multi-stage import needs it."""
     checkpoints: tuple[Checkpoint, ...] = ()
-    """The stages of a warm migration from imageio or vddk. Accepted, but not supported."""
+    """The stages of a warm migration from imageio or vddk. Append one for each snapshot."""
     final_checkpoint: bool = False
     """The last entry of `checkpoints` ends the migration."""
 
@@ -33,7 +33,7 @@ class VolumeImportSource(Resource, frozen=True, kw_only=True):
     kind = Kind(names.API_VERSION, "VolumeImportSource", "volumeimportsources")
 
     spec: Required[VolumeImportSourceSpec] = VolumeImportSourceSpec()
-    """What to import. It cannot be changed later."""
+    """What to import. Only the checkpoints can be changed later."""
     status: Empty | None = None
     """Never written. Each claim has its own state in its annotations."""
 

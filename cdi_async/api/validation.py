@@ -3,7 +3,18 @@
 Scripts match on CDI's messages, so each of ours begins with the same words.
 """
 
-from cdi_async.api.cel import add_rule, freeze, has, not_empty, quantity, subschema, value
+from cdi_async.api.cel import (
+    add_rule,
+    fields_below,
+    freeze,
+    has,
+    has_quantity,
+    not_empty,
+    quantity,
+    subschema,
+    unchanged,
+    value,
+)
 from cdi_async.runtime.objects import Json
 
 _ACCESS_MODES = ["ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod"]
@@ -11,6 +22,11 @@ _SIZE = "resources.requests.storage"
 _DURATION = r"[+]?(([0-9]+[.]?[0-9]*|[.][0-9]+)(ns|us|µs|μs|ms|s|m|h))+"
 _CHECKSUM = r"(?i)^\s*(md5\s*:\s*{0}{{32}}|sha1\s*:\s*{0}{{40}}|sha256\s*:\s*{0}{{64}}|sha512\s*:\s*{0}{{128}})\s*$"
 _STAGES = {"checkpoints": "[]", "finalCheckpoint": "false"}
+_DOWNLOADS = ("source.http", "source.s3", "source.gcs", "source.registry")
+_HYPERVISORS = ("source.imageio", "source.vddk")
+_WHICH_DISK = ("source.imageio.diskId", "source.vddk.uuid", "source.vddk.backingFile")
+# A number with any word for a unit passes, so that the one error about `10GB` is a sentence and not a pattern.
+_LIKE_A_QUANTITY = r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([ A-Za-z]*|[eE][+-]?[0-9]{1,2})$"
 _TOO_LONG = "Name cannot be longer than 63 characters"
 _CRON_FIELD = "[0-9A-Za-z*?,/+-]+"
 _CRON_WORD = f"@(yearly|annually|monthly|weekly|daily|midnight|hourly|every {_DURATION})"
@@ -22,15 +38,26 @@ def data_volume(schema: Json) -> None:
     _volume_spec(spec)
     message = "Cannot update DataVolume Spec"
     sizes = {f"{api}.{_SIZE}" for api in ("pvc", "storage")}
+    details = [path for source in (*_DOWNLOADS, *_HYPERVISORS) for path, _ in fields_below(spec, source)]
     freeze(
         spec,
-        f"{message}: only the size can be raised; recreate it to change this",
-        except_for=frozenset({*_STAGES, *sizes}),
+        f"{message}: only the size can be raised, and an import's source corrected; recreate it to change this",
+        except_for=frozenset({*_STAGES, *sizes, *_DOWNLOADS, *details}),
     )
     _freeze_stages(spec, message)
+    for path in (*_DOWNLOADS, *details, *_STAGES):
+        same = unchanged(f"spec.{path}", subschema(spec, path))
+        rule = f"{value('status.phase', root='oldSelf')} != 'Succeeded' || {same}"
+        add_rule(schema, f"spec.{path}", rule, f"{message}: it has succeeded; recreate it to import something else")
+    in_one_go = f"size({value('checkpoints', '[]', 'oldSelf')}) == 0"
+    for path in _WHICH_DISK:
+        rule = f"{in_one_go} || {unchanged(path, subschema(spec, path))}"
+        add_rule(spec, path, rule, f"{message}: its checkpoints are of one disk; recreate it for another")
+    rule = f"{in_one_go} || size({value('checkpoints', '[]')}) > 0"
+    add_rule(spec, "checkpoints", rule, f"{message}: a multi-stage import stays one; set finalCheckpoint to end it")
     for api in ("pvc", "storage"):
         not_less = f"!{quantity(_SIZE)}.isLessThan({quantity(_SIZE, 'oldSelf')})"
-        rule = f"!{has(_SIZE, 'oldSelf')} || {has(_SIZE)} && {not_less}"
+        rule = f"!{has(_SIZE, 'oldSelf')} || {has(_SIZE)} && (!{has_quantity(_SIZE)} || {not_less})"
         add_rule(subschema(spec, api), _SIZE, rule, f"{message}: the size can grow, but not shrink")
 
 
@@ -192,7 +219,13 @@ def _volume_spec(spec: Json) -> None:
 
 
 def _claim(claim: Json, title: str) -> None:
-    unset, size = f"!{has(_SIZE)}", quantity(_SIZE)
+    requests = subschema(claim, "resources.requests")
+    requests["maxProperties"] = 4  # For the cost budget. A claim knows only `storage`.
+    amount = requests["additionalProperties"]
+    amount["pattern"] = _LIKE_A_QUANTITY
+    rule = "type(self) in [int] || isQuantity(self)"
+    add_rule(amount, "", rule, f"{title} size has a unit that Kubernetes does not know: write it like 10Gi or 10G")
+    unset, size = f"!{has_quantity(_SIZE)}", quantity(_SIZE)
     positive = f"{size}.isGreaterThan(quantity('0'))"
     add_rule(claim, _SIZE, f"{unset} || {positive}", f"{title} size can't be equal or less than zero")
     add_rule(

@@ -24,6 +24,9 @@ STATE_KEYS = frozenset(
         names.IMPORT_POD_NAME,
         names.FATAL_ERROR,
         names.PREALLOCATION_APPLIED,
+        names.REQUEST_HASH,
+        names.VDDK_VERSION,
+        names.VDDK_HOST,
         names.CLONE_OF,
         names.PRIME_NAME,
         names.POPULATED_VOLUME,
@@ -61,3 +64,9 @@ def unbound(reason: Reason | None) -> Annotations:
 
 def not_running(reason: Reason) -> Annotations:
     return {names.POD_READY: "false", **condition_annotations(names.RUNNING_CONDITION, reason)}
+
+
+def starting_over() -> Annotations:
+    """The annotations that forget how the last worker fared, for a claim that now asks for other data."""
+    forgotten = dict.fromkeys((names.FATAL_ERROR, names.POD_REPLACEMENTS, names.SCRATCH_SIZE))
+    return {**forgotten, names.POD_PHASE: "Pending", **not_running(Reason())}

@@ -8,12 +8,13 @@ from cdi_async.storage.requests import count
 
 _KINDS = ("http", "s3", "gcs", "registry", "none", "imageio", "vddk")
 WITHOUT_NETWORK = ("none", "node")
+HYPERVISORS = ("imageio", "vddk")
 
 
 def import_annotations(source: ImportSource) -> dict[str, str]:
     """The annotations that request this import. Empty for an upload or a clone."""
     annotations: dict[str, str] = {}
-    if remote := source.http or source.s3 or source.gcs or source.registry:
+    if remote := source.http or source.s3 or source.gcs or source.registry or source.imageio or source.vddk:
         annotations = {
             names.IMPORT_SOURCE: source.member,
             names.IMPORT_ENDPOINT: remote.url,
@@ -29,13 +30,23 @@ def import_annotations(source: ImportSource) -> dict[str, str]:
         ):
             annotations |= {f"{key}.{number}": value for number, value in enumerate(values)}
     if registry := source.registry:
+        annotations[names.IMPORT_ENDPOINT] = registry.url or registry.image_stream
         annotations[names.REGISTRY_PULL_METHOD] = registry.pull_method
         annotations[names.REGISTRY_ARCHITECTURE] = registry.platform.architecture
         annotations[names.REGISTRY_IMAGE_STREAM] = "true" if registry.image_stream else ""
     if source.blank is not None:
         annotations[names.IMPORT_SOURCE] = "none"
-    if source.imageio or source.vddk:
-        annotations[names.IMPORT_SOURCE] = source.member
+    if imageio := source.imageio:
+        annotations[names.IMAGEIO_DISK] = imageio.disk_id
+        annotations[names.IMPORT_INSECURE] = "true" if imageio.insecure_skip_verify else ""
+    if vddk := source.vddk:
+        annotations |= {
+            names.VDDK_MACHINE: vddk.uuid,
+            names.VDDK_BACKING_FILE: vddk.backing_file,
+            names.VDDK_THUMBPRINT: vddk.thumbprint,
+            names.VDDK_IMAGE: vddk.init_image_url,
+            names.VDDK_EXTRA_ARGUMENTS: vddk.extra_args,
+        }
     return {key: value for key, value in annotations.items() if value}
 
 
@@ -59,10 +70,6 @@ def archive_member(annotations: Mapping[str, str]) -> str:
 def unsupported(annotations: Mapping[str, str]) -> str | None:
     """Why this import cannot be done, if it cannot."""
     kind = origin_kind(annotations)
-    if kind in ("imageio", "vddk"):
-        return f"The {kind} source is not supported yet. Export the disk, and import it over HTTP or upload it."
-    if names.REGISTRY_IMAGE_STREAM in annotations:
-        return "An imageStream is not supported yet. Name the image in url, as docker://REGISTRY/IMAGE."
     if kind in ("registry", "node") and annotations.get(names.IMPORT_ENDPOINT, "").startswith("oci-archive:"):
         return (
             "An oci-archive is not supported yet. Push the image to a registry, and name it as docker://REGISTRY/IMAGE."

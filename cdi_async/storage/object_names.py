@@ -1,9 +1,12 @@
 """The names of what we make for a claim: valid, and distinct, however long the claim's own name is."""
 
+import re
+
 _LONGEST_NAME = 253
 _LONGEST_LABEL = 63
 # The kubelet joins namespace, pod name and UID into one directory name, which may have only 255 bytes.
 _LONGEST_POD_NAME = 150
+_NAME_PART = re.compile(r"[a-z0-9-]{0,36}[a-z0-9]")
 
 
 def _hash(text: str) -> str:
@@ -33,8 +36,11 @@ def upload_service(claim: str) -> str:
     return name if len(name) <= _LONGEST_LABEL else f"{name[:50]}-{_hash(name)}-cdi"
 
 
-def import_pod(claim: str) -> str:
-    return pod_name("importer", claim)
+def import_pod(claim: str, checkpoint: str = "") -> str:
+    if not checkpoint:
+        return pod_name("importer", claim)
+    stage = checkpoint if _NAME_PART.fullmatch(checkpoint) else _hash(checkpoint)
+    return pod_name("importer", f"{claim}-checkpoint-{stage}")
 
 
 def clone_source_pod(target_uid: str) -> str:

@@ -48,7 +48,14 @@ def pod_phase(claim: Claim) -> str:
     return claim.annotations.get(names.POD_PHASE, claim.annotations.get(names.LEGACY_UPLOAD_POD_PHASE, ""))
 
 
+def is_staged(claim: Claim) -> bool:
+    """Whether a multi-stage import is under way. Between its stages the worker has succeeded, but the disk is old."""
+    return bool(claim.annotations.get(names.CURRENT_CHECKPOINT)) and names.CHECKPOINTS_DONE not in claim.annotations
+
+
 def is_filled(claim: Claim) -> bool:
+    if is_staged(claim):
+        return False
     if populator_request(claim):  # CDI marks a target before it is bound, and a clone's only with its own phase.
         return claim.bound and "Succeeded" in (pod_phase(claim), claim.annotations.get(names.CLONE_PHASE))
     return pod_phase(claim) == "Succeeded"

@@ -1,7 +1,7 @@
 """Finds the pods that use a claim. Our own come from the cache, and all others from the API server."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from cdi_async.api import names
 from cdi_async.api.core import Pod
@@ -14,6 +14,7 @@ WORKER_PODS = Source(Pod, labels=OURS)
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _ONLY_BINDS = "kubevirt.io/ephemeral-provisioning"
 _BINDING_SECONDS = 120
+_SLOW_TO_STOP = timedelta(seconds=30)
 
 
 def claims_of(pod: Pod) -> Iterable[Key]:
@@ -35,7 +36,9 @@ async def users_of(context: Context, claim: Claim) -> list[Pod]:
 
 
 def is_about_to_end(pod: Pod, now: datetime) -> bool:
-    """Whether this is a recent one of the short-lived pods with which KubeVirt gets a claim bound."""
+    """Whether this is an importer that is stopping, or a recent pod with which KubeVirt only gets a claim bound."""
+    if pod.terminating and pod.labels.get(names.ROLE_LABEL) == names.IMPORTER_ROLE:
+        return now < datetime.fromisoformat(pod.metadata.deletion_timestamp) + _SLOW_TO_STOP  # Past its grace period.
     return _ONLY_BINDS in pod.annotations and age(pod, now) < _BINDING_SECONDS
 
 

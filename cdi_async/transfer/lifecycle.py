@@ -9,7 +9,7 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Resource
-from cdi_async.storage import claim_state, object_names
+from cdi_async.storage import claim_state, object_names, stages
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.config import Config
 from cdi_async.storage.requests import REQUEST_KEYS, Request, has_failed, is_filled, is_true, requests
@@ -26,7 +26,7 @@ class Step(Enum):
 
 def next_step(request: Request, claim: Claim, pod: Pod | None, config: Config) -> Step:
     """The next step of the controller that serves `request`. `pod` is its worker for this claim."""
-    if claim.terminating or request not in requests(claim) or is_filled(claim) or has_failed(claim):
+    if request not in requests(claim) or needs_no_worker(claim):
         return Step.CLEAN_UP
     if claim_state.waits_for_binding(claim, config):
         return Step.WAIT_FOR_CONSUMER
@@ -34,6 +34,14 @@ def next_step(request: Request, claim: Claim, pod: Pod | None, config: Config) -
         return Step.START_POD
     ended = report(pod, trust_exit_status=trusts_exit_status(request)).outcome
     return Step.RECORD_OUTCOME if ended else Step.FOLLOW_POD
+
+
+def needs_no_worker(claim: Claim) -> bool:
+    return claim.terminating or not requests(claim) or _has_ended(claim)
+
+
+def _has_ended(claim: Claim) -> bool:
+    return is_filled(claim) or has_failed(claim) or stages.is_paused(claim)
 
 
 def trusts_exit_status(request: Request) -> bool:
@@ -50,6 +58,8 @@ def pod_name_key(request: Request) -> str:
 
 
 def pod_name(request: Request, claim: Claim) -> str:
+    if request is Request.IMPORT and (checkpoint := stages.checkpoint_of(claim)):
+        return object_names.import_pod(claim.name, checkpoint.current)
     default = object_names.import_pod if request is Request.IMPORT else object_names.upload_pod
     return claim.annotations.get(pod_name_key(request)) or default(claim.name)
 
@@ -67,7 +77,7 @@ def plan_clean_up(
     request: Request, claim: Claim, pod: Pod | None, scratch: Claim | None, resources: Sequence[Resource]
 ) -> CleanUp:
     """Plan the clean-up of a claim that needs no worker. `resources` are the cached objects of its pod."""
-    ended = not claim.terminating and (is_filled(claim) or has_failed(claim))
+    ended = not claim.terminating and _has_ended(claim)
     # A pod that has not stopped would go on writing, so it is never retained.
     recorded = ended and bool(pod and (pod.finished or report(pod).outcome))
     retained = recorded and is_true(claim.annotations.get(names.RETAIN_POD))

@@ -13,12 +13,22 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.protocol.outcomes import Receipt, Result
 from cdi_async.runtime import Cache, Controller, Index, Key, Requeue, Resource, Source, Watch, owner
-from cdi_async.storage import claim_state, receipt
+from cdi_async.storage import claim_state, receipt, stages
 from cdi_async.storage.claim_state import Annotations
-from cdi_async.storage.data_volume_request import edited_request
+from cdi_async.storage.data_volume_request import edited_request, source_changed, was_made_for
 from cdi_async.storage.prime import target_of
 from cdi_async.storage.requests import Request, count, has_failed, is_filled, is_true, pod_phase, requests
-from cdi_async.transfer import blockers, claim_updates, lifecycle, pod_resources, scheduling_gate, scratch
+from cdi_async.transfer import (
+    blockers,
+    claim_updates,
+    image_stream,
+    lifecycle,
+    pod_resources,
+    scheduling_gate,
+    scratch,
+    spec_changes,
+    superseded,
+)
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_users import WORKER_PODS, in_use_message, is_about_to_end, users_of
 from cdi_async.transfer.context import Reconcile, WorkerContext, with_worker_context
@@ -111,6 +121,7 @@ class TransferReconciler:
                 *(Watch(source, unfinished) for source in settings_in),
                 *watches,
             ),
+            reads=(DataVolume,),
         )
 
     async def reconcile(self, context: WorkerContext, key: Key) -> Requeue | None:
@@ -119,7 +130,9 @@ class TransferReconciler:
         if not (claim := context.cache.get(Claim, key)):
             await self._delete_orphans(context, key, pods)
             return None
-        pod = next(filter(claim.controls, pods), None)
+        pods = list(filter(claim.controls, pods))
+        await superseded.delete(context, claim, pods)
+        pod = next((each for each in pods if not superseded.is_superseded(each, claim)), None)
         match lifecycle.next_step(self._request, claim, pod, context.config):
             case Step.WAIT_FOR_CONSUMER:
                 return await self._wait_for_consumer(context, await self._clean_up(context, claim, pod))
@@ -149,14 +162,13 @@ class TransferReconciler:
         annotations = {self._pod_name_key: name, **await _binding(context, claim)}
         if pod_phase(claim) == "Running" or is_true(claim.annotations.get(names.POD_READY)):
             annotations |= pending
+        if self._request is Request.IMPORT and (earlier := await superseded.last_worker(context, claim, name)):
+            return await self._record_blocker(context, claim, superseded.waiting_for(context, earlier, claim), {})
         try:
-            if unseen := await blockers.own_or_absent(client, Pod, name, claim):
-                if (unseen.labels.get(names.APP_LABEL), unseen.labels.get(names.ROLE_LABEL)) == (names.APP, self._role):
-                    return Requeue(1)  # The cache is behind.
-                message = f"Pod {name} has lost the labels by which it is followed. Delete it, and another is made."
-                raise BlockedError(Reason(blockers.STARTING, message))
+            if await self._exists_unseen(context, claim, name):
+                return Requeue(1)
             await self._check(context, claim)
-            if self._pod_name_key not in claim.annotations:
+            if claim.annotations.get(self._pod_name_key) != name:
                 annotations |= pending
             written = await self._annotate(context, claim, annotations)
             if written is claim:  # No guarded write has proved that the cached claim is current.
@@ -169,6 +181,19 @@ class TransferReconciler:
         context.log.info("Started a worker", extra={"object": str(claim.key), "pod": name})
         return None
 
+    async def _exists_unseen(self, context: WorkerContext, claim: Claim, name: str) -> bool:
+        """Whether the worker exists, and the cache is behind. Raises `BlockedError` if another pod has its name."""
+        if not (pod := await context.client.get(Pod, Key(claim.namespace, name))):
+            return False
+        if not claim.controls(pod := await image_stream.take_control(context.client, pod, claim)):
+            raise blockers.taken(Pod, pod.key)
+        if (pod.labels.get(names.APP_LABEL), pod.labels.get(names.ROLE_LABEL)) != (names.APP, self._role):
+            message = f"Pod {name} has lost the labels by which it is followed. Delete it, and another is made."
+            raise BlockedError(Reason(blockers.STARTING, message))
+        if superseded.is_superseded(pod, claim):
+            raise BlockedError(superseded.waiting_for(context, pod, claim))
+        return True
+
     async def _create_pod(self, context: WorkerContext, claim: Claim, name: str) -> None:
         await scratch.ensure(context, claim, self._role)
         plan = await self._transfer.pod(context, claim)
@@ -177,9 +202,11 @@ class TransferReconciler:
         body["metadata"]["annotations"] |= {
             names.POD_SETTINGS: settings_digest(claim, context.config, context.settings),
             names.POD_REPLACEMENTS: claim.annotations.get(names.POD_REPLACEMENTS, "0"),
+            **superseded.request_identity(claim),
         }
+        body = image_stream.resolvable(body, claim)
         pod = await pod_resources.create_pod(context.client, scheduling_gate.gated(body), plan.secrets)
-        await scheduling_gate.lift(context.client, pod, claim)
+        await scheduling_gate.lift(context.client, await image_stream.take_control(context.client, pod, claim), claim)
 
     async def _check(self, context: WorkerContext, claim: Claim, pod: Pod | None = None) -> None:
         """Raise `BlockedError` unless a worker may start. `pod` is that worker, if it exists already."""
@@ -190,10 +217,13 @@ class TransferReconciler:
             if volume and volume.controls(claim) and volume.status.phase == "Succeeded":
                 message = f"DataVolume {volume.name} has succeeded, so its PVC is not written again. Use a new one."
                 raise BlockedError(Reason("ErrAlreadyPopulated", message))
+            if volume and was_made_for(volume, claim) and source_changed(volume, claim):
+                raise BlockedError(Reason())  # The claim is about to be told.
             if volume and (edited := edited_request(volume, claim, self._transfer.clone_request(volume, claim))):
                 raise BlockedError(edited)
         await self._transfer.check(context, claim)
-        if users := [each for each in await users_of(context, claim) if not pod or each.name != pod.name]:
+        others = (each for each in await users_of(context, claim) if not pod or each.name != pod.name)
+        if users := [each for each in others if not superseded.has_stopped(each, claim)]:
             lasting = next((each for each in users if not is_about_to_end(each, context.now())), None)
             raise BlockedError(Reason(f"{self._request}TargetInUse", in_use_message(lasting, claim) if lasting else ""))
 
@@ -238,10 +268,12 @@ class TransferReconciler:
         """Write the outcome to the claim before the pod is deleted, so that a crash in between loses nothing."""
         observed = await self._report_on(context, pod)
         assert observed.outcome
+        if spec_changes.is_due(context.cache, claim):  # Once it counts as filled, it could not start over.
+            return _SOON
         annotations = claim_updates.outcome_annotations(claim, observed)
         if observed.complete:
             origin = self._transfer.receipt(context.cache, claim, pod, observed.outcome.receipt)
-            annotations |= receipt.replacing(origin, context.now())
+            annotations |= receipt.replacing(origin, context.now()) | stages.on_copied(claim, pod.metadata.uid)
         replaced = count(pod.annotations.get(names.POD_REPLACEMENTS))
         final = observed.outcome.result in (Result.COMPLETE, Result.FATAL)
         if final:

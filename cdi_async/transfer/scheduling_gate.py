@@ -9,7 +9,9 @@ from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.runtime import Client, ConflictError, Json
-from cdi_async.storage.requests import has_failed, is_unfinished, requests
+from cdi_async.storage.requests import requests
+from cdi_async.transfer.lifecycle import needs_no_worker
+from cdi_async.transfer.superseded import is_superseded
 
 
 def gated(manifest: Json) -> Json:
@@ -24,7 +26,7 @@ async def lift(client: Client, pod: Pod, claim: Claim) -> None:
     """Let the pod start. Raises `ConflictError` unless the claim, read live, still asks for its work."""
     live = await client.get(Claim, claim.key)
     wanted = live and live.metadata.uid == claim.metadata.uid and requests(live) == requests(claim)
-    if not (live and wanted and is_unfinished(live)) or live.terminating or has_failed(live):
+    if not (live and wanted) or needs_no_worker(live) or is_superseded(pod, live):
         raise ConflictError(409, "Conflict", f"The cached PersistentVolumeClaim {claim.key} is out of date.")
     others = [gate for gate in pod.spec.scheduling_gates if gate.name != names.SCHEDULING_GATE]
     await client.patch(pod, {"spec": {"schedulingGates": others or None}})

@@ -41,8 +41,10 @@ class _Record(msgspec.Struct):
 def worker_of(claim: Claim) -> tuple[str, str] | None:
     """The names of the pod and container that write to a claim."""
     if (request := populator_request(claim)) and names.PRIME_NAME in claim.annotations:
-        default = object_names.import_pod if request is Request.IMPORT else object_names.upload_pod
-        return default(prime_name(claim)), role(request)
+        if request is not Request.IMPORT:
+            return object_names.upload_pod(prime_name(claim)), role(request)
+        checkpoint = claim.annotations.get(names.CURRENT_CHECKPOINT, "")
+        return object_names.import_pod(prime_name(claim), checkpoint), role(request)
     for key, container in (
         (names.IMPORT_POD_NAME, names.IMPORTER_ROLE),
         (names.UPLOAD_POD_NAME, names.UPLOAD_SERVER_ROLE),

@@ -9,7 +9,7 @@ from cdi_async.api.storage import ClaimSpec, PersistentVolume
 from cdi_async.runtime import Json
 from cdi_async.storage import import_source
 from cdi_async.storage.claim_state import STATE_KEYS
-from cdi_async.storage.data_volume_request import source_annotations
+from cdi_async.storage.data_volume_request import initial_state, source_annotations
 from cdi_async.storage.rendering import ProfilePendingError, RenderingError, Storage, render, with_size
 from cdi_async.storage.requests import REQUEST_KEYS
 from cdi_async.transfer.blockers import BlockedError
@@ -17,7 +17,7 @@ from cdi_async.transfer.blockers import BlockedError
 UNSUPPORTED = "UnsupportedSource"
 NOT_VALID = "ErrClaimNotValid"
 NO_CLAIM = Reason("NotFound", "No PVC found")
-_FROZEN = "A DataVolume's spec cannot be edited: to change it, create the DataVolume anew."
+_FROZEN = "A DataVolume's storage cannot be edited: to change it, create the DataVolume anew."
 
 # The spec alone says what is written to a claim, and only we say how that went.
 _NOT_PASSED_ON = STATE_KEYS | {
@@ -62,7 +62,7 @@ def request_annotations(volume: DataVolume) -> dict[str, str]:
         return {names.EXTERNAL_POPULATION: "true"}
     annotations = source_annotations(volume)
     if message := import_source.unsupported(annotations):
-        raise BlockedError(Reason(UNSUPPORTED, f"{message} {_FROZEN}"), phase="Failed", watched=True)
+        raise BlockedError(Reason(UNSUPPORTED, message), phase="Failed", watched=True)
     return annotations
 
 
@@ -91,6 +91,13 @@ def reserved_claim_spec(volume: DataVolume, storage: Storage) -> ClaimSpec:
     return spec if volume.spec.claim.requested_bytes else with_size(spec, min(capacities))
 
 
+def is_passed_on(key: str, volume: DataVolume, *, populated: bool) -> bool:
+    """Whether the claim gets this annotation of its DataVolume."""
+    if key == names.IMPORT_MEMBER:  # The prime gets it in one write with the rest of the source.
+        return not (populated and names.IMPORT_SOURCE in source_annotations(volume))
+    return key not in _NOT_PASSED_ON and not key.startswith(names.CHECKPOINT_PREFIX)
+
+
 def claim_manifest(volume: DataVolume, spec: ClaimSpec, request: dict[str, str], storage: Storage) -> Json:
     """The claim to create. It has its owner from the start: KubeVirt would boot from a claim that has none."""
     volume_spec = volume.spec
@@ -99,15 +106,18 @@ def claim_manifest(volume: DataVolume, spec: ClaimSpec, request: dict[str, str],
         names.POD_PRIORITY_CLASS: volume_spec.priority_class_name,
         names.POD_SERVICE_ACCOUNT: volume_spec.service_account_name,
     }
+    populated = spec.data_source_ref != volume_spec.claim.data_source_ref
+    imports_directly = names.IMPORT_SOURCE in request and names.STATIC_VOLUMES not in request
     annotations = {
-        **{key: value for key, value in volume.annotations.items() if key not in _NOT_PASSED_ON},
+        **{key: value for key, value in volume.annotations.items() if is_passed_on(key, volume, populated=populated)},
         **{key: value for key, value in pod.items() if value},
         **request,
+        **(initial_state(volume) if imports_directly else {}),
         names.CONTENT_TYPE: volume_spec.content_type or "kubevirt",
         names.PREALLOCATION_REQUESTED: str(bool(preallocate)).lower(),
         names.CREATED_FOR_DATA_VOLUME: volume.metadata.uid,
         names.DATA_VOLUME_SIZE: str(volume_spec.claim.requested_bytes),
-        names.USE_POPULATOR: str(spec.data_source_ref != volume_spec.claim.data_source_ref).lower(),
+        names.USE_POPULATOR: str(populated).lower(),
     }
     labels = {**names.CONTROLLER_LABELS, **volume.labels, names.APP_LABEL: names.APP}
     if not spec.block:

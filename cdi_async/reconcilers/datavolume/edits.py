@@ -1,4 +1,4 @@
-"""Undoes edits by which a DataVolume's claim would be filled from something that the DataVolume does not name."""
+"""Keeps a claim from being filled with anything but what its DataVolume names, whichever of the two is edited."""
 
 from msgspec.structs import replace
 
@@ -9,9 +9,11 @@ from cdi_async.api.storage import Claim
 from cdi_async.clone.context import Clone
 from cdi_async.clone.request import expected_annotation, is_clone
 from cdi_async.clone.source import verify_pin
-from cdi_async.reconcilers.datavolume import ownership
+from cdi_async.reconcilers.datavolume import ownership, populators
 from cdi_async.runtime import metadata_patch
 from cdi_async.storage.data_volume_request import corrections, edited_request, was_made_for
+from cdi_async.storage.requests import Request, is_filled, is_staged, requests
+from cdi_async.transfer import spec_changes
 from cdi_async.transfer.claim_users import by_mounted_claim
 from cdi_async.transfer.pod_settings import settings_digest
 
@@ -27,6 +29,22 @@ async def discard_if_wrongly_pinned(clone: Clone[DataVolume], claim: Claim) -> b
     message = f"Nothing shows that its DataSource named the pinned source, so the clone into {claim.name} starts over."
     context.events.warning(volume, "CloneRestarted", message)
     return True
+
+
+async def follow_spec(clone: Clone[DataVolume], claim: Claim) -> Claim:
+    """Pass a corrected source and new checkpoints on to an unfinished import. Returns the updated claim."""
+    context, volume = clone.context, clone.owner
+    if volume.status.phase == "Succeeded" or claim.terminating or is_filled(claim):
+        return claim
+    if populators.is_own_target(volume, claim):
+        await populators.refresh_source_object(clone)  # The populator tells the prime.
+    if Request.IMPORT not in requests(claim):
+        return claim
+    if was_made_for(volume, claim):
+        claim = await spec_changes.correct_source(context, volume, claim)
+    elif not is_staged(claim):  # It was adopted, and has a request of its own.
+        return claim
+    return await spec_changes.advance_stage(context, volume, claim)
 
 
 async def restore_request(clone: Clone[DataVolume], claim: Claim) -> Claim:

@@ -12,12 +12,14 @@ from cdi_async.reconcilers.datavolume.resize import RESIZED
 from cdi_async.reconcilers.datavolume.status import work_of
 from cdi_async.runtime import find_condition
 from cdi_async.storage.requests import Request, is_filled, pod_phase
+from cdi_async.storage.stages import PAUSED
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.pod_status import is_trouble
 
 _ON_ENTRY = {
     "ImportScheduled": "Import into {claim} scheduled",
     "ImportInProgress": "Import into {claim} in progress",
+    "Paused": "Multistage import into PVC {claim} is paused",
     "UploadScheduled": "Upload into {claim} scheduled",
     "UploadReady": "Upload into {claim} ready",
     "CloneScheduled": "Cloning from {source} into {key} scheduled",
@@ -68,7 +70,8 @@ def on_progress(old: DataVolumeStatus, new: DataVolumeStatus, claim: Claim) -> I
     if new.phase == old.phase:
         return
     if new.phase in _ON_ENTRY:
-        yield PendingEvent(Reason(new.phase, _ON_ENTRY[new.phase].format(**words)))
+        name = PAUSED.name if new.phase == "Paused" else new.phase
+        yield PendingEvent(Reason(name, _ON_ENTRY[new.phase].format(**words)))
     elif new.phase == "Succeeded" and work and is_filled(claim) and names.EXTERNAL_POPULATION not in claim.annotations:
         yield PendingEvent(Reason(f"{work}Succeeded", _ON_SUCCESS[work].format(**words)))
     elif new.phase == "Succeeded" and names.EXTERNAL_POPULATION in claim.annotations:

@@ -7,11 +7,13 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.clone.request import is_driver_clone
+from cdi_async.reconcilers.datavolume.claim import is_passed_on
+from cdi_async.reconcilers.datavolume.populators import is_own_target
 from cdi_async.runtime import Json, metadata_patch
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import was_made_for
-from cdi_async.storage.requests import is_filled, is_true, is_unfinished, populator_request
+from cdi_async.storage.requests import is_filled, is_staged, is_true, is_unfinished, populator_request
 from cdi_async.transfer.blockers import BlockedError
 
 
@@ -69,6 +71,9 @@ def adoption_patch(volume: DataVolume, claim: Claim, config: Config) -> Json:
 
 def holds_data(volume: DataVolume, claim: Claim) -> bool:
     """Whether a claim that the DataVolume controls has its data."""
+    # CDI calls a DataVolume Succeeded when it adopts a claim that Forklift has given its first stage.
+    if is_staged(claim) and (volume.status.phase != "Succeeded" or volume.spec.checkpoints):
+        return False
     if volume.status.phase == "Succeeded" or is_restored(volume, claim) or is_filled(claim):
         return True
     if is_driver_clone(claim) or populator_request(claim):  # Bound is not enough: it may be too small, or empty.
@@ -96,8 +101,10 @@ def claim_patch(volume: DataVolume, claim: Claim) -> Json:
     if bound_to_reserved_volume(claim):
         annotations = {names.STATIC_VOLUMES: None, names.POPULATED_FOR: volume.name}
     if is_unfinished(claim):
-        how_to_read = (names.IMPORT_FORMAT, names.IMPORT_MEMBER)
-        annotations |= {key: volume.annotations[key] for key in how_to_read if key in volume.annotations}
+        uploaded = volume.spec.source and volume.spec.source.upload is not None
+        for key in (names.IMPORT_FORMAT, names.IMPORT_MEMBER, *([names.IMPORT_CHECKSUM] if uploaded else [])):
+            if key in volume.annotations and is_passed_on(key, volume, populated=is_own_target(volume, claim)):
+                annotations[key] = volume.annotations[key]
     if volume.status.phase == "Succeeded":
         if restored_as := volume.annotations.get(names.POPULATED_FOR):
             annotations[names.POPULATED_FOR] = restored_as
@@ -114,6 +121,9 @@ def volume_patch(volume: DataVolume, claim: Claim | None, mode: Annotations) -> 
     if claim and populator_request(claim) and volume.status.phase != "Succeeded":
         chosen = (names.CLONE_TYPE, names.CLONE_FALLBACK_REASON)
         annotations |= {key: claim.annotations[key] for key in chosen if key in claim.annotations}
+    if claim:
+        reported = (names.VDDK_VERSION, names.VDDK_HOST)
+        annotations |= {key: claim.annotations[key] for key in reported if key in claim.annotations}
     if claim and claim.bound and is_restored(volume, claim) and names.PRE_POPULATED not in volume.annotations:
         annotations[names.PRE_POPULATED] = claim.name
     if claim and not any(key in volume.labels for key in names.INSTANCETYPE_LABELS):

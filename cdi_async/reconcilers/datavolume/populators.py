@@ -1,5 +1,7 @@
 """Whether a DataVolume is filled through a populator, and the source object and claim that ask for that."""
 
+from contextlib import suppress
+
 from msgspec.structs import replace
 
 from cdi_async.api import names
@@ -12,10 +14,11 @@ from cdi_async.clone.strategy import existing_volume
 from cdi_async.clone.target import TargetPlan
 from cdi_async.runtime import Json, Key, Resource
 from cdi_async.storage.claim_state import Annotations
-from cdi_async.storage.data_volume_request import was_made_for
+from cdi_async.storage.data_volume_request import request_hash, was_made_for
 from cdi_async.storage.prime import can_populate
 from cdi_async.storage.rendering import default_class
 from cdi_async.storage.requests import is_true, populator_request
+from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.context import WorkerContext
 
 
@@ -82,6 +85,20 @@ async def target_plan(clone: Clone[DataVolume], spec: ClaimSpec) -> TargetPlan:
         annotations[names.BIND_IMMEDIATELY] = ""
     reference = ClaimSourceRef(api_group=names.GROUP, kind=kind.kind.name, name=key.name)
     return TargetPlan(replace(spec, data_source_ref=reference), annotations)
+
+
+async def refresh_source_object(clone: Clone[DataVolume]) -> None:
+    """Replace a VolumeImportSource that still shows the source as it was before a correction."""
+    volume, context = clone.owner, clone.context
+    if not request_hash(volume):
+        return
+    kind, key, spec = _source_object(clone)
+    found = context.cache.get(VolumeImportSource, key)
+    if found and temporary_objects.is_temporary(found) and found.spec.source != spec["source"]:
+        await context.client.delete(found)
+    elif not found and volume.metadata.generation > 1:
+        with suppress(BlockedError):  # The import does not depend on it.
+            await clone.ensure(kind, {"metadata": temporary_objects.metadata(key, volume), "spec": spec})
 
 
 def _source_object(clone: Clone[DataVolume]) -> tuple[type[Resource], Key, Json]:

@@ -36,6 +36,7 @@ from cdi_async.storage.rendering import RenderingError, Storage
 from cdi_async.storage.requests import populator_request
 from cdi_async.transfer import blockers
 from cdi_async.transfer.blockers import BlockedError
+from cdi_async.transfer.claim_updates import ClaimUpdateRefusedError, warn
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.event_lookup import look_again
 
@@ -70,6 +71,9 @@ async def reconcile(context: WorkerContext, key: Key) -> Requeue | None:
         new = status.while_blocked(volume, blocked, context.now())
         await _report(context, volume, new, events.on_blocked(volume.status, new, blocked))
         return None if blocked.watched else look_again(volume, context.now())
+    except ClaimUpdateRefusedError as refused:
+        warn(context, refused.claim, refused.reason)
+        return Requeue(30)
 
 
 async def _update_metadata(context: WorkerContext, volume: DataVolume, claim: Claim | None) -> DataVolume:
@@ -139,6 +143,7 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
     unpinned = clone.request.data_source and not clone.request.source
     if unpinned and populators.is_own_target(volume, claim) and not (claim.spec.volume_name or claim.terminating):
         await find(clone)  # The populator waits for a pin. CDI writes none, and `kubectl replace` removes ours.
+    claim = await edits.follow_spec(clone, claim)
     claim, volume = await edits.restore_request(clone, claim), clone.owner
     if patch := ownership.claim_patch(volume, claim):
         await client.verify_current(volume, unchanged=True)
@@ -169,6 +174,8 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
     new = status.from_claim(volume, observed, now)
     if new.phase == "Succeeded" != volume.status.phase:
         await client.verify_current(claim)  # An empty one may have taken its place.
+    elif volume.status.phase == "Succeeded" != new.phase:
+        await client.verify_current(claim, unchanged=True)  # The cached one may be from before it was filled.
     await _report(context, volume, new, events.on_progress(volume.status, new, claim))
     return (
         look_again(claim, now)

@@ -11,6 +11,7 @@ from cdi_async.storage.claim_state import Annotations, running_reason
 from cdi_async.storage.prime import prime_name
 from cdi_async.storage.rendering import Storage, claim_size
 from cdi_async.storage.requests import Request, count, is_filled, populator_request
+from cdi_async.storage.stages import has_copied_any
 from cdi_async.transfer.claim_updates import expand_claim
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod_status import RUNNING, is_trouble
@@ -38,7 +39,7 @@ def is_too_small(volume: DataVolume, claim: Claim) -> bool:
 
 async def start_over_if_too_small(context: WorkerContext, volume: DataVolume, claim: Claim) -> bool:
     """Delete such a target, so that a larger one is made. Work that is getting on is left to finish, and grown then."""
-    if not is_too_small(volume, claim) or names.POPULATED_VOLUME in claim.annotations:
+    if not is_too_small(volume, claim) or names.POPULATED_VOLUME in claim.annotations or has_copied_any(claim):
         return False
     reason = running_reason(claim)
     if reason == RUNNING and populator_request(claim) is Request.UPLOAD:
@@ -51,7 +52,7 @@ async def start_over_if_too_small(context: WorkerContext, volume: DataVolume, cl
         stuck = is_trouble(reason) or names.PRIME_NAME not in claim.annotations
     # The target shows its prime's state only a moment later.
     prime = await context.client.get(Claim, Key(claim.namespace, prime_name(claim))) if stuck else None
-    if not stuck or (prime and is_filled(prime)):
+    if not stuck or (prime and (is_filled(prime) or has_copied_any(prime))):
         return False
     await context.client.delete(claim, if_unchanged=True)
     return True

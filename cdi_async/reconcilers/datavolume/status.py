@@ -11,10 +11,12 @@ from cdi_async.api.datavolume import DataVolume, DataVolumeStatus
 from cdi_async.api.storage import Claim, StorageClass
 from cdi_async.clone.request import is_driver_clone
 from cdi_async.reconcilers.datavolume.claim import NO_CLAIM, UNSUPPORTED
-from cdi_async.reconcilers.datavolume.ownership import holds_data
+from cdi_async.reconcilers.datavolume.ownership import holds_data, is_restored
 from cdi_async.reconcilers.datavolume.resize import RESIZED
+from cdi_async.storage import stages
 from cdi_async.storage.claim_state import condition_of, running_reason, waits_for_binding
 from cdi_async.storage.config import Config
+from cdi_async.storage.data_volume_request import source_changed, was_made_for
 from cdi_async.storage.prime import waits_for_node
 from cdi_async.storage.requests import (
     Request,
@@ -28,6 +30,7 @@ from cdi_async.storage.requests import (
 )
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.pod_status import RUNNING
+from cdi_async.transfer.vddk import AWAITING_IMAGE
 
 _CLONE_PHASES = {
     "Snapshot": "SnapshotForSmartCloneInProgress",
@@ -37,6 +40,7 @@ _CLONE_PHASES = {
     "PrepClaim": "PrepClaimInProgress",
     "Rebind": "RebindInProgress",
 }
+_NO_OBSTACLE = ("", "Bound", "Completed", "TransferRunning", RUNNING.name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +61,8 @@ def work_of(claim: Claim) -> Request | None:
 
 def while_blocked(volume: DataVolume, blocked: BlockedError, now: datetime) -> DataVolumeStatus:
     """The status of a DataVolume that has no claim of its own."""
-    status = replace(
-        volume.status, phase="Pending" if blocked.phase is None else blocked.phase, progress="N/A", claim_name=""
-    )
+    phase, generation = "Pending" if blocked.phase is None else blocked.phase, volume.metadata.generation
+    status = replace(volume.status, phase=phase, progress="N/A", claim_name="", observed_generation=generation)
     reason = _with_remedy(blocked.reason)
     ready = Reason() if reason.name == NO_CLAIM.name else reason
     return _with_conditions(status, reason, ready, reason if reason.name == UNSUPPORTED else Reason(), None, now)
@@ -75,26 +78,47 @@ def from_claim(volume: DataVolume, observed: Observed, now: datetime) -> DataVol
         running = Reason(
             "ErrRequestRemoved", f"The annotations that get PVC {claim.name} filled were removed. {remedy}"
         )
+    if _has_earlier_source(volume, claim):
+        running = _changed_too_late(claim) if is_filled(claim) else Reason()
     if claim.terminating and phase != "Succeeded":
         remedy = "It is made anew once no pod uses it and its finalizers have gone."
         running = Reason("ErrResourceMarkedForDeletion", f'Resource "{claim.name}" marked for deletion. {remedy}')
-    progress = old.progress or "N/A"
+    progress = "N/A" if phase in ("ImportScheduled", "Paused") else old.progress or "N/A"
     if phase == "Succeeded" and is_filled(claim) and work_of(claim) is not Request.UPLOAD:
         progress = "100.0%"
     restarts = max(old.restart_count, min(count(claim.annotations.get(names.POD_RESTARTS)), 2**31 - 1))
     status = replace(old, phase=phase, progress=progress, claim_name=claim.name, restart_count=restarts)
-    ready = Reason("TransferRunning") if running == RUNNING else Reason()
-    return _with_conditions(status, _bound(observed, phase), ready, running, observed.not_grown, now)
+    status = replace(status, observed_generation=volume.metadata.generation)
+    ready = stages.PAUSED if phase == "Paused" else Reason("TransferRunning") if running == RUNNING else Reason()
+    bound = running if running.name == AWAITING_IMAGE else _bound(observed, phase)  # Forklift shows it from there.
+    return _with_conditions(status, bound, ready, running, observed.not_grown, now)
+
+
+def _has_earlier_source(volume: DataVolume, claim: Claim) -> bool:
+    return was_made_for(volume, claim) and not is_restored(volume, claim) and source_changed(volume, claim)
+
+
+def _changed_too_late(claim: Claim) -> Reason:
+    return Reason(
+        "SourceChangedTooLate",
+        f"The source was changed just as PVC {claim.name} was filled from the earlier one, and a filled PVC is never "
+        "overwritten. Delete the PVC to import from the new source, or change the source back to keep the disk.",
+    )
 
 
 def _phase(volume: DataVolume, observed: Observed) -> str:
     claim, work = observed.claim, work_of(observed.claim)
     if claim.status.phase == "Lost":
         return "Failed"
+    if _has_earlier_source(volume, claim):
+        return "Failed" if is_filled(claim) else "ImportScheduled"
     if holds_data(volume, claim):
         return "Succeeded"
     if has_failed(claim):
         return "Failed"
+    # Forklift marks the first stage as copied before its own populator has filled, and so bound, the claim.
+    if stages.is_paused(claim) and (claim.bound or populator_request(claim)):
+        return "Paused"
     if populator_request(claim):
         return _populator_phase(volume, observed)
     if not claim.bound:
@@ -188,6 +212,8 @@ def _with_conditions(
     status: DataVolumeStatus, bound: Reason, ready: Reason, running: Reason, not_grown: Reason | None, now: datetime
 ) -> DataVolumeStatus:
     is_running, done = running == RUNNING, status.phase == "Succeeded"
+    causes = (not_grown or Reason(),) if done else (running, ready) if is_running else (running, ready, bound)
+    status = replace(status, reason=next((each.name for each in causes if each.name not in _NO_OBSTACLE), ""))
     conditions = set_condition(status.conditions, "Bound", bound.name == "Bound", *bound, now=now)
     conditions = set_condition(conditions, "Ready", done, *ready, now=now)
     conditions = set_condition(conditions, "Running", is_running, *running, now=now)

@@ -23,6 +23,7 @@ from cdi_async.api.storageprofile import StorageProfile
 from cdi_async.reconcilers.populator.primes import target_key
 from cdi_async.reconcilers.populator.reconciler import TEMPORARY_OBJECTS, reconcile
 from cdi_async.runtime import Cache, Controller, Index, Key, Resource, Source, Watch
+from cdi_async.storage.data_volume_request import request_hash
 from cdi_async.storage.requests import is_unfinished, populator_request
 from cdi_async.transfer.claim_users import OURS, WORKER_PODS
 from cdi_async.transfer.context import with_worker_context
@@ -47,6 +48,11 @@ def _naming(cache: Cache, source: Resource) -> Iterable[Key]:
     return cache.lookup(_by_need, source.key)
 
 
+def _target_of(cache: Cache, volume: DataVolume) -> Iterable[Key]:
+    claim = cache.get(Claim, volume.key)
+    return (claim.key,) if claim and populator_request(claim) and is_unfinished(claim) else ()
+
+
 def _unfinished(cache: Cache, _: Resource) -> Iterable[Key]:
     return cache.lookup(_by_need, "class")
 
@@ -60,10 +66,11 @@ def controller(settings: Settings) -> Controller:
         watches=(
             Watch(Claim, _served_target),
             *(Watch(Source(kind, optional=True), _naming) for kind in SOURCE_KINDS),
+            Watch(DataVolume, _target_of, on=lambda it: (it.metadata.generation, request_hash(it))),
             Watch(StorageClass, _unfinished),
             Watch(WORKER_PODS, TEMPORARY_OBJECTS.wakes),
             Watch(Source(VolumeSnapshot, optional=True), TEMPORARY_OBJECTS.wakes),
             Watch(Source(VolumeSnapshotContent, labels=OURS, optional=True), TEMPORARY_OBJECTS.wakes),
         ),
-        reads=(DataVolume, DataSource, StorageProfile, PersistentVolume, CSIDriver, CDIConfig, CDI),
+        reads=(DataSource, StorageProfile, PersistentVolume, CSIDriver, CDIConfig, CDI),
     )

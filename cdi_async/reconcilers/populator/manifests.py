@@ -6,8 +6,9 @@ from cdi_async.api.storage import Claim, ClaimSpec
 from cdi_async.clone.request import copied_from, is_driver_clone
 from cdi_async.reconcilers.populator.sources import Content
 from cdi_async.runtime import Json
-from cdi_async.storage import claim_state, receipt
+from cdi_async.storage import claim_state, receipt, stages
 from cdi_async.storage.claim_state import Annotations
+from cdi_async.storage.data_volume_request import initial_state
 from cdi_async.storage.prime import prime_name
 from cdi_async.storage.requests import POPULATOR_KINDS, Request, count, is_filled, is_true, pod_phase, populator_request
 from cdi_async.transfer.pod import NETWORK_ANNOTATIONS
@@ -28,6 +29,9 @@ _TO_TARGET = (
     names.POD_SCHEDULABLE,
     names.PREALLOCATION_APPLIED,
     names.FATAL_ERROR,
+    names.REQUEST_HASH,
+    names.VDDK_VERSION,
+    names.VDDK_HOST,
     *receipt.KEYS,
 )
 
@@ -39,6 +43,8 @@ def prime_manifest(target: Claim, content: Content, spec: ClaimSpec, request: di
     annotations = {
         **(worker_settings(target, Claim(), content) if beside_target else {}),
         **request,
+        **(stages.first_stage(content.import_spec) if content.import_spec else {}),
+        **(initial_state(content.volume) if content.volume else {}),
         names.POPULATOR_KIND: POPULATOR_KINDS[kind],
         names.PRIME_TARGET: str(target.key),
         names.BIND_IMMEDIATELY: "",
@@ -66,8 +72,12 @@ def prime_manifest(target: Claim, content: Content, spec: ClaimSpec, request: di
 def worker_settings(target: Claim, prime: Claim, content: Content) -> Annotations:
     """The annotations with which a user steers the worker. They are put on the target, and read from the prime."""
     settings: Annotations = {key: target.annotations.get(key) for key in _TO_PRIME}
+    if content.volume and names.IMPORT_MEMBER in content.volume.annotations:
+        settings[names.IMPORT_MEMBER] = content.volume.annotations[names.IMPORT_MEMBER]
     if content.clone and content.clone.priority_class:
         settings[names.POD_PRIORITY_CLASS] = content.clone.priority_class
+    if populator_request(target) is Request.UPLOAD:
+        settings[names.IMPORT_CHECKSUM] = target.annotations.get(names.IMPORT_CHECKSUM)
     # A worker asks for scratch space on the prime, so the target can only add to that.
     if names.REQUIRES_SCRATCH in target.annotations and names.REQUIRES_SCRATCH not in prime.annotations:
         settings[names.REQUIRES_SCRATCH] = target.annotations[names.REQUIRES_SCRATCH]
@@ -78,7 +88,9 @@ def worker_settings(target: Claim, prime: Claim, content: Content) -> Annotation
 
 def without_prime(target: Claim, reason: Reason, clone_phase: str = "Pending") -> Annotations:
     annotations: Annotations = {
-        **dict.fromkeys((names.POD_PHASE, names.PRIME_NAME, names.POPULATED_VOLUME, *_TO_TARGET)),
+        **dict.fromkeys(
+            (names.POD_PHASE, names.PRIME_NAME, names.POPULATED_VOLUME, *_TO_TARGET, *stages.state_of(target))
+        ),
         **claim_state.unbound(None),
         **claim_state.condition_annotations(names.RUNNING_CONDITION, reason if reason.name else None),
     }
@@ -107,12 +119,15 @@ def mirrored(target: Claim, prime: Claim, prime_event: str, obstacle: Reason | N
             for key in (names.CONTENT_TYPE, names.PREALLOCATION_REQUESTED, names.UPLOAD_LAST_FAILURE)
             if (value := prime.annotations.get(key))
         },
+        **dict.fromkeys(stages.state_of(target)),
+        **stages.state_of(prime),
         names.PRIME_NAME: prime.name,
-        names.POD_PHASE: "Running" if is_filled(prime) else pod_phase(prime) or None,
+        names.POD_PHASE: "Running" if pod_phase(prime) == "Succeeded" or is_filled(prime) else pod_phase(prime) or None,
         **claim_state.condition_annotations(names.RUNNING_CONDITION, running, holds=running == RUNNING),
         **claim_state.unbound(bound if bound.name and not is_filled(prime) else None),
     }
-    if populator_request(target) is not Request.UPLOAD and names.POPULATOR_PROGRESS not in target.annotations:
+    not_begun = names.POPULATOR_PROGRESS not in target.annotations or pod_phase(prime) == "Pending"
+    if populator_request(target) is not Request.UPLOAD and not_begun:
         annotations[names.POPULATOR_PROGRESS] = "N/A"
     if populator_request(target) is Request.CLONE:
         annotations[names.CLONE_PHASE] = _clone_phase(prime)

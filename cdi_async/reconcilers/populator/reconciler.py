@@ -13,10 +13,11 @@ from cdi_async.reconcilers.populator import handover, manifests, primes
 from cdi_async.reconcilers.populator.reporting import annotate, record_blocker
 from cdi_async.reconcilers.populator.sources import Content, requested_content
 from cdi_async.runtime import AlreadyExistsError, Context, Key, Requeue, finalizer
-from cdi_async.storage.data_volume_request import current_request
+from cdi_async.storage import stages
+from cdi_async.storage.data_volume_request import asks_for
 from cdi_async.storage.prime import can_populate, prime_name, prime_spec, waits_for_node
 from cdi_async.storage.requests import Request, is_archive, is_filled, populator_request
-from cdi_async.transfer import blockers
+from cdi_async.transfer import blockers, spec_changes
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_updates import ClaimUpdateRefusedError, update_claim, warn
 from cdi_async.transfer.context import WorkerContext
@@ -118,12 +119,15 @@ def _require_class(context: WorkerContext, target: Claim) -> None:
 async def _follow(
     context: WorkerContext, target: Claim, prime: Claim, content: Content | None, missing: Reason
 ) -> Requeue | None:
+    if content and content.volume:
+        prime = await spec_changes.correct_source(context, content.volume, prime)
     if prime.status.phase == "Lost" or (content and _asks_for_other_data(prime, content)):
         # It holds nothing that is wanted, unless it has been filled since. The work starts over.
         await context.client.delete(prime, if_unchanged=True)
         return None
     if content and prime.namespace == target.namespace:
         prime = await update_claim(context.client, prime, manifests.worker_settings(target, prime, content))
+        prime = await _advance_stage(context, prime, content)
     # An import or upload needs nothing more from its source object. A clone may.
     obstacle = missing if missing.name and populator_request(target) is Request.CLONE else None
     driving = content and content.clone and csi.has_work(content.clone, prime)
@@ -138,10 +142,16 @@ async def _follow(
     return look_again(prime, context.now()) if driving or not (content and prime.bound) else None
 
 
+async def _advance_stage(context: WorkerContext, prime: Claim, content: Content) -> Claim:
+    if content.volume:
+        return await spec_changes.advance_stage(context, content.volume, prime)
+    annotations = stages.advance(prime, content.import_spec) if content.import_spec else {}
+    return await update_claim(context.client, prime, annotations)
+
+
 def _asks_for_other_data(prime: Claim, content: Content) -> bool:
     """Whether the prime was edited, or made for a source that has been replaced since."""
     if is_driver_clone(prime):
         return not content.clone
     wanted = expected_annotation(content.clone, prime) if content.clone else content.request
-    found = current_request(prime) | {key: prime.annotations.get(key) for key in wanted}
-    return found != wanted or is_archive(prime) != (content.content_type == "archive")
+    return not asks_for(prime, wanted) or is_archive(prime) != (content.content_type == "archive")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.datavolume import DataVolume
-from cdi_async.api.populators import VolumeCloneSource, VolumeImportSource, VolumeUploadSource
+from cdi_async.api.populators import VolumeCloneSource, VolumeImportSource, VolumeImportSourceSpec, VolumeUploadSource
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone.authorization import NOT_AUTHORIZED
 from cdi_async.clone.context import invalid
@@ -26,10 +26,12 @@ class Content(NamedTuple):
     clone: CloneRequest[Claim] | None = None
     content_type: str = ""
     preallocation: bool | None = None
+    volume: DataVolume | None = None  # The DataVolume that asks for this import or upload.
+    import_spec: VolumeImportSourceSpec | None = None  # Without a DataVolume, this has the checkpoints.
 
 
 def requested_content(cache: Cache, target: Claim) -> Content:
-    """Raises `BlockedError`. A DataVolume's spec is immutable, while a tenant could replace its source object."""
+    """Raises `BlockedError`. A DataVolume alone says what is written, whatever becomes of its source object."""
     volume = cache.get(DataVolume, target.key)
     if volume and volume.controls(target) and was_made_for(volume, target) and not volume.spec.claim.data_source_ref:
         return _of_data_volume(volume, target)
@@ -52,7 +54,7 @@ def requested_content(cache: Cache, target: Claim) -> Content:
 def _of_data_volume(volume: DataVolume, target: Claim) -> Content:
     spec, request = volume.spec, request_of(volume)
     if populator_request(target) is not Request.CLONE:
-        return Content(full_request(volume), None, spec.content_type, spec.preallocation)
+        return Content(full_request(volume), None, spec.content_type, spec.preallocation, volume)
     if not request.source:
         raise BlockedError(Reason())  # The DataVolume controller is about to pin one.
     clone = populator_request_of(target, request.source, request.priority_class, request)
@@ -71,7 +73,7 @@ def _of_import_source(source: VolumeImportSource, target: Claim) -> Content:
         raise BlockedError(
             Reason("UnsupportedSource", f"VolumeImportSource {source.name}: {unsupported}"), watched=True
         )
-    return Content(request, None, spec.content_type, spec.preallocation)
+    return Content(request, None, spec.content_type, spec.preallocation, import_spec=spec)
 
 
 def _of_clone_source(source: VolumeCloneSource, target: Claim) -> Content:

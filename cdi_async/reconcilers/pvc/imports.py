@@ -6,12 +6,12 @@ from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import jobs
 from cdi_async.runtime import Controller, Key
-from cdi_async.storage import import_source
+from cdi_async.storage import import_source, stages
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.config import Config
 from cdi_async.storage.object_names import proxy_authorities
 from cdi_async.storage.requests import Request, is_archive
-from cdi_async.transfer import node_pull, pod_resources, scratch
+from cdi_async.transfer import node_pull, pod_resources, scratch, vddk
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import Container, PodPlan, claim_mount, spool_of, volume_of
@@ -30,24 +30,30 @@ async def _check(_: WorkerContext, claim: Claim) -> None:
     if import_source.origin_kind(annotations) != "none" and not annotations.get(names.IMPORT_ENDPOINT):
         message = f"No URL is given. Put it in the annotation {names.IMPORT_ENDPOINT}."
         raise BlockedError(Reason("ErrClaimNotValid", message))
+    if problem := stages.problem(claim):
+        raise BlockedError(problem)
     if is_archive(claim) and claim.spec.block:
         raise BlockedError(Reason("ErrClaimNotValid", "An archive cannot go on a Block volume. Use a Filesystem one."))
 
 
 async def _pod(context: WorkerContext, claim: Claim) -> PodPlan:
-    needs_network = import_source.origin_kind(claim.annotations) not in import_source.WITHOUT_NETWORK
-    return pod_plan(claim, context.config, await _copy_authorities(context, claim) if needs_network else None)
+    kind = import_source.origin_kind(claim.annotations)
+    library = await vddk.setup_for(context, claim) if kind == "vddk" else None
+    authorities = None if kind in import_source.WITHOUT_NETWORK else await _copy_authorities(context, claim)
+    plan = pod_plan(claim, context.config, authorities)
+    return vddk.with_library(plan, library) if library else plan
 
 
 def pod_plan(claim: Claim, config: Config, cluster_authorities: str | None) -> PodPlan:
     annotations = claim.annotations
     origin, mounts, environment = access(annotations, config, cluster_authorities)
     space, spool = spool_of(claim, scratch.name_if_needed(claim))
-    by_node = origin.kind == "node"
+    by_node, stage = origin.kind == "node", stages.checkpoint_of(claim)
+    checkpoint = jobs.Checkpoint(current=stage.current, previous=stage.previous) if stage else None
     importer = Container(
         name=_ROLE,
         command=("cdi-async", "worker", "import"),
-        job=jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=space),
+        job=jobs.ImportJob(origin=origin, volume=volume_of(claim, config), scratch=space, checkpoint=checkpoint),
         mounts=(claim_mount(claim), spool, *mounts, *([node_pull.SHARED] if by_node else [])),
         environment=environment,
     )
@@ -78,7 +84,12 @@ async def _remove_authorities(context: WorkerContext, claim: Key, uid: str) -> N
 
 
 IMPORT = Transfer(
-    request=Request.IMPORT, check=_check, pod=_pod, resources=_resources, remove_uncached=_remove_authorities
+    request=Request.IMPORT,
+    check=_check,
+    pod=_pod,
+    resources=_resources,
+    is_outdated=vddk.is_outdated,
+    remove_uncached=_remove_authorities,
 )
 
 

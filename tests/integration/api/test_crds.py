@@ -143,4 +143,4 @@ def test_the_command_prints_them_with_data_volumes_last():
     assert documents == crds()
     assert documents[-1]["metadata"]["name"] == "datavolumes.cdi.kubevirt.io"
     columns = documents[-1]["spec"]["versions"][0]["additionalPrinterColumns"]
-    assert [column["name"] for column in columns] == ["Phase", "Progress", "Restarts", "Age"]
+    assert [column["name"] for column in columns] == ["Phase", "Progress", "Restarts", "Age", "Reason"]

@@ -44,7 +44,8 @@ NEW_VOLUMES = [
     (size(1048575), "storage.*Storage size should be at least 1MiB"),
     (size("10m"), "storage.*at least 1MiB"),
     (size(1048576), None),
-    (size("10GB"), f"storage.{SIZE}.*should match"),
+    *((size(wrong), "storage.resources.requests[^,]*like 10Gi or 10G$") for wrong in ("10GB", "10 Gi", "10gi")),
+    (size("'1e999999'"), f"storage.{SIZE}.*should match"),
     (PVC % "[ReadWriteOncePod]", None),
     (PVC % "[]", "pvc.accessModes: .*at least 1 access mode is required"),
     (PVC % "[ReadWriteOnce, ReadWriteMany]", "pvc.accessModes: .*PVC multiple accessModes"),
@@ -110,6 +111,17 @@ AS_GO_REWRITES = """
               selector: {matchLabels: null, matchExpressions: [{key: a, operator: Exists}]}}"""
 SIZELESS_CLONE = "storage: {resources: null}, " + source("pvc: {namespace: a, name: b}")
 STAGE = "checkpoints: [{previous: a, current: b}], finalCheckpoint: true"
+CORRECTIONS = [
+    ("", "source: {http: {url: 'https://example.org/b'}}", "source.http.url"),
+    ("", "source: {http: {secretRef: login}}", "source.http.secretRef"),
+    ("", f"source: {{http: {{checksum: 'md5:{'0' * 32}'}}}}", "source.http.checksum"),
+    ("", "source: {http: {extraHeaders: ['A: b']}}", "source.http.extraHeaders"),
+    ("", source("s3: {url: 'https://example.org/a/b'}"), "source.s3"),
+    (source("registry: {url: 'docker://a'}"), "source: {registry: {platform: {architecture: b}}}", "source.reg.*"),
+    (source(IMAGEIO), "source: {imageio: {diskId: e}}", "source.imageio.diskId"),
+    (f"{source(IMAGEIO)}, {STAGE}", "source: {imageio: {secretRef: t}}", "source.imageio.secretRef"),
+    (source(IMAGEIO), STAGE, "checkpoints"),
+]
 CHANGED_VOLUMES = [
     (AS_USERS_WRITE, AS_GO_REWRITES, None),
     (SIZELESS_CLONE, "storage: {resources: {}}", None),
@@ -121,15 +133,18 @@ CHANGED_VOLUMES = [
     ("", size("1G"), f"storage.{SIZE}{FROZEN}: the size can grow, but not shrink"),
     (PVC % "[ReadWriteOnce]", "pvc: {resources: {requests: {storage: 1Mi}}}", "pvc.*not shrink"),
     ("", "storage: {resources: {limits: {storage: 2Gi}}}", "storage.resources.limits" + FROZEN),
-    ("", "source: {http: {url: 'https://example.org/b'}}", "source.http.url: " + FROZEN),
-    ("", "source: {http: {extraHeaders: ['A: b']}}", "source.http.extraHeaders: " + FROZEN),
+    ("", size("10GB"), "storage.resources.requests[^,]*like 10Gi or 10G$"),
+    *((start, change, None) for start, change, _ in CORRECTIONS),
+    ("", source(IMAGEIO), "source.imageio: " + FROZEN),
+    ("", source("pvc: {namespace: a, name: b}"), "source.pvc: " + FROZEN),
+    (f"{source(IMAGEIO)}, {STAGE}", "source: {imageio: {diskId: e}}", f"source.imageio.diskId: {FROZEN}.*one disk"),
+    (f"{source(IMAGEIO)}, {STAGE}", "checkpoints: null", "checkpoints: " + FROZEN),
     ("", source("blank: {}"), "source.blank: " + FROZEN),
     ("", PVC % "[ReadWriteOnce]", "pvc: " + FROZEN),
     ("", "storage: {storageClassName: fast}", "storage.storageClassName: " + FROZEN),
     (AS_USERS_WRITE, "storage: {selector: {matchExpressions: [{key: b, operator: Exists}]}}", "storage.sel" + FROZEN),
     ("", "preallocation: true", "preallocation: " + FROZEN),
     ("", STAGE, "checkpoints: " + FROZEN),
-    (source(IMAGEIO), STAGE, None),
 ]
 
 
@@ -258,6 +273,15 @@ async def test_a_spec_can_be_respelled_but_not_changed(kube, kind, cases):
     for start, change, refusal in cases:
         created = await kube.client.create(kind, manifest(kind, kube.namespace, start))
         await check(kube.client.patch(created, {"spec": yaml.safe_load(f"{{{change}}}")}), refusal, change)
+        await kube.client.delete(created)
+
+
+async def test_a_source_is_fixed_once_it_has_succeeded(kube):
+    refused = [(start, change, f"{field}: {FROZEN}: it has succeeded") for start, change, field in CORRECTIONS]
+    for start, change, refusal in [*refused, (AS_USERS_WRITE, AS_GO_REWRITES, None), ("", size("2Gi"), None)]:
+        created = await kube.client.create(DataVolume, manifest(DataVolume, kube.namespace, start))
+        done = await kube.client.patch_status(created, {"phase": "Succeeded"})
+        await check(kube.client.patch(done, {"spec": yaml.safe_load(f"{{{change}}}")}), refusal, change)
         await kube.client.delete(created)
 
 

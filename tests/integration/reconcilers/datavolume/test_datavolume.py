@@ -92,10 +92,10 @@ async def test_quota_says_how_much_more_is_needed(volumes):
 
 
 async def test_an_unsupported_source_fails_without_a_claim(volumes):
-    source = {"imageio": {"url": "https://engine.example.com", "diskId": "1", "secretRef": "s", "certConfigMap": "c"}}
+    source = {"registry": {"url": "oci-archive:/images/disk.tar"}}
     async with volumes.running():
         await volumes.data_volume("disk", source)
-        volume = await volumes.says("disk", "Running", "UnsupportedSource", "imageio source is not supported yet")
+        volume = await volumes.says("disk", "Running", "UnsupportedSource", "oci-archive is not supported yet")
     assert (volume["status"]["phase"], await volumes.kube.list(Claim)) == ("Failed", [])
 
 
