@@ -143,9 +143,11 @@ def data_import_cron(schema: Json) -> None:
     }.items():
         add_rule(template, field, unset, "Unsettable fields: SourceRef, ContentType, Checkpoints, FinalCheckpoint")
 
-    ignored = frozenset({"template.status", "template.apiVersion", "template.kind"})
-    freeze(
-        spec, "Cannot update DataImportCron Spec: recreate it to change this; its imports are kept", except_for=ignored
+    add_rule(
+        spec,
+        "managedDataSource",
+        "self.managedDataSource == oldSelf.managedDataSource",
+        "Cannot update DataImportCron Spec: its imports are named after managedDataSource; create another cron",
     )
 
 

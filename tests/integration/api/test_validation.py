@@ -173,10 +173,11 @@ NEW_CRONS = [
 ]
 CHANGED_CRONS = [
     (template(AS_USERS_WRITE), f"template: {{status: {{}}, metadata: {{}}, spec: {{{AS_GO_REWRITES}}}}}", None),
-    ("", "schedule: '@daily'", "schedule: .*Cannot update DataImportCron Spec"),
-    ("", "importsToKeep: 0", "importsToKeep: .*Cannot update"),
-    ("", "template: {metadata: {labels: {a: b}}}", "template.metadata.labels: .*Cannot update"),
-    ("", template(size("2Gi")), "template.spec.storage.*Cannot update"),
+    ("", "schedule: '@daily', importsToKeep: 0, garbageCollect: Never, retentionPolicy: None", None),
+    ("", "template: {metadata: {labels: {a: b}}}", None),
+    ("", template(size("512Mi")), None),
+    ("", "schedule: daily", "schedule: .*Illegal cron schedule"),
+    ("", "managedDataSource: other", "managedDataSource: .*Cannot update DataImportCron Spec"),
 ]
 NEW_PROFILES = [
     ("claimPropertySets: [{accessModes: [ReadWriteMany], volumeMode: Block}]", None),
