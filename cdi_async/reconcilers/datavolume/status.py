@@ -188,7 +188,9 @@ def _unbound_cause(observed: Observed, phase: str) -> str:
     class_name = observed.claim.spec.storage_class_name
     populated = populator_request(observed.claim)
     if populated and not waits_for_node(observed.claim, observed.storage_class):
-        return condition_of(observed.claim, names.BOUND_CONDITION).message
+        prime = observed.claim.annotations.get(names.PRIME_NAME)
+        usual = f"[{prime}] is being filled for it" if prime else ""
+        return condition_of(observed.claim, names.BOUND_CONDITION).message or usual
     if populated or (
         phase == "WaitForFirstConsumer" and "first consumer" in (observed.event_message or "first consumer")
     ):

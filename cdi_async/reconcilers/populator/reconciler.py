@@ -98,7 +98,8 @@ async def _create_prime(context: WorkerContext, target: Claim, content: Content)
             raise blockers.taken(Claim, Key(body["metadata"]["namespace"], prime_name(target))) from None
     except BlockedError as blocked:
         return await record_blocker(context, clone.owner if clone else target, blocked)
-    context.events.normal(target, "CreatedPVCPrimeSuccessfully", "PVC Prime created successfully")
+    created = f"[{prime_name(target)}] : PVC Prime created successfully"
+    context.events.normal(target, "CreatedPVCPrimeSuccessfully", created)
     if plan.fallback:
         warn(context, target, plan.fallback)
     return None

@@ -109,8 +109,6 @@ async def _size_of_source(client: Client, claim: Claim, spec: ClaimSpec, storage
         return size
     if not (source := await client.get(Claim, key)):
         raise unknown(f"the source pvc {key} does not exist")
-    if spec.block and not source.spec.block:
-        raise unknown("only a pod can measure the disk that a Filesystem source holds")
     if (source.spec.storage_class_name, source.spec.block) == (spec.storage_class_name, spec.block):
         return source.spec.requested_bytes
     capacity = max(source.capacity_bytes, source.spec.requested_bytes)

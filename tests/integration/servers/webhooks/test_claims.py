@@ -132,12 +132,12 @@ async def test_a_clones_target_is_not_inflated_and_can_take_its_sources_size(kub
         assert await size("gone", resources={"requests": {"storage": "5Gi"}}) == "5Gi"
         assert await size("files") == str(1 << 30)
         assert await size("files", other) == str(2 << 30)
+        assert await size("files", volumeMode="Block") == str(2 << 30)
         assert await size("kept") == str(3 << 30)
         assert await size("device") == INFLATED
         for source, options, cause in (
             ("absent", {}, "VolumeCloneSource absent does not exist"),
             ("gone", {}, "the source pvc .* does not exist"),
-            ("files", {"volumeMode": "Block"}, "only a pod can measure"),
             ("files", {"annotations": {names.DATA_SOURCE_NAMESPACE: "far"}}, "the source is in another namespace"),
         ):
             with pytest.raises(ApiError, match=f"cannot detect the required pvc size: {cause}"):
