@@ -287,6 +287,7 @@ class TransferReconciler:
         if final or claim_state.running_reason(claim) != observed.reason:
             self._record_event(context, claim, observed)
         if final:
+            context.settings.count_transfer(self._request, pod, observed.outcome)
             return None  # Our own write wakes us for the clean-up.
         if replaced and (left := retry_delay(replaced) - age(pod, context.now())) > 0:
             return Requeue(left)
