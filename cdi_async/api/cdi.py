@@ -43,6 +43,8 @@ class Infra(Placement, frozen=True, kw_only=True):
     """Replicas of the API server. Default: 1."""
     upload_proxy_replicas: Int32 | None = None
     """Replicas of the upload proxy. Default: 1."""
+    topology_spread_constraints: tuple[Json, ...] = ()
+    """Constraints, as in a pod's spec. One without a labelSelector spreads each component's own replicas."""
 
 
 class ComponentPatch(Model, frozen=True, kw_only=True):

@@ -29,6 +29,7 @@ SECRETS = (*_SIGNERS, names.API_CERT, names.UPLOAD_PROXY_CERT, names.UPLOAD_CLIE
 BUNDLES = tuple(map(bundle_name, _SIGNERS))
 
 _RENEWED_AT = f"{installation.FINALIZER}/certificatesRenewedAt"
+_OPERATOR_PODS = f"{names.ROLE_LABEL}={installation.OPERATOR}"
 
 
 class CertificateState(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,6 +41,7 @@ class CertificateState(msgspec.Struct, frozen=True, kw_only=True):
 class Certificates:
     def __init__(self, settings: Settings) -> None:
         self._namespace, self._custom_tls_secret = settings.namespace, settings.proxy_tls_secret
+        self._serves_metrics = settings.metrics_authenticated
         self._last: tuple[object, CertificateState] | None = None
         self._material: object = None
 
@@ -47,7 +49,7 @@ class Certificates:
         """Create or renew what is needed. It makes no request while nothing has changed and nothing is due."""
         stored = [
             self._version(context, kind, name)
-            for kind, known in ((SECRET, (*SECRETS, self._custom_tls_secret)), (CONFIG_MAP, BUNDLES))
+            for kind, known in ((SECRET, (*SECRETS, names.METRICS_CERT, self._custom_tls_secret)), (CONFIG_MAP, BUNDLES))
             for name in known
         ]
         inputs = (resource.metadata.uid, resource.spec.cert_config, stored)
@@ -90,10 +92,14 @@ class Certificates:
             tasks.start_soon(ensure_leaf, names.UPLOAD_PROXY_CERT, proxy, names.UPLOAD_PROXY_SIGNER)
             as_client = Identity(PROXY_CLIENT_NAME)
             tasks.start_soon(ensure_leaf, names.UPLOAD_CLIENT_CERT, as_client, names.UPLOAD_CLIENT_SIGNER)
+            if self._serves_metrics:
+                metrics = Identity.of_service(names.METRICS_SERVICE, self._namespace)
+                tasks.start_soon(ensure_leaf, names.METRICS_CERT, metrics, names.API_SIGNER)
 
         bundles = {name: authority.bundle for name, authority in authorities.items()}
         material = (leaves, bundles, self._version(context, SECRET, self._custom_tls_secret))
-        if self._material not in (None, material):
+        # The operator's own pod started before its certificate existed.
+        if material != self._material and (self._material or self._serves_metrics):
             await self._refresh_mounts(client, now)
         self._material = material
         due = min(*leaves.values(), *(authority.renew_at for authority in authorities.values()))
@@ -102,7 +108,10 @@ class Certificates:
     async def _refresh_mounts(self, client: Client, now: datetime) -> None:
         """Annotate our pods, so that the kubelet updates their mounted Secrets now and not in two minutes."""
         patch = {"metadata": {"annotations": {_RENEWED_AT: now.isoformat()}}}
-        for pod in await client.list(metadata_only(Pod.kind), self._namespace, labels=POD_SELECTOR):
+        pods = await client.list(metadata_only(Pod.kind), self._namespace, labels=POD_SELECTOR)
+        if self._serves_metrics:
+            pods += await client.list(metadata_only(Pod.kind), self._namespace, labels=_OPERATOR_PODS)
+        for pod in pods:
             with suppress(NotFoundError):
                 path = pod.kind.path(*pod.key)
                 await client.request("PATCH", path, patch, content_type="application/merge-patch+json")

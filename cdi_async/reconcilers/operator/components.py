@@ -8,7 +8,7 @@ from cdi_async.api.cdi import CDISpec
 from cdi_async.api.cdiconfig import CDIConfigSpec
 from cdi_async.pki.store import BUNDLE_KEY, PRIVATE_KEY, PUBLIC_KEY, bundle_name
 from cdi_async.reconcilers.operator.manifests import LABELS, manifest
-from cdi_async.reconcilers.operator.settings import Settings
+from cdi_async.reconcilers.operator.settings import ProxyService, Settings
 from cdi_async.runtime.objects import Json
 
 DEFAULT_PRIORITY_CLASS = "kubevirt-cluster-critical"
@@ -17,9 +17,10 @@ POD_SELECTOR = (
 )
 
 _SCRAPED = {f"prometheus.{names.GROUP}": "true"}
-_DEFAULT_RESOURCES = {"requests": {"cpu": "100m", "memory": "150Mi"}}
+_REQUESTS = {"requests": {"cpu": "100m", "memory": "150Mi"}}
 _MOUNTS = "/var/run/cdi"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_TOPOLOGIES = ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
 
 
 class _Component(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,6 +31,7 @@ class _Component(msgspec.Struct, frozen=True, kw_only=True):
     ports: dict[str, int]
     readiness: Json
     liveness: Json
+    resources: Json  # Unless the settings have some.
     volumes: dict[str, Json] = msgspec.field(default_factory=dict)  # Each is mounted under its name.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     has_service: bool = True
@@ -45,20 +47,36 @@ def deployments(spec: CDISpec, settings: Settings, priority_class: str) -> list[
     return [_deployment(component, spec, settings, priority_class) for component in _components(spec, settings)]
 
 
-def services(namespace: str) -> list[Json]:
+def services(settings: Settings) -> list[Json]:
     def service(name: str, selector: Json, port_name: str, port: int, target: int | str) -> Json:
         spec = {"selector": selector, "ports": [{"name": port_name, "port": port, "targetPort": target}]}
-        return manifest(installation.SERVICE, name, namespace, selector | _SCRAPED, spec=spec)
+        return manifest(installation.SERVICE, name, settings.namespace, selector | _SCRAPED, spec=spec)
 
+    exposure, proxy = settings.proxy_service, {names.ROLE_LABEL: installation.UPLOAD_PROXY}
     return [
         service(names.API_SERVICE, {names.ROLE_LABEL: installation.API_SERVER}, "api", 443, 8443),
-        service(names.UPLOAD_PROXY_SERVICE, {names.ROLE_LABEL: installation.UPLOAD_PROXY}, "upload", 443, 8443),
-        service("cdi-prometheus-metrics", _SCRAPED, "metrics", 8443, "metrics"),
+        _exposed(service(names.UPLOAD_PROXY_SERVICE, proxy, "upload", exposure.port, 8443), exposure),
+        service(names.METRICS_SERVICE, _SCRAPED, "metrics", 8443, "metrics"),
     ]
+
+
+def _exposed(service: Json, exposure: ProxyService) -> Json:
+    """Defaults are left out, so that a type which someone set by hand, or under upstream CDI, stays."""
+    spec = service["spec"]
+    if exposure.annotations:
+        service["metadata"]["annotations"] = exposure.annotations
+    if exposure.type != "ClusterIP":
+        spec["type"] = exposure.type
+        if exposure.node_port:
+            spec["ports"][0]["nodePort"] = exposure.node_port
+    if exposure.type == "LoadBalancer" and exposure.load_balancer_source_ranges:
+        spec["loadBalancerSourceRanges"] = list(exposure.load_balancer_source_ranges)
+    return service
 
 
 def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
     https = {"path": "/healthz", "port": 8443, "scheme": "HTTPS"}
+    metrics_tls = {"metrics-tls": _secret(names.METRICS_CERT)} if settings.metrics_authenticated else {}
     return (
         _Component(
             name=installation.API_SERVER,
@@ -72,6 +90,7 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
             ports={"https": 8443},
             readiness=https,
             liveness=https,
+            resources=_REQUESTS | {"limits": {"memory": "256Mi"}},
             volumes={"tls": _secret(names.API_CERT), "token-key": _secret(names.SIGNING_KEY, PRIVATE_KEY)},
         ),
         _Component(
@@ -83,10 +102,13 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
                 f"--namespace={settings.namespace}",
                 f"--worker-image={settings.image}",
                 f"--worker-pull-policy={_pull_policy(spec, settings)}",
+                *([f"--metrics-tls-dir={_MOUNTS}/metrics-tls"] if metrics_tls else []),
             ),
             ports={"metrics": 8443, "health": 8444},
             readiness={"path": "/readyz", "port": 8444},
             liveness={"path": "/healthz", "port": 8444},
+            resources=_REQUESTS,  # Its memory follows the number of claims in the cluster.
+            volumes=metrics_tls,
             labels=_SCRAPED,
             has_service=False,
         ),
@@ -104,6 +126,7 @@ def _components(spec: CDISpec, settings: Settings) -> tuple[_Component, ...]:
             ports={"https": 8443},
             readiness=https,
             liveness=https,
+            resources=_REQUESTS | {"limits": {"memory": "768Mi"}},  # Room for the most uploads that it takes at once.
             volumes={
                 "tls": _secret(settings.proxy_tls_secret or names.UPLOAD_PROXY_CERT),
                 "client-tls": _secret(names.UPLOAD_CLIENT_CERT),
@@ -135,6 +158,9 @@ def _deployment(component: _Component, spec: CDISpec, settings: Settings, priori
         "volumes": [{"name": name, **source} for name, source in component.volumes.items()],
         "nodeSelector": spec.infra.node_selector,
         "tolerations": list(spec.infra.tolerations),
+        "topologySpreadConstraints": [
+            {"labelSelector": {"matchLabels": selector}} | each for each in spec.infra.topology_spread_constraints
+        ],
         "priorityClassName": priority_class,
         "imagePullSecrets": [{"name": secret.name} for secret in config.image_pull_secrets],
     }
@@ -149,15 +175,16 @@ def _deployment(component: _Component, spec: CDISpec, settings: Settings, priori
 
 def _container(component: _Component, spec: CDISpec, settings: Settings) -> Json:
     verbosity = spec.config.log_verbosity if spec.config else None
+    metrics = ["--metrics-authenticated"] if settings.metrics_authenticated else []
     return {
         "name": component.name,
         "image": settings.image,
         "imagePullPolicy": _pull_policy(spec, settings),
         # `customizeComponents.flags` replaces the arguments, so all that the component needs is in the command.
-        "command": ["cdi-async", *component.command, "--cdi-flags"],
+        "command": ["cdi-async", *component.command, *metrics, "--cdi-flags"],
         "args": [f"-v={1 if verbosity is None else verbosity}"],
         "ports": [{"name": name, "containerPort": port} for name, port in component.ports.items()],
-        "resources": settings.resources.get(component.name) or _DEFAULT_RESOURCES,
+        "resources": settings.resources.get(component.name) or component.resources,
         # Probing each second until it is up makes a rollout quick, at no cost afterwards.
         "startupProbe": {
             "httpGet": component.readiness,
@@ -182,9 +209,10 @@ def _container(component: _Component, spec: CDISpec, settings: Settings) -> Json
 
 
 def _with_anti_affinity(affinity: Json, selector: dict[str, str]) -> Json:
-    """The admin's affinity, plus a preference for replicas on different nodes."""
-    term = {"labelSelector": {"matchLabels": selector}, "topologyKey": "kubernetes.io/hostname"}
+    """The admin's affinity, plus a preference for replicas on different nodes and in different zones."""
+    terms = [{"labelSelector": {"matchLabels": selector}, "topologyKey": key} for key in _TOPOLOGIES]
+    ours = [{"weight": 1, "podAffinityTerm": term} for term in terms]
     anti = affinity.get("podAntiAffinity") or {}
     if not (isinstance(anti, dict) and isinstance(preferred := anti.get(_PREFERRED) or [], list)):
         return affinity  # The API server will say what is wrong with it.
-    return affinity | {"podAntiAffinity": anti | {_PREFERRED: [*preferred, {"weight": 1, "podAffinityTerm": term}]}}
+    return affinity | {"podAntiAffinity": anti | {_PREFERRED: [*preferred, *ours]}}

@@ -103,6 +103,12 @@ UPLOAD_PROXY = Rights(
     ),
 )
 
+# For a component that asks who may read its metrics.
+REVIEWS = (
+    rule("authentication.k8s.io", "tokenreviews", "create"),
+    rule("authorization.k8s.io", "subjectaccessreviews", "create"),
+)
+
 # The Deployment (and Role), its account (and ClusterRoleBinding), its ClusterRole, and its rights.
 _COMPONENTS = (
     (installation.CONTROLLER, installation.CONTROLLER_ACCOUNT, "cdi", CONTROLLER),
@@ -131,6 +137,7 @@ _USER_ROLES = {
 # What the operator and the chart's hooks use themselves.
 _OPERATOR = Rights(
     cluster=(
+        *REVIEWS,
         rule("apiextensions.k8s.io", "customresourcedefinitions", f"{READ} create update patch"),
         rule("apiextensions.k8s.io", "customresourcedefinitions/status", "patch"),
         rule("apiregistration.k8s.io", "apiservices", f"{READ} {WRITE}"),
@@ -165,7 +172,7 @@ _OPERATOR = Rights(
 )
 
 
-def objects(namespace: str) -> list[Json]:
+def objects(namespace: str, *, metrics_authenticated: bool = False) -> list[Json]:
     def bound(role: Kind, binding: Kind, role_name: str, name: str, rules: tuple[Json, ...], to: Json) -> list[Json]:
         reference = {"apiGroup": _RBAC, "kind": role.name, "name": role_name}
         return [
@@ -178,7 +185,8 @@ def objects(namespace: str) -> list[Json]:
     for name, account, cluster_role, rights in _COMPONENTS:
         subject = {"kind": "ServiceAccount", "name": account, "namespace": namespace}
         made.append(manifest(installation.SERVICE_ACCOUNT, account, namespace))
-        made += bound(*cluster_wide, cluster_role, account, rights.cluster, subject)
+        reviews = (each for each in REVIEWS if metrics_authenticated and each not in rights.cluster)
+        made += bound(*cluster_wide, cluster_role, account, (*rights.cluster, *reviews), subject)
         if rights.namespaced:
             made += bound(installation.ROLE, installation.ROLE_BINDING, name, name, rights.namespaced, subject)
     for role, rules in _USER_ROLES.items():

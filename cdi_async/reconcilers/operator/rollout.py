@@ -24,8 +24,8 @@ def config_map(namespace: str) -> Json:
 def desired_objects(resource: CDI, settings: Settings, ca_bundle: str = "", priority_class: str = "") -> list[Json]:
     """The installation's objects before any customizing, in the order in which they are applied."""
     return [
-        *rbac.objects(settings.namespace),
-        *components.services(settings.namespace),
+        *rbac.objects(settings.namespace, metrics_authenticated=settings.metrics_authenticated),
+        *components.services(settings),
         *webhooks.webhook_configurations(resource.spec, settings.namespace, ca_bundle),
         *components.deployments(resource.spec, settings, priority_class),
         webhooks.api_service(settings.namespace, ca_bundle),

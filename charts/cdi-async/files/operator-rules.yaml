@@ -17,6 +17,7 @@ cluster:
   - {"apiGroups": ["apiextensions.k8s.io"], "resources": ["customresourcedefinitions"], "verbs": ["create", "get", "list", "patch", "update", "watch"]}
   - {"apiGroups": ["apiextensions.k8s.io"], "resources": ["customresourcedefinitions/status"], "verbs": ["patch"]}
   - {"apiGroups": ["apiregistration.k8s.io"], "resources": ["apiservices"], "verbs": ["create", "delete", "get", "list", "update", "watch"]}
+  - {"apiGroups": ["authentication.k8s.io"], "resources": ["tokenreviews"], "verbs": ["create"]}
   - {"apiGroups": ["authorization.k8s.io"], "resources": ["subjectaccessreviews"], "verbs": ["create"]}
   - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["cdiconfigs"], "verbs": ["create", "get", "list", "patch", "watch"]}
   - {"apiGroups": ["cdi.kubevirt.io"], "resources": ["cdiconfigs"], "verbs": ["delete"], "resourceNames": ["config"]}

@@ -1,5 +1,18 @@
+{{/*
+`helm upgrade --reuse-values` ignores this version's values.yaml. So a value that the first release lacked may be absent,
+and is read as (.Values.parent).child, with its default repeated.
+*/}}
+
 {{- define "cdi-async.image" -}}
+{{- with .Values.image.digest -}}
+{{ $.Values.image.repository }}@{{ . }}
+{{- else -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+{{- end }}
+
+{{- define "cdi-async.proxyPort" -}}
+{{ (.Values.uploadProxy.service).port | default 443 | int }}
 {{- end }}
 
 {{- define "cdi-async.labels" -}}
@@ -20,6 +33,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 - --pull-policy={{ .Values.image.pullPolicy }}
 {{- with .Values.uploadProxy.tlsSecretName }}
 - --proxy-tls-secret={{ . }}
+{{- end }}
+{{- with .Values.uploadProxy.service }}
+- --proxy-service
+- {{ include "cdi-async.argument" . }}
+{{- end }}
+{{- if (.Values.metrics).authenticated }}
+- --metrics-authenticated
 {{- end }}
 - --resources
 - {{ include "cdi-async.argument" (dict "cdi-deployment" .Values.controller.resources "cdi-apiserver" .Values.apiServer.resources "cdi-uploadproxy" .Values.uploadProxy.resources) }}
@@ -61,11 +81,28 @@ imagePullSecrets:
   - name: {{ . | quote }}
 {{- end }}
 {{- end }}
-{{- range $field, $value := pick .Values.operator "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- range $field, $value := pick .Values.operator "priorityClassName" "nodeSelector" "tolerations" }}
 {{- with $value }}
 {{ $field }}: {{ toJson . }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* The operator's affinity, plus a preference for replicas on different nodes and in different zones. */}}
+{{- define "cdi-async.operatorAffinity" -}}
+{{- $affinity := deepCopy (.Values.operator.affinity | default dict) }}
+{{- $anti := $affinity.podAntiAffinity | default dict }}
+{{- $terms := $anti.preferredDuringSchedulingIgnoredDuringExecution | default list }}
+{{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+{{- $term := dict "topologyKey" . "labelSelector" (include "cdi-async.selector" "cdi-operator" | fromYaml) }}
+{{- $terms = append $terms (dict "weight" 1 "podAffinityTerm" $term) }}
+{{- end }}
+{{- set $affinity "podAntiAffinity" (set $anti "preferredDuringSchedulingIgnoredDuringExecution" $terms) | toJson }}
+{{- end }}
+
+{{/* Selects the pods of the Deployment with this name. */}}
+{{- define "cdi-async.selector" -}}
+{matchLabels: {cdi.kubevirt.io: {{ . }}}}
 {{- end }}
 
 {{- define "cdi-async.container" -}}
@@ -97,6 +134,7 @@ spec:
   template:
     metadata:
       labels:
+        cdi.kubevirt.io: cdi-hook
         np.kubevirt.io/allow-access-cluster-services: "true"
         sidecar.istio.io/inject: "false"
       annotations:
@@ -105,6 +143,9 @@ spec:
     spec:
       restartPolicy: Never
       {{- include "cdi-async.pod" .root | nindent 6 }}
+      {{- with .root.Values.operator.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       containers:
         - name: {{ .command }}
           {{- include "cdi-async.container" .root | nindent 10 }}

@@ -23,11 +23,17 @@ spec:
       http:
         paths:
           # Not the whole site: /metrics stays inside the cluster.
-          {{- range list "/v1beta1" "/v1alpha1" }}
+          {{- $paths := list }}
+          {{- range $version := list "v1beta1" "v1alpha1" }}
+          {{- range list "upload" "upload-async" "upload-form" "upload-form-async" }}
+          {{- $paths = append $paths (printf "/%s/%s" $version .) }}
+          {{- end }}
+          {{- end }}
+          {{- range concat $paths (list "/v1beta1/upload-resumable" "/healthz") }}
           - path: {{ . }}
             pathType: Prefix
             backend:
-              service: {name: cdi-uploadproxy, port: {number: 443}}
+              service: {name: cdi-uploadproxy, port: {number: {{ include "cdi-async.proxyPort" $ }}}}
           {{- end }}
 {{- end }}
 {{- end }}

@@ -24,6 +24,19 @@ spec:
         openshift.io/required-scc: restricted-v2
     spec:
       {{- include "cdi-async.pod" . | nindent 6 }}
+      affinity: {{ include "cdi-async.operatorAffinity" . }}
+      {{- with .Values.operator.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        {{- range . }}
+        {{- $selector := .labelSelector | default (include "cdi-async.selector" "cdi-operator" | fromYaml) }}
+        - {{ set (deepCopy .) "labelSelector" $selector | toJson }}
+        {{- end }}
+      {{- end }}
+      {{- if (.Values.metrics).authenticated }}
+      volumes:
+        # Optional, since the operator issues it.
+        - {name: metrics-tls, secret: {secretName: cdi-metrics-server-cert, optional: true}}
+      {{- end }}
       containers:
         - name: cdi-operator
           {{- include "cdi-async.container" . | nindent 10 }}
@@ -35,6 +48,11 @@ spec:
             - --log-level={{ .Values.operator.logLevel }}
             - --rollout={{ include "cdi-async.rollout" . }}
             {{- include "cdi-async.settings" . | nindent 12 }}
+          {{- if (.Values.metrics).authenticated }}
+            - --metrics-tls-dir=/var/run/cdi/metrics-tls
+          volumeMounts:
+            - {name: metrics-tls, mountPath: /var/run/cdi/metrics-tls, readOnly: true}
+          {{- end }}
           ports:
             - {name: metrics, containerPort: 8443}
             - {name: health, containerPort: 8444}

@@ -114,7 +114,7 @@ async def test_routes_and_security_context_constraints(installation, kube, opens
 
     asking = manifest(kinds.SERVICE_ACCOUNT, "asking", kube.namespace)
     asking["metadata"]["annotations"] = {"cdi-scc": '["anyuid"]'}
-    monkeypatch.setattr(rbac, "objects", lambda namespace, ours=rbac.objects: [*ours(namespace), asking])
+    monkeypatch.setattr(rbac, "objects", lambda namespace, ours=rbac.objects, **_: [*ours(namespace), asking])
     await apply(kinds.SCC, "anyuid", users=["someone", user("cdi-sa")])
     inject = {"annotations": {"operator.cdi.kubevirt.io/injectUploadProxyCert": "true"}}
     await apply(kinds.ROUTE, "own", metadata=inject, spec={"tls": {"termination": "reencrypt"}})
