@@ -25,6 +25,8 @@ class CertConfig(Model, frozen=True, kw_only=True):
     """Server certificates. Default: 24h, renewed after 12h."""
     client: CertLifetime = CertLifetime()
     """Client certificates. Default: 24h, renewed after 12h."""
+    token_key_generation: Annotated[Int32, Schema(minimum=0)] | None = None
+    """Raise it to replace the key that signs tokens. The tokens that exist stay good. Default: 0."""
 
 
 class Placement(Model, frozen=True, kw_only=True):
@@ -91,7 +93,7 @@ class CDISpec(Model, frozen=True, kw_only=True):
     config: CDIConfigSpec | None = None
     """The cluster-wide settings, which are copied to the CDIConfig."""
     cert_config: CertConfig = CertConfig()
-    """The lifetimes of the certificates that the operator keeps."""
+    """The lifetimes of the certificates that the operator keeps, and the rotation of its signing key."""
     priority_class: str = ""
     """The priority class of the components. Default: kubevirt-cluster-critical, if it exists."""
 

@@ -118,14 +118,15 @@ async def read_token(client: Client, request: CloneRequest[Any], install_namespa
     """Verify the token as of the owner's creation, so that an outage cannot expire it. Raises `BlockedError`."""
     if not (token := request.token):
         raise _refused("The DataVolume has no clone token, which the admission webhook gives when it is created.")
-    from cdi_async.pki import store, tokens  # They cost 10 MiB.
+    from cdi_async.pki import signing_key, tokens  # They cost 10 MiB.
 
     secret = await client.get(Secret, Key(install_namespace, names.SIGNING_KEY))
-    if not (secret and store.PUBLIC_KEY in secret.data):
+    if not (secret and signing_key.PUBLIC_KEY in secret.data):
         raise _refused(f"There is no key in Secret {install_namespace}/{names.SIGNING_KEY} to check its token with.")
     try:
-        key = tokens.read_public_key(secret.data[store.PUBLIC_KEY])
-        grant = tokens.verify(token, key, datetime.fromisoformat(request.owner.metadata.creation_timestamp))
+        keys = tokens.read_public_keys(secret.data[signing_key.PUBLIC_KEY])
+        created = datetime.fromisoformat(request.owner.metadata.creation_timestamp)
+        grant, signer = tokens.verify_with_signer(token, keys, created)
     except UserError as error:
         raise _refused("Its token is damaged, is not this installation's, or is from another time.") from error
     target = Key(grant.params.get("targetNamespace", ""), grant.params.get("targetName", ""))
@@ -134,7 +135,7 @@ async def read_token(client: Client, request: CloneRequest[Any], install_namespa
         raise _refused("Its token was made for something else.")
     requester = msgspec.json.decode(grant.params[REQUESTER], type=UserInfo) if REQUESTER in grant.params else None
     source = CloneSource(Key(grant.namespace, grant.name), kinds[grant.resource.resource])
-    return CloneToken(source, requester, secret.data.get(store.PRIVATE_KEY, b""))
+    return CloneToken(source, requester, signing_key.SigningKeys.load(secret.data).pin_key(signer))
 
 
 async def data_source_names(client: Client, request: CloneRequest[Any], source: CloneSource) -> bool:

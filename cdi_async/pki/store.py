@@ -6,7 +6,7 @@ Every write is conditional. The loser of a race reads again and uses what the wi
 import logging
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 import tenacity
@@ -19,6 +19,7 @@ from cdi_async.api.core import ConfigMap, Secret
 from cdi_async.api.duration import DurationError, format_duration, parse_duration
 from cdi_async.errors import UserError
 from cdi_async.installation import OPERATOR
+from cdi_async.pki import tokens
 from cdi_async.pki.certificates import (
     Identity,
     KeyPair,
@@ -26,23 +27,20 @@ from cdi_async.pki.certificates import (
     is_authority,
     issue_authority,
     issue_leaf,
-    key_pem,
     new_rsa_key,
-    public_key_pem,
     read_bundle,
-    read_key,
 )
 from cdi_async.pki.rotation import Authority, Lifetime, Lifetimes, leaf_renewal_time, next_bundle, renewal_time
+from cdi_async.pki.signing_key import SigningKeys, is_usable
 from cdi_async.runtime import Client, ConflictError, Json, Key, Resource, metadata_patch
 
 log = logging.getLogger(__name__)
 
 BUNDLE_KEY = "ca-bundle.crt"
-PRIVATE_KEY = "id_rsa"
-PUBLIC_KEY = "id_rsa.pub"
 
 _TLS = "kubernetes.io/tls"
 _PREVIOUS = "previous"
+_KEY_GENERATION = f"{names.GROUP}/tokenKeyGeneration"  # For people: that of the key which signs now.
 
 _retry_on_conflict = tenacity.retry(
     retry=tenacity.retry_if_exception_type(ConflictError), stop=tenacity.stop_after_attempt(8), reraise=True
@@ -104,19 +102,32 @@ class CertificateStore:
         await self._write_pair(name, secret, files, lifetime)
         return leaf_renewal_time(leaf, identity, authority, lifetime, now)
 
-    @_retry_on_conflict
     async def ensure_signing_key(self) -> rsa.RSAPrivateKey:
-        """The key that signs tokens. It is never rotated and never owned, so that tokens outlive a reinstall."""
+        """The key that signs tokens now."""
+        return tokens.read_signing_key((await self.keep_signing_keys(0, datetime.now(UTC))).pem)
+
+    @_retry_on_conflict
+    async def keep_signing_keys(
+        self, generation: int, now: datetime, token_lifetime: timedelta = tokens.LIFETIME
+    ) -> SigningKeys:
+        """Create the key that signs tokens, or replace one of a lower generation. Call again at its `changes_at`.
+
+        The Secret is never owned, so that tokens outlive a reinstall.
+        """
         secret = await self._get(names.SIGNING_KEY)
         data = secret.data if secret else {}
-        key, files = read_key(data.get(PRIVATE_KEY, b"")), {}
-        if not isinstance(key, rsa.RSAPrivateKey):
-            key = await to_thread.run_sync(new_rsa_key)
-            files[PRIVATE_KEY] = key_pem(key)
-        if data.get(PUBLIC_KEY) != public_key_pem(key):
-            files[PUBLIC_KEY] = public_key_pem(key)
-        await self._write(Secret, names.SIGNING_KEY, secret, files, owned=False)
-        return key
+        keys = before = SigningKeys.load(data)
+        if not is_usable(keys.pem):
+            keys = keys.renewed(await to_thread.run_sync(new_rsa_key), generation)
+        keys = keys.advanced(now, token_lifetime)
+        if generation > keys.generation and not keys.changes_at:
+            keys = keys.with_successor(await to_thread.run_sync(new_rsa_key), generation, now)
+        changes = {name: content for name, content in keys.files().items() if data.get(name) != content}
+        annotations = {_KEY_GENERATION: str(keys.generation)}
+        await self._write(Secret, names.SIGNING_KEY, secret, changes, annotations=annotations, owned=False)
+        if keys.pem != before.pem:
+            log.info("A new key signs tokens", extra={"generation": keys.generation})
+        return keys
 
     async def _ensure_authority(self, name: str, secret: Secret | None, now: datetime) -> Authority:
         lifetime, data = self.lifetimes.authority, secret.data if secret else {}

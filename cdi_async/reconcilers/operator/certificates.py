@@ -2,17 +2,18 @@
 
 import base64
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
 from msgspec.structs import replace
 
 from cdi_async import installation
 from cdi_async.api import names
-from cdi_async.api.cdi import CDI
+from cdi_async.api.cdi import CDI, CDISpec
 from cdi_async.api.core import Pod
 from cdi_async.errors import UserError
 from cdi_async.installation import CONFIG_MAP, SECRET
+from cdi_async.pki import tokens
 from cdi_async.pki.certificates import Identity
 from cdi_async.pki.rotation import Authority, Lifetimes
 from cdi_async.pki.store import CertificateStore, bundle_name
@@ -29,6 +30,7 @@ SECRETS = (*_SIGNERS, names.API_CERT, names.UPLOAD_PROXY_CERT, names.UPLOAD_CLIE
 BUNDLES = tuple(map(bundle_name, _SIGNERS))
 
 _RENEWED_AT = f"{installation.FINALIZER}/certificatesRenewedAt"
+_WEEK_SECONDS = 7 * 24 * 3600  # The API server allows no longer lifetime.
 _OPERATOR_PODS = f"{names.ROLE_LABEL}={installation.OPERATOR}"
 
 
@@ -49,7 +51,10 @@ class Certificates:
         """Create or renew what is needed. It makes no request while nothing has changed and nothing is due."""
         stored = [
             self._version(context, kind, name)
-            for kind, known in ((SECRET, (*SECRETS, names.METRICS_CERT, self._custom_tls_secret)), (CONFIG_MAP, BUNDLES))
+            for kind, known in (
+                (SECRET, (*SECRETS, names.METRICS_CERT, self._custom_tls_secret)),
+                (CONFIG_MAP, BUNDLES),
+            )
             for name in known
         ]
         inputs = (resource.metadata.uid, resource.spec.cert_config, stored)
@@ -70,6 +75,8 @@ class Certificates:
         store = CertificateStore(client, self._namespace, lifetimes=lifetimes, labels=LABELS, owner=resource.as_owner())
         authorities: dict[str, Authority] = {}
         leaves: dict[str, datetime] = {}
+        generation = resource.spec.cert_config.token_key_generation or 0
+        signing = await store.keep_signing_keys(generation, now, _token_lifetime(resource.spec))
 
         async def ensure_authority(name: str) -> None:
             authorities[name] = await store.ensure_authority(name, now)
@@ -80,7 +87,6 @@ class Certificates:
 
         # Making keys takes most of a first installation's time, and it is done in threads.
         async with task_group() as tasks:
-            tasks.start_soon(store.ensure_signing_key)
             for name in _SIGNERS:
                 tasks.start_soon(ensure_authority, name)
         ca_bundle = base64.b64encode(authorities[names.API_SIGNER].bundle_pem.encode()).decode()
@@ -97,12 +103,14 @@ class Certificates:
                 tasks.start_soon(ensure_leaf, names.METRICS_CERT, metrics, names.API_SIGNER)
 
         bundles = {name: authority.bundle for name, authority in authorities.items()}
-        material = (leaves, bundles, self._version(context, SECRET, self._custom_tls_secret))
+        custom = self._version(context, SECRET, self._custom_tls_secret)
+        material = (leaves, bundles, custom, signing.generation, signing.changes_at)
         # The operator's own pod started before its certificate existed.
         if material != self._material and (self._material or self._serves_metrics):
             await self._refresh_mounts(client, now)
         self._material = material
         due = min(*leaves.values(), *(authority.renew_at for authority in authorities.values()))
+        due = min(due, signing.changes_at or due)
         return CertificateState(ca_bundle=ca_bundle, due=due, config_error=config_error)
 
     async def _refresh_mounts(self, client: Client, now: datetime) -> None:
@@ -115,6 +123,14 @@ class Certificates:
             with suppress(NotFoundError):
                 path = pod.kind.path(*pod.key)
                 await client.request("PATCH", path, patch, content_type="application/merge-patch+json")
+
+
+def _token_lifetime(spec: CDISpec) -> timedelta:
+    """How long a token may be good for. A clone's has the default lifetime, and a flag can lengthen an upload's."""
+    flags = spec.customize_components.flags.api
+    asked = (value for flag, value in flags.items() if flag.lower().lstrip("-") == "token-lifetime")
+    lifetimes = [timedelta(seconds=min(float(each), _WEEK_SECONDS)) for each in asked if each.isdecimal()]
+    return max([tokens.LIFETIME, *lifetimes])
 
 
 def _trusted_by_upload_pods(authority: Authority, now: datetime) -> Authority:

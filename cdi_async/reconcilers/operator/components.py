@@ -6,7 +6,8 @@ from cdi_async import installation
 from cdi_async.api import names
 from cdi_async.api.cdi import CDISpec
 from cdi_async.api.cdiconfig import CDIConfigSpec
-from cdi_async.pki.store import BUNDLE_KEY, PRIVATE_KEY, PUBLIC_KEY, bundle_name
+from cdi_async.pki.signing_key import PRIVATE_KEY, PUBLIC_KEY
+from cdi_async.pki.store import BUNDLE_KEY, bundle_name
 from cdi_async.reconcilers.operator.manifests import LABELS, manifest
 from cdi_async.reconcilers.operator.settings import ProxyService, Settings
 from cdi_async.runtime.objects import Json
