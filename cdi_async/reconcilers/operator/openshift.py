@@ -2,20 +2,27 @@
 
 import json
 
+import msgspec
+
 from cdi_async import installation
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
 from cdi_async.errors import UserError
 from cdi_async.installation import ROUTE, SCC
 from cdi_async.pki.store import BUNDLE_KEY, bundle_name
+from cdi_async.protocol.routes import VERSIONS
 from cdi_async.reconcilers.operator.applier import reported, write
 from cdi_async.reconcilers.operator.lifecycle import Call, State
 from cdi_async.reconcilers.operator.manifests import manifest
 from cdi_async.reconcilers.operator.readiness import is_rolled_out
-from cdi_async.runtime import Json, Key, Kind
+from cdi_async.runtime import Json, Key, Kind, Resource, metadata_only
 
 SCC_ANNOTATION = "cdi-scc"
 INJECT_CA = f"{installation.FINALIZER}/injectUploadProxyCert"
+
+# A Route has one path prefix, so these share a host. Under a version, the proxy serves nothing but uploads.
+_MAIN_PATH = f"/{VERSIONS[0]}"
+_MORE_PATHS = {f"{names.UPLOAD_PROXY_SERVICE}-{each}": f"/{each}" for each in (*VERSIONS[1:], "healthz")}
 
 _VOLUMES = ("configMap", "csi", "downwardAPI", "emptyDir", "ephemeral", "persistentVolumeClaim", "projected", "secret")
 _ENFORCED: Json = {
@@ -76,7 +83,7 @@ async def ensure_scc(call: Call) -> None:
 
 
 async def ensure_route(call: Call) -> None:
-    """Creates or repairs the Route to the upload proxy, and puts the proxy's CA in other Routes that ask for it."""
+    """Creates or repairs the Routes to the upload proxy, and puts the proxy's CA in others that ask for it."""
     if call.state is not State.POST_READ or call.name != installation.CONTROLLER or not call.current:
         return
     if not call.resource or not is_rolled_out(call.current) or not await call.client.serves(ROUTE):
@@ -87,7 +94,9 @@ async def ensure_route(call: Call) -> None:
         return
     routes = {route["metadata"]["name"]: route for route in await call.client.list_json(ROUTE, namespace)}
     live = routes.pop(names.UPLOAD_PROXY_SERVICE, None)
-    await _write(call, ROUTE, live, _route(call, call.current, live, authority))
+    main = await _write(call, ROUTE, live, _route(call, call.current, live, authority))
+    for name, path in _MORE_PATHS.items():
+        await _ensure_sibling(call, main, name, path, routes.get(name))
     for name, route in routes.items():
         tls = route["spec"].get("tls")
         if tls and _annotations(route).get(INJECT_CA) == "true" and tls.get("destinationCACertificate") != authority:
@@ -112,13 +121,33 @@ def _route(call: Call, deployment: Json, live: Json | None, authority: str) -> J
         "to": base["spec"].get("to", {}) | {"kind": "Service", "name": names.UPLOAD_PROXY_SERVICE},
         "tls": tls | {"insecureEdgeTerminationPolicy": "Redirect"},
     }
+    spec["path"] = _MAIN_PATH
+    if call.settings.proxy_tls_secret:
+        del spec["path"]  # A router sees no path in what it passes through.
     return base | {"metadata": metadata, "spec": spec}
 
 
-async def _write(call: Call, kind: Kind, live: Json | None, wanted: Json) -> None:
-    if wanted != live:
-        with reported(call.events, call.resource, "Update" if live else "Create", kind, wanted["metadata"]["name"]):
-            await write(call.client, "PUT" if live else "POST", kind, wanted)
+async def _ensure_sibling(call: Call, main: Json, name: str, path: str, live: Json | None) -> None:
+    """Keeps a Route that differs from `main` only in its path. The host is OpenShift's or an admin's choice."""
+    if live and live["metadata"].get("labels", {}).get(names.MANAGED_BY_LABEL) != installation.OPERATOR:
+        return
+    if "path" in main["spec"] and (main["spec"].get("host") or main["spec"].get("subdomain")):
+        base = live or manifest(ROUTE, name, call.settings.namespace)
+        # Labels choose a router, and annotations can restrict clients.
+        shared = {field: main["metadata"][field] for field in ("labels", "annotations", "ownerReferences")}
+        wanted = {"metadata": base["metadata"] | shared, "spec": main["spec"] | {"path": path}}
+        await _write(call, ROUTE, live, base | wanted)
+    elif live:
+        unwanted: Resource = msgspec.convert(live, metadata_only(ROUTE))
+        with reported(call.events, call.resource, "Delete", ROUTE, name):
+            await call.client.delete(unwanted)
+
+
+async def _write(call: Call, kind: Kind, live: Json | None, wanted: Json) -> Json:
+    if wanted == live:
+        return wanted
+    with reported(call.events, call.resource, "Update" if live else "Create", kind, wanted["metadata"]["name"]):
+        return await write(call.client, "PUT" if live else "POST", kind, wanted)
 
 
 def _annotations(body: Json) -> dict[str, str]:
