@@ -28,6 +28,13 @@ class ImportProxy(Model, frozen=True, kw_only=True):
     """Hosts, domain suffixes and CIDRs that are reached directly, separated by commas."""
     trusted_ca_proxy: str | None = field(default=None, name="trustedCAProxy")
     """A ConfigMap in the install namespace with certificate authorities that every import trusts."""
+    secret_ref: str = ""
+    """A Secret in the install namespace with the keys username and password, for both proxies."""
+
+
+class ImportProxyStatus(ImportProxy, frozen=True, kw_only=True):
+    secret_version: str = ""
+    """The resourceVersion of that Secret. When it changes, failing workers are replaced."""
 
 
 class PodResources(Resources, frozen=True, kw_only=True):
@@ -91,7 +98,7 @@ class CDIConfigStatus(Model, frozen=True, kw_only=True):
     """The calculated upload proxy URL, at which clients reach it."""
     upload_proxy_ca: str | None = field(default=None, name="uploadProxyCA")
     """The PEM certificates with which to verify that address."""
-    import_proxy: ImportProxy | None = None
+    import_proxy: ImportProxyStatus | None = None
     """The proxy and the authorities that imports use."""
     scratch_space_storage_class: str = ""
     """The StorageClass of scratch claims. Unset: that of the target."""
@@ -103,6 +110,8 @@ class CDIConfigStatus(Model, frozen=True, kw_only=True):
     """Whether disks are preallocated by default."""
     image_pull_secrets: tuple[LocalReference, ...] = ()
     """Secrets for pulling the images of our own pods."""
+    observed_generation: int = 0
+    """The generation of this object that the status describes."""
 
 
 class CDIConfig(Resource, frozen=True, kw_only=True):

@@ -52,8 +52,12 @@ def access(annotations: Mapping[str, str], config: Config, cluster_authorities: 
         ),
         authority_directories=tuple(mount(name, "configMap", "name", it) for name, it in authorities.items() if it),
     )
+    exempt = config.status.import_proxy and config.status.import_proxy.no_proxy
+    return Access(origin, mounts, proxy_addresses(config) | ({"no_proxy": exempt} if exempt else {}))
+
+
+def proxy_addresses(config: Config) -> dict[str, str]:
+    """The proxies' URLs, by a worker's environment variable."""
     proxy = config.status.import_proxy
-    settings = (
-        {"http_proxy": proxy.http_proxy, "https_proxy": proxy.https_proxy, "no_proxy": proxy.no_proxy} if proxy else {}
-    )
-    return Access(origin, mounts, {name: value for name, value in settings.items() if value})
+    variables = {"http_proxy": proxy.http_proxy, "https_proxy": proxy.https_proxy} if proxy else {}
+    return {name: value for name, value in variables.items() if value}

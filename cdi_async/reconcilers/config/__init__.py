@@ -32,12 +32,14 @@ async def reconcile(namespace: str, context: Context, key: Key) -> Requeue | Non
     authority, authority_changes_at = _proxy_ca(cache, exposure, now) if exposure else (None, None)
     cluster_proxy = None if spec.import_proxy else next(iter(cache.list(ClusterProxy, skip_unreadable=True)), None)
     with_ca = cluster_proxy if cluster_proxy and cluster_proxy.spec.trusted_ca.name else None
+    login = cache.get(TlsSecret, Key(namespace, spec.import_proxy.secret_ref)) if spec.import_proxy else None
     observed = Observed(
         storage_classes={each.name for each in cache.list(StorageClass, skip_unreadable=True)},
         proxy_host=exposure.host if exposure else None,
         proxy_ca=authority,
         cluster_proxy=cluster_proxy,
         cluster_proxy_ca_usable=with_ca is not None and await proxy_ca.copy_ca(context, with_ca, namespace),
+        proxy_secret_version=login.metadata.resource_version if login else "",
     )
 
     status = status_for(spec, observed, config.status if config else CDIConfigStatus())
@@ -92,6 +94,11 @@ def _if_served_by_an_ingress(cache: Cache, secret: TlsSecret) -> Iterable[Key]:
     return (CONFIG_KEY,) if any(_secret_of(each) == secret.key for each in ingresses) else ()
 
 
+def _if_the_proxys_login(cache: Cache, secret: TlsSecret) -> Iterable[Key]:
+    proxies = (each.spec.import_proxy for each in cache.list(CDIConfig, skip_unreadable=True))
+    return (CONFIG_KEY,) if any(each and each.secret_ref == secret.name for each in proxies) else ()
+
+
 def controller(settings: Settings) -> Controller:
     here, config = settings.namespace, always(CONFIG_KEY)
     return Controller(
@@ -108,6 +115,7 @@ def controller(settings: Settings) -> Controller:
             Watch(Source(HTTPRoute, namespace=here, optional=True), config, on=host_of),
             Watch(Source(ClusterProxy, fields=f"metadata.name={_CLUSTER_PROXY}", optional=True), config),
             Watch(Source(TlsSecret, namespace=here), _if_served_by_an_ingress, on=lambda it: it.data),
+            Watch(Source(TlsSecret, namespace=here), _if_the_proxys_login),
             Watch(Source(CaConfigMap, namespace=here), config, on=lambda it: (it.data, proxy_ca.is_our_copy(it))),
         ),
     )

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from cdi_async.api import names, quantity
 from cdi_async.api.cdi import CDI
@@ -14,6 +15,7 @@ from cdi_async.api.cdiconfig import (
     CDIConfigStatus,
     FilesystemOverhead,
     ImportProxy,
+    ImportProxyStatus,
     PodResources,
 )
 from cdi_async.api.network import ClusterProxy
@@ -31,6 +33,7 @@ class Observed(NamedTuple):
     proxy_ca: str | None = None
     cluster_proxy: ClusterProxy | None = None
     cluster_proxy_ca_usable: bool = False
+    proxy_secret_version: str = ""
 
 
 def status_for(spec: CDIConfigSpec, observed: Observed, current: CDIConfigStatus) -> CDIConfigStatus:
@@ -39,7 +42,7 @@ def status_for(spec: CDIConfigSpec, observed: Observed, current: CDIConfigStatus
     return CDIConfigStatus(
         upload_proxy_url=observed.proxy_host if override is None else override,
         upload_proxy_ca=observed.proxy_ca if override is None else None,
-        import_proxy=spec.import_proxy or _cluster_proxy(observed),
+        import_proxy=_own_proxy(spec.import_proxy, observed) if spec.import_proxy else _cluster_proxy(observed),
         scratch_space_storage_class=scratch if scratch in observed.storage_classes else "",
         default_pod_resource_requirements=_pod_resources(
             spec.pod_resource_requirements or PodResources(),
@@ -51,9 +54,13 @@ def status_for(spec: CDIConfigSpec, observed: Observed, current: CDIConfigStatus
     )
 
 
-def _cluster_proxy(observed: Observed) -> ImportProxy:
+def _own_proxy(proxy: ImportProxy, observed: Observed) -> ImportProxyStatus:
+    return ImportProxyStatus(**asdict(proxy), secret_version=observed.proxy_secret_version)
+
+
+def _cluster_proxy(observed: Observed) -> ImportProxyStatus:
     proxy = observed.cluster_proxy or ClusterProxy()
-    return ImportProxy(
+    return ImportProxyStatus(
         http_proxy=proxy.status.http_proxy,
         https_proxy=proxy.status.https_proxy,
         no_proxy=proxy.status.no_proxy,
@@ -88,12 +95,16 @@ def _amounts(
 
 def new_config(spec: CDIConfigSpec, status: CDIConfigStatus, active: CDI | None) -> Json:
     metadata = {"name": names.CONFIG, "labels": LABELS, **_ownership(CDIConfig(), active)}
-    return {"metadata": metadata, "spec": spec, "status": status}
+    return {"metadata": metadata, "spec": spec, "status": replace(status, observed_generation=1)}
 
 
 def changes(config: CDIConfig, spec: CDIConfigSpec, status: CDIConfigStatus, active: CDI | None) -> Json:
     """The one patch for metadata, spec and status; empty if they are right."""
     labels = metadata_patch(config, labels={**LABELS, **config.labels}).get("metadata", {})
+    status = replace(status, observed_generation=config.metadata.generation)
+    if (spec, status) != (config.spec, config.status):
+        # With no status subresource, this very write makes the next generation.
+        status = replace(status, observed_generation=config.metadata.generation + 1)
     parts = {
         "metadata": labels | _ownership(config, active),
         "spec": merge_patch(config.spec, spec),
