@@ -14,6 +14,7 @@ from aiohttp import web
 from cdi_async.api.access_review import may
 from cdi_async.api.core import ConfigMap
 from cdi_async.api.upload import TOKEN_REQUESTS
+from cdi_async.monitoring.access import MetricsAccess
 from cdi_async.net.https import Server
 from cdi_async.pki import tls, tokens
 from cdi_async.runtime import Json, Model, RequestError, Source
@@ -97,6 +98,7 @@ async def api_server(
     tls_directory: Path,
     signing_key: Path,
     token_lifetime: timedelta = tokens.LIFETIME,
+    metrics_authenticated: bool = False,
     kubeconfig: Kubeconfig = None,
 ) -> AsyncIterator[int]:
     """Serve while the block runs, and yield the port."""
@@ -107,6 +109,8 @@ async def api_server(
         settings = partial(cluster.cache.get, ConfigMap, where)
         context = Context(cluster.client, key)
         server = Server("cdi_apiserver")
+        if metrics_authenticated:
+            server.app.middlewares.append(MetricsAccess(cluster.client).middleware)
         router = server.app.router
         router.add_post(discovery.CREATE_PATH, _TokenApi(context, settings, token_lifetime).create)
         for path, content in discovery.documents().items():
