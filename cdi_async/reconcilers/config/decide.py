@@ -102,7 +102,7 @@ def changes(config: CDIConfig, spec: CDIConfigSpec, status: CDIConfigStatus, act
     """The one patch for metadata, spec and status; empty if they are right."""
     labels = metadata_patch(config, labels={**LABELS, **config.labels}).get("metadata", {})
     status = replace(status, observed_generation=config.metadata.generation)
-    if (spec, status) != (config.spec, config.status):
+    if merge_patch(config.spec, spec) or merge_patch(config.status, status):
         # With no status subresource, this very write makes the next generation.
         status = replace(status, observed_generation=config.metadata.generation + 1)
     parts = {

@@ -26,7 +26,8 @@ from cdi_async.runtime import Client, Context, Key, Kind, NotFoundError, metadat
 from cdi_async.tasks import task_group
 
 _SIGNERS = (names.API_SIGNER, names.UPLOAD_PROXY_SIGNER, names.UPLOAD_SERVER_SIGNER, names.UPLOAD_CLIENT_SIGNER)
-SECRETS = (*_SIGNERS, names.API_CERT, names.UPLOAD_PROXY_CERT, names.UPLOAD_CLIENT_CERT, names.SIGNING_KEY)
+_LEAVES = (names.API_CERT, names.UPLOAD_PROXY_CERT, names.UPLOAD_CLIENT_CERT, names.METRICS_CERT)
+SECRETS = (*_SIGNERS, *_LEAVES, names.SIGNING_KEY)
 BUNDLES = tuple(map(bundle_name, _SIGNERS))
 
 _RENEWED_AT = f"{installation.FINALIZER}/certificatesRenewedAt"
@@ -49,14 +50,8 @@ class Certificates:
 
     async def ensure(self, context: Context, resource: CDI) -> CertificateState:
         """Create or renew what is needed. It makes no request while nothing has changed and nothing is due."""
-        stored = [
-            self._version(context, kind, name)
-            for kind, known in (
-                (SECRET, (*SECRETS, names.METRICS_CERT, self._custom_tls_secret)),
-                (CONFIG_MAP, BUNDLES),
-            )
-            for name in known
-        ]
+        stored = [self._version(context, SECRET, name) for name in (*SECRETS, self._custom_tls_secret)]
+        stored += [self._version(context, CONFIG_MAP, name) for name in BUNDLES]
         inputs = (resource.metadata.uid, resource.spec.cert_config, stored)
         if not (self._last and self._last[0] == inputs and context.now() < self._last[1].due):
             self._last = inputs, await self._renew(context, resource)
@@ -76,7 +71,6 @@ class Certificates:
         authorities: dict[str, Authority] = {}
         leaves: dict[str, datetime] = {}
         generation = resource.spec.cert_config.token_key_generation or 0
-        signing = await store.keep_signing_keys(generation, now, _token_lifetime(resource.spec))
 
         async def ensure_authority(name: str) -> None:
             authorities[name] = await store.ensure_authority(name, now)
@@ -89,6 +83,7 @@ class Certificates:
         async with task_group() as tasks:
             for name in _SIGNERS:
                 tasks.start_soon(ensure_authority, name)
+            signing = await store.keep_signing_keys(generation, now, _token_lifetime(resource.spec))
         ca_bundle = base64.b64encode(authorities[names.API_SIGNER].bundle_pem.encode()).decode()
         await _update_ca_bundles(client, ca_bundle)  # A new authority is trusted before it signs.
         async with task_group() as tasks:

@@ -62,6 +62,7 @@ async def test_it_is_created_whole_returns_and_is_not_written_on_a_restart(kube,
         first = await kube.until(CDIConfig, "config")
         assert (first["spec"], first["status"]["filesystemOverhead"]["global"]) == ({}, "0.06")
         assert first["metadata"]["labels"]["app"] == "containerized-data-importer"
+        assert first["status"]["observedGeneration"] == first["metadata"]["generation"]
         await idle(manager)
         assert writes(manager) == 1
 
@@ -90,6 +91,30 @@ async def test_it_is_created_whole_returns_and_is_not_written_on_a_restart(kube,
         status = (await shows(kube, scratchSpaceStorageClass=None))["status"]
     assert fast not in status["filesystemOverhead"].get("storageClass", {})
     assert "status" not in await kube.get(CDIConfig, "other")
+
+
+async def test_the_status_names_the_generation_after_each_edit_in_one_write(kube, running):
+    async with running() as manager:
+        await kube.until(CDIConfig, "config")
+        for count, spec in enumerate(({"logVerbosity": 2}, {"preallocation": True}), 2):
+            await kube.patch(CDIConfig, "config", {"spec": spec})
+            await kube.until(
+                CDIConfig, "config", lambda it: it["status"]["observedGeneration"] == it["metadata"]["generation"]
+            )
+            await idle(manager)
+            assert writes(manager) == count
+
+
+async def test_the_status_follows_the_version_of_the_proxys_secret_but_not_its_content(kube, running):
+    proxy = {"HTTPProxy": "http://proxy:3128", "secretRef": "login"}
+    await kube.create(CDIConfig, "config", spec={"importProxy": proxy})
+    async with running():
+        await shows(kube, importProxy=proxy)
+        await kube.create(Secret, "login")
+        for password in ("first", "second"):
+            await kube.patch(Secret, "login", {"stringData": {"username": "ann", "password": password}})
+            version = (await kube.get(Secret, "login"))["metadata"]["resourceVersion"]
+            await shows(kube, importProxy=proxy | {"secretVersion": version})
 
 
 async def test_the_active_resource_has_authority_once_it_is_annotated(kube, scratch, running):

@@ -39,7 +39,7 @@ def collecting_sandbox(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def rsa_keys():
-    return itertools.cycle([certificates.new_rsa_key() for _ in range(9)])
+    return itertools.cycle([certificates.new_rsa_key() for _ in range(11)])
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import pytest
 from cdi_async import installation as kinds
 from cdi_async.api.cdi import CDI
 from cdi_async.errors import UserError
+from cdi_async.protocol.routes import PUBLIC_PATHS
 from cdi_async.reconcilers.operator import rbac
 from cdi_async.reconcilers.operator.lifecycle import State
 from cdi_async.reconcilers.operator.manifests import manifest
@@ -130,7 +131,7 @@ async def test_routes_and_security_context_constraints(installation, kube, opens
         )
         tls = {"termination": "reencrypt", "destinationCACertificate": authority}
         to = {"kind": "Service", "name": "cdi-uploadproxy"}
-        assert route["spec"] == {"to": to, "tls": tls | {"insecureEdgeTerminationPolicy": "Redirect"}}
+        assert route["spec"] == {"to": to, "path": "/v1beta1", "tls": tls | {"insecureEdgeTerminationPolicy": "Redirect"}}
         assert route["metadata"]["ownerReferences"][0]["name"] == "cdi-deployment"
         assert (await kube.get(kinds.ROUTE, "own"))["spec"]["tls"] == tls
         assert (await kube.get(kinds.ROUTE, "unrelated"))["spec"]["tls"] == {"termination": "edge"}
@@ -153,8 +154,23 @@ async def test_routes_and_security_context_constraints(installation, kube, opens
         repaired = await kube.get(kinds.SCC, "containerized-data-importer")
         assert (repaired.get("priority"), repaired["users"]) == (None, ["someone", user("cdi-sa")])
         assert repaired["volumes"] == scc["volumes"][::-1]
+        for name in ("v1alpha1", "healthz"):
+            sibling = await kube.until(kinds.ROUTE, f"cdi-uploadproxy-{name}")
+            assert sibling["spec"] == route["spec"] | {"host": "disks.example", "path": f"/{name}"}
+            assert annotations(sibling) == annotations(route)
+        prefixes = tuple(f"{each['spec']['path']}/" for each in await kube.list(kinds.ROUTE, labels="cdi.kubevirt.io"))
+        assert all(path.startswith(prefixes) for path in PUBLIC_PATHS)
 
-    async with installation.operator() as operator:
+    await kube.create(kinds.SECRET, "own")
+    async with installation.operator(proxy_tls_secret="own"):
+        for name in ("v1alpha1", "healthz"):
+            await kube.gone(kinds.ROUTE, f"cdi-uploadproxy-{name}")
+        spec = (await kube.get(kinds.ROUTE, "cdi-uploadproxy"))["spec"]
+        assert (spec["tls"]["termination"], spec.get("path")) == ("passthrough", None)
+        await kube.until(kinds.DEPLOYMENT, "cdi-uploadproxy", lambda it: it["status"]["observedGeneration"] > 1)
+        await installation.deployed()
+
+    async with installation.operator(proxy_tls_secret="own") as operator:
         await eventually(lambda: total(operator, "controller_runtime_reconcile_total", controller="operator"))
         await idle(operator)
         assert writes(operator) == 0

@@ -27,6 +27,7 @@ async def test_a_new_resource_is_deployed_and_a_restart_writes_nothing(installat
         why = "Deployment cdi-apiserver is not ready: pod api-1: ImagePullBackOff: no such image."
         resource = await installation.says("Progressing", why)
         assert (resource["status"]["phase"], states(resource)) == ("Deploying", ["False", "True", "False"])
+        assert "observedGeneration" not in resource["status"]
         assert not await kube.get(kinds.API_SERVICE, kinds.UPLOAD_API)
 
         await installation.unstick("cdi-apiserver")
@@ -136,7 +137,8 @@ async def test_settings_take_effect_and_are_taken_back(installation, kube):
             pod = await installation.pod_spec(name)
             assert not {"nodeSelector", "tolerations", "priorityClassName"} & pod.keys()
             assert (pod["imagePullSecrets"], pod["containers"][0]["args"]) == ([{"name": "pull"}], ["-v=4"])
-            assert "limits" not in pod["containers"][0]["resources"]
+            limit = {"cdi-apiserver": {"memory": "256Mi"}, "cdi-uploadproxy": {"memory": "768Mi"}}.get(name)
+            assert pod["containers"][0]["resources"].get("limits") == limit
         assert await kube.get(kinds.SECRET, "own") == own
 
 
