@@ -26,13 +26,17 @@ from cdi_async.runtime import Client, Context, Key, Kind, NotFoundError, metadat
 from cdi_async.tasks import task_group
 
 _SIGNERS = (names.API_SIGNER, names.UPLOAD_PROXY_SIGNER, names.UPLOAD_SERVER_SIGNER, names.UPLOAD_CLIENT_SIGNER)
-_LEAVES = (names.API_CERT, names.UPLOAD_PROXY_CERT, names.UPLOAD_CLIENT_CERT, names.METRICS_CERT)
-SECRETS = (*_SIGNERS, *_LEAVES, names.SIGNING_KEY)
+SECRETS = (*_SIGNERS, names.API_CERT, names.UPLOAD_PROXY_CERT, names.UPLOAD_CLIENT_CERT, names.SIGNING_KEY)
 BUNDLES = tuple(map(bundle_name, _SIGNERS))
 
 _RENEWED_AT = f"{installation.FINALIZER}/certificatesRenewedAt"
 _WEEK_SECONDS = 7 * 24 * 3600  # The API server allows no longer lifetime.
 _OPERATOR_PODS = f"{names.ROLE_LABEL}={installation.OPERATOR}"
+
+
+def secrets_in_use(settings: Settings) -> tuple[str, ...]:
+    optional = (settings.proxy_tls_secret, names.METRICS_CERT if settings.metrics_authenticated else "")
+    return (*SECRETS, *filter(None, optional))
 
 
 class CertificateState(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,13 +48,13 @@ class CertificateState(msgspec.Struct, frozen=True, kw_only=True):
 class Certificates:
     def __init__(self, settings: Settings) -> None:
         self._namespace, self._custom_tls_secret = settings.namespace, settings.proxy_tls_secret
-        self._serves_metrics = settings.metrics_authenticated
+        self._secrets, self._serves_metrics = secrets_in_use(settings), settings.metrics_authenticated
         self._last: tuple[object, CertificateState] | None = None
         self._material: object = None
 
     async def ensure(self, context: Context, resource: CDI) -> CertificateState:
         """Create or renew what is needed. It makes no request while nothing has changed and nothing is due."""
-        stored = [self._version(context, SECRET, name) for name in (*SECRETS, self._custom_tls_secret)]
+        stored = [self._version(context, SECRET, name) for name in self._secrets]
         stored += [self._version(context, CONFIG_MAP, name) for name in BUNDLES]
         inputs = (resource.metadata.uid, resource.spec.cert_config, stored)
         if not (self._last and self._last[0] == inputs and context.now() < self._last[1].due):

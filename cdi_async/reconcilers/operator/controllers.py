@@ -23,7 +23,7 @@ TIMING = WatchTiming(probe=0.3)
 
 def controllers(settings: Settings, callbacks: Callbacks = CALLBACKS) -> list[Controller]:
     namespace, reconciler = settings.namespace, Reconciler(settings, callbacks)
-    ours = {*certificates.SECRETS, *certificates.BUNDLES, names.CONFIG_MAP, settings.proxy_tls_secret}
+    ours = {*certificates.secrets_in_use(settings), *certificates.BUNDLES, names.CONFIG_MAP}
 
     def if_ours(cache: Cache, changed: Resource) -> Iterable[Key]:
         return _every_resource(cache, changed) if changed.name in ours else ()
