@@ -131,7 +131,11 @@ async def test_routes_and_security_context_constraints(installation, kube, opens
         )
         tls = {"termination": "reencrypt", "destinationCACertificate": authority}
         to = {"kind": "Service", "name": "cdi-uploadproxy"}
-        assert route["spec"] == {"to": to, "path": "/v1beta1", "tls": tls | {"insecureEdgeTerminationPolicy": "Redirect"}}
+        assert route["spec"] == {
+            "to": to,
+            "path": "/v1beta1",
+            "tls": tls | {"insecureEdgeTerminationPolicy": "Redirect"},
+        }
         assert route["metadata"]["ownerReferences"][0]["name"] == "cdi-deployment"
         assert (await kube.get(kinds.ROUTE, "own"))["spec"]["tls"] == tls
         assert (await kube.get(kinds.ROUTE, "unrelated"))["spec"]["tls"] == {"termination": "edge"}
