@@ -21,18 +21,11 @@ from cdi_async.reconcilers.pvc import imports, upload
 from cdi_async.runtime import Key, connect
 from cdi_async.transfer import worker_log
 from tests.support.program import CDI_ASYNC, run, started
-from tests.support.volumes import HTTP, open_volumes, size
+from tests.support.volumes import HTTP, size
 from tests.support.waiting import eventually
 
 URL = HTTP["http"]["url"]
 HOSTILE = "[red]:smile:\x1b[2J\nforged"
-
-
-@pytest.fixture
-async def volumes(kube, tmp_path):
-    async with open_volumes(kube, tmp_path) as volumes:
-        yield volumes
-        await kube.client.request("DELETE", DataImportCron.kind.path(volumes.kube.namespace))
 
 
 @pytest.fixture
