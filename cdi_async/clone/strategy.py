@@ -96,12 +96,16 @@ class Target:
     movable: bool = False  # It can be created beside the source, since its volume is handed on afterwards.
     has_csi_driver: bool = True
     snapshots_served: bool = True
+    asks_for: str = ""  # The strategy that the claim itself names.
 
 
 def choose(original: Original, target: Target, storage: Storage) -> Choice:
     profile, override = storage.profile(target.spec.storage_class_name), storage.config.cdi.clone_strategy_override
-    preferred = override or (profile.status.clone_strategy if profile and not original.snapshot else "")
+    usual = profile.status.clone_strategy if profile and not original.snapshot else ""
+    preferred = override or target.asks_for or usual
     if preferred == Strategy.COPY:
+        if target.asks_for == Strategy.COPY:
+            return Choice(Strategy.COPY)
         who = "cloneStrategyOverride in the CDI resource" if override else f"StorageProfile {profile and profile.name}"
         return Choice(Strategy.COPY, Reason("CopyConfigured", f"{who} says to copy"))
     if obstacle := _obstacle(original, target, storage):

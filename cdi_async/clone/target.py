@@ -9,6 +9,7 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import receipts, size_detection, snapshots
 from cdi_async.clone.context import SOURCE_UID, Clone, invalid
+from cdi_async.clone.request import CloneRequest
 from cdi_async.clone.source import check_content_type, driver_of, find, ready_content, requester, require_readable
 from cdi_async.clone.strategy import (
     Choice,
@@ -108,7 +109,17 @@ def _target(clone: Clone[Any], spec: ClaimSpec, *, for_populator: bool) -> Targe
         movable=for_populator,
         has_csi_driver=bool(storage_class and cache.get(CSIDriver, Key("", storage_class.provisioner))),
         snapshots_served=cache.serves(VolumeSnapshot),
+        asks_for=_strategy_asked_for(clone.request),
     )
+
+
+def _strategy_asked_for(request: CloneRequest[Any]) -> str:
+    """A plain claim may name its strategy. One that is recorded with a reason was our choice, and is made anew."""
+    annotations = request.owner.annotations
+    if not request.for_populator or request.on_behalf_of or names.CLONE_FALLBACK_REASON in annotations:
+        return ""
+    asked = annotations.get(names.CLONE_TYPE, "")
+    return asked if asked in tuple(Strategy) else ""
 
 
 async def _by_copy(
