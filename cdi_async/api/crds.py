@@ -34,6 +34,7 @@ def crds() -> list[Json]:
         Column("Last-Import", ".status.lastImportedPVC.name"),
         Column("Imported", ".status.lastImportTimestamp", "date"),
     )
+    reason = Column("Reason", ".status.reason")
     return [
         _crd(CDI, short_names=("cdi", "cdis"), columns=(age, phase), also_served=("v1alpha1",)),
         _crd(CDIConfig, status_subresource=False),
@@ -41,7 +42,7 @@ def crds() -> list[Json]:
         _crd(DataSource, short_names=("das",), columns=source_columns, status_subresource=False),
         _crd(DataImportCron, short_names=("dic", "dics"), columns=cron_columns, status_subresource=False),
         *(_crd(kind, status_subresource=False, categories=()) for kind in SOURCE_KINDS),
-        _crd(DataVolume, short_names=("dv", "dvs"), columns=(phase, progress, restarts, age)),
+        _crd(DataVolume, short_names=("dv", "dvs"), columns=(phase, progress, restarts, age, reason)),
     ]
 
 

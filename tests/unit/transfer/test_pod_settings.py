@@ -48,6 +48,7 @@ def test_a_correction_changes_the_digest(before, key, value):
 def test_every_known_annotation_that_changes_an_importer_changes_the_digest(before):
     keys = {value for value in vars(names).values() if isinstance(value, str) and "/" in value}
     keys.remove(names.REQUIRES_SCRATCH)  # The controller sets it, between one pod and the next.
+    keys.remove(names.CURRENT_CHECKPOINT)  # It supersedes even a healthy worker.
     edits = [before | {key: value} for key in sorted(keys) for value in ("true", "1Mi", "node", "archive")]
     shaping = [after for after in edits if pod(after) != pod(before)]
     assert shaping
