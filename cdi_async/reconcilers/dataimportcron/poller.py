@@ -19,7 +19,7 @@ from cdi_async.runtime import Client, Context, Key
 from cdi_async.storage import object_names
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.config import Config
-from cdi_async.transfer import blockers, pod_resources
+from cdi_async.transfer import blockers, pod_resources, proxy_login
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.event_lookup import age, look_again
 from cdi_async.transfer.one_shot import delete_once, run_once
@@ -107,7 +107,9 @@ async def _run(context: WorkerContext, cron: DataImportCron, key: Key) -> Poll:
             if pulled_by_node
             else await pod_resources.copy_cluster_authorities(context, cron, name, names.POLLER_ROLE)
         )
-        return manifests.poller(cron, polls.poll_id(cron), copy, context.config)
+        return await proxy_login.add_to(
+            context, cron, manifests.poller(cron, polls.poll_id(cron), copy, context.config)
+        )
 
     if not (
         run := await run_once(context, manifests.as_pod_owner(cron), key, plan, is_current=partial(_is_current, cron))
