@@ -9,11 +9,10 @@ from tests.e2e.harness.cluster import eventually, run
 from tests.e2e.harness.disks import assert_holds, make_disk
 from tests.e2e.harness.imports import Imports, backing, condition, http, pvc
 from tests.e2e.harness.node import ROOT
-from tests.e2e.harness.release import Release
+from tests.e2e.harness.release import RELEASED, Release
 from tests.e2e.harness.uploads import Uploads
 from tests.e2e.harness.volumes import MIB
 
-RELEASED = "06a77771c96dfed38dc9157cd2cb78ab9b7e2daa"
 API = "cdi.kubevirt.io/v1beta1"
 
 
@@ -158,7 +157,7 @@ def test_an_upgrade_from_the_last_release_keeps_every_disk_and_finishes_all_work
     with uploads.streaming("streamed") as body:
         body.write(disks["streamed"][: 2 * MIB])
         eventually(lambda: "disk.img" in node.run("ls", "-A", volumes.path(backing(streamed))).stdout, "the upload")
-        release.install()
+        release.upgrade_reusing_values()
         eventually(only_the_checkout_runs, "every component to be replaced")
         assert {name: phase(images, name) for name in waiting} == waiting
         assert "Succeeded" not in {phase(tenant, name) for name in ("unbound", "early", "referring")}

@@ -7,6 +7,7 @@ import tempfile
 from tests.e2e.harness.node import ROOT
 
 CHART = ROOT / "charts/cdi-async"
+RELEASED = "06a77771c96dfed38dc9157cd2cb78ab9b7e2daa"
 
 
 class Release:
@@ -33,6 +34,12 @@ class Release:
             options = ("--install", "--create-namespace", "--wait", "--reset-values", "--values", "-")
             self.helm("upgrade", self.name, self._chart.name, *options, stdin=json.dumps(values))
             self._installed = values
+
+    def upgrade_reusing_values(self):
+        """Helm then keeps the installed chart's defaults too, so the values that are new in this one are absent."""
+        self._installed = None
+        tag = f"--set-string=image.tag={self.image.rpartition(':')[2]}"
+        self.helm("upgrade", self.name, self._chart.name, "--wait", "--reuse-values", tag)
 
     def uninstall(self):
         self._installed = None
