@@ -93,11 +93,35 @@ def lowest(session: nox.Session) -> None:
     session.run("pytest", *(session.posargs or (*PARALLEL, *chosen)), env=THRIFTY | cache)
 
 
-@nox.session(python="3.13", venv_backend="micromamba", venv_params=["--override-channels", "--channel=conda-forge"])
+conda_session = nox.session(
+    python="3.13", venv_backend="micromamba", venv_params=["--override-channels", "--channel=conda-forge"]
+)
+
+
+@conda_session
 def newest_python(session: nox.Session) -> None:
     """The unit tests on the newest supported Python, which micromamba fetches from conda-forge."""
     install(session)
     session.run("pytest", *(session.posargs or (*PARALLEL, "tests/unit")), env=THRIFTY)
+
+
+@conda_session
+def workflow(session: nox.Session) -> None:
+    """actionlint, on the GitHub Actions workflow."""
+    session.conda_install("actionlint", channel="conda-forge")
+    session.run("actionlint", "-verbose", ".github/workflows/ci.yml")
+
+
+@conda_session
+def dist(session: nox.Session) -> None:
+    """Build the wheel and the chart into dist/, and try them outside the checkout."""
+    session.conda_install("kubernetes-helm", channel="conda-forge")
+    install(session, "uv")
+    shutil.rmtree("dist", ignore_errors=True)
+    session.run("hatchling", "build", "--target=wheel")
+    session.run("helm", "lint", "--strict", "--kube-version=1.30.0", "charts/cdi-async")
+    session.run("helm", "package", "--destination=dist", "charts/cdi-async")
+    session.run("pytest", "tests/release", env=THRIFTY)
 
 
 @nox.session
