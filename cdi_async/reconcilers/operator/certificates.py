@@ -102,8 +102,7 @@ class Certificates:
                 tasks.start_soon(ensure_leaf, names.METRICS_CERT, metrics, names.API_SIGNER)
 
         bundles = {name: authority.bundle for name, authority in authorities.items()}
-        custom = self._version(context, SECRET, self._custom_tls_secret)
-        material = (leaves, bundles, custom, signing.generation, signing.changes_at)
+        material = (leaves, bundles, hash(signing), self._version(context, SECRET, self._custom_tls_secret))
         # The operator's own pod started before its certificate existed.
         if material != self._material and (self._material or self._serves_metrics):
             await self._refresh_mounts(client, now)

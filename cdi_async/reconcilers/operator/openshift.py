@@ -96,7 +96,7 @@ async def ensure_route(call: Call) -> None:
     live = routes.pop(names.UPLOAD_PROXY_SERVICE, None)
     main = await _write(call, ROUTE, live, _route(call, call.current, live, authority))
     for name, path in _MORE_PATHS.items():
-        await _ensure_sibling(call, main, name, path, routes.get(name))
+        await _ensure_sibling(call, main, name, path, routes.pop(name, None))
     for name, route in routes.items():
         tls = route["spec"].get("tls")
         if tls and _annotations(route).get(INJECT_CA) == "true" and tls.get("destinationCACertificate") != authority:
