@@ -24,7 +24,7 @@ from tests.support.installation import CHART
 from tests.support.kube import CRD, open_crd
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CALL = re.compile(r"(?:^|[|&;(] *)(?:\w+=\S* |sudo |uvx |uv run )*(?:\S*/)?cdi-async +([^|&;<>)\n]*)", re.MULTILINE)
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
