@@ -75,7 +75,7 @@ def with_library(plan: PodPlan, setup: Setup) -> PodPlan:
         plan,
         init_containers=(Container(name="vddk-side-car", image=setup.image, command=(), mounts=(_LIBRARY,)),),
         containers=(replace(importer, mounts=mounts),),
-        annotations={_SETUP: str(setup)},
+        annotations={**plan.annotations, _SETUP: str(setup)},
         node_selector={"kubernetes.io/arch": "amd64", **setup.node_selector},  # The library is built for no other.
     )
 

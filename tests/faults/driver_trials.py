@@ -21,6 +21,7 @@ class DriverTrial(Trial):
     strategy, binding = "snapshot", "Immediate"
     of_snapshot, mode, size = False, "Filesystem", GIB
     source, class_name, deleted, populators = None, None, False, False
+    stages = ()
 
     async def begin(self):
         driver, here, there = self.stand_in.driver, self.here.kube, self.there.kube
@@ -33,7 +34,8 @@ class DriverTrial(Trial):
         token = clone_token(await signing_key(self.here.home), source, here, "disk") if self.cross_namespace else None
         wish = storage(str(self.size), storageClassName=self.class_name, volumeMode=self.mode)
         mode = {names.USE_POPULATOR: str(self.populators).lower()}
-        await self.here.data_volume("disk", source, annotations=mode | (token or {}), pvc=wish)
+        staged = {"checkpoints": self.stages, "finalCheckpoint": True} if self.stages else {}
+        await self.here.data_volume("disk", source, annotations=mode | (token or {}), pvc=wish, **staged)
 
     async def all_storage(self):
         """In both namespaces, by UID."""

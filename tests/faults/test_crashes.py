@@ -6,6 +6,7 @@ from cdi_async.api.core import ConfigMap
 from cdi_async.api.dataimportcron import DataImportCron
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
+from cdi_async.api.storage import Claim
 from tests.faults.clone_tokens import clone_token, signing_key
 from tests.faults.trials import Trial, crash_at_each_write
 from tests.support.clones import pvc, storage
@@ -13,7 +14,7 @@ from tests.support.crashes import install_fuses
 from tests.support.crons import cron_spec
 from tests.support.kube import condition
 from tests.support.stand_in import FATE, NEEDS_SCRATCH, StandIn
-from tests.support.volumes import uid
+from tests.support.volumes import IMAGEIO, checkpoints, uid
 
 
 class Import(Trial):
@@ -26,6 +27,19 @@ class ImportThatNeedsScratch(Trial):
 
     async def begin(self):
         await self.here.data_volume("disk", labels={FATE: NEEDS_SCRATCH})
+
+
+class ImportInStages(Trial):
+    writers = 2
+
+    async def begin(self):
+        await self.here.data_volume("disk", IMAGEIO, checkpoints=checkpoints("a", "b"), finalCheckpoint=True)
+
+    async def converged(self):
+        await super().converged()
+        disk = self.stand_in.ledger.disks[uid(await self.here.kube.get(Claim, "disk"))]
+        assert disk.checkpoints == ["a", "b"], self.fuse
+        return True
 
 
 class Upload(Trial):
@@ -66,7 +80,9 @@ class CronImport(Trial):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("kind", [Import, ImportThatNeedsScratch, Upload, Copy, CopyFromAbroad, CronImport])
+@pytest.mark.parametrize(
+    "kind", [Import, ImportThatNeedsScratch, ImportInStages, Upload, Copy, CopyFromAbroad, CronImport]
+)
 async def test_it_converges_after_a_crash_at_any_write(volumes, monkeypatch, kind):
     install_fuses(monkeypatch)
     await volumes.home.create(ConfigMap, "our-ca", data={"ca.pem": "text"})  # So that importers have a companion.

@@ -15,7 +15,7 @@ from cdi_async.api.populators import SOURCE_KINDS
 from cdi_async.api.storage import Claim, VolumeSnapshot
 from tests.faults.driver_trials import GIB, DriverTrial
 from tests.support.kube import annotations
-from tests.support.volumes import HTTP
+from tests.support.volumes import HTTP, IMAGEIO, checkpoints
 
 EXHAUSTIVE = bool(os.environ.get("CRASH_EXHAUSTIVELY"))
 VICTIMS = {
@@ -41,7 +41,8 @@ class Populated(DriverTrial):
         victim = self.victims[self.fuse.point % len(self.victims)] if self.victims else None
         self.fuse.writes.append(f"and then the deletion of the {victim}")
         for claim in await self.everything(Claim):
-            if annotations(claim).get(names.POD_PHASE) == "Succeeded" and victim != "target":
+            between_stages = names.CURRENT_CHECKPOINT in annotations(claim)
+            if annotations(claim).get(names.POD_PHASE) == "Succeeded" and victim != "target" and not between_stages:
                 self.filled = claim["spec"]["volumeName"]
         if victim:
             kinds, prefixes = VICTIMS[victim]
@@ -65,6 +66,10 @@ class Import(Populated):
     source, strategy, writers = HTTP, "copy", 1
 
 
+class ImportInStages(Import):
+    source, stages, writers = IMAGEIO, checkpoints("a", "b"), 2
+
+
 class Upload(Import):
     source = {"upload": {}}
 
@@ -85,7 +90,7 @@ class Restore(Populated):
     of_snapshot, size = True, 2 * GIB
 
 
-KINDS = (Import, Upload, Copy, CsiClone, SnapshotClone, Restore)
+KINDS = (Import, ImportInStages, Upload, Copy, CsiClone, SnapshotClone, Restore)
 CASES = {
     # What comes before the rebind is the ordinary transfer, whose writes have tests of their own.
     "the rebind of an import": (Import, False, ()),

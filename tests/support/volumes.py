@@ -23,12 +23,18 @@ from tests.support.waiting import eventually
 
 QUOTA = Kind("v1", "ResourceQuota", "resourcequotas")
 HTTP = {"http": {"url": "https://images.example.com/disk.qcow2"}}
+IMAGEIO = {"imageio": {"url": "https://engine.example.com", "diskId": "1", "secretRef": "s", "certConfigMap": "c"}}
 COMPLETE = {"result": "complete", "message": "Import Complete"}
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 
 
 def size(amount):
     return {"resources": {"requests": {"storage": amount}}}
+
+
+def checkpoints(*snapshots):
+    """A full copy at the first snapshot, and a delta for each of the others."""
+    return [{"previous": a, "current": b} for a, b in zip(("", *snapshots), snapshots, strict=False)]
 
 
 def uid(item):

@@ -3,12 +3,13 @@ from contextlib import asynccontextmanager
 import pytest
 
 from cdi_async.api import names
+from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.populators import SOURCE_KINDS
 from cdi_async.api.storage import Claim, PersistentVolume
 from cdi_async.reconcilers import populator
 from cdi_async.reconcilers.pvc import imports
 from cdi_async.runtime import Key
-from tests.support.clones import open_clones
+from tests.support.clones import open_clones, storage
 from tests.support.csi import SNAPSHOTS, open_driver
 from tests.support.kube import annotations
 from tests.support.stand_in import StandIn
@@ -62,3 +63,27 @@ async def site(kube, tmp_path):
         ) as stand_in.driver:
             yield Site(clones, stand_in)
     assert not stand_in.ledger.violations
+
+
+class Import:
+    """The DataVolume `disk`, filled directly or through a populator. The test plays its workers."""
+
+    def __init__(self, site, class_name, *, populated):
+        self.site, self.populated, self._class_name = site, populated, class_name
+
+    async def create(self, source, annotations=None, **spec):
+        annotations = {names.USE_POPULATOR: str(self.populated).lower(), **(annotations or {})}
+        wish = storage("1Gi", storageClassName=self._class_name)
+        await self.site.volumes.data_volume("disk", source, annotations=annotations, pvc=wish, **spec)
+        self.written = await self.site.prime_of("disk") if self.populated else "disk"
+
+    async def edit(self, **spec):
+        return await self.site.kube.patch(DataVolume, "disk", {"spec": spec})
+
+    def worker(self, checkpoint=""):
+        return f"importer-{self.written}" + (f"-checkpoint-{checkpoint}" if checkpoint else "")
+
+
+@pytest.fixture(params=["directly", "through a populator"])
+async def disk(site, request):
+    return Import(site, await site.driver.storage_class("copy"), populated=request.param != "directly")
