@@ -11,7 +11,7 @@ from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.config import Config
 from cdi_async.storage.object_names import proxy_authorities
 from cdi_async.storage.requests import Request, is_archive
-from cdi_async.transfer import node_pull, pod_resources, scratch, vddk
+from cdi_async.transfer import node_pull, pod_resources, proxy_login, scratch, vddk
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.pod import Container, PodPlan, claim_mount, spool_of, volume_of
@@ -40,7 +40,7 @@ async def _pod(context: WorkerContext, claim: Claim) -> PodPlan:
     kind = import_source.origin_kind(claim.annotations)
     library = await vddk.setup_for(context, claim) if kind == "vddk" else None
     authorities = None if kind in import_source.WITHOUT_NETWORK else await _copy_authorities(context, claim)
-    plan = pod_plan(claim, context.config, authorities)
+    plan = await proxy_login.add_to(context, claim, pod_plan(claim, context.config, authorities))
     return vddk.with_library(plan, library) if library else plan
 
 
@@ -68,6 +68,7 @@ def pod_plan(claim: Claim, config: Config, cluster_authorities: str | None) -> P
 
 
 async def _resources(context: WorkerContext, claim: Claim, pod: Pod) -> Annotations:
+    await proxy_login.restore(context, claim, pod)
     # The pod has a copy of the cluster's authorities, and the original may have been put right since.
     if "certificate" in report(pod).reason.message:
         await context.client.verify_current(claim, unchanged=True)  # If it is filled by now, the copy would stay.
