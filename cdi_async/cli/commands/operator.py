@@ -54,11 +54,12 @@ def operator(
 
     It installs the CRDs, and the components that the CDI resource asks for. The Helm chart runs this.
     """
+    process.import_aiohttp_without_ca_bundle()
     import msgspec
 
     from cdi_async.cli.listening import MetricsLogin, probes
     from cdi_async.monitoring import operator as monitoring
-    from cdi_async.reconcilers.operator.certificates import SECRETS
+    from cdi_async.reconcilers.operator.certificates import secrets_in_use
     from cdi_async.reconcilers.operator.controllers import TIMING, controllers
     from cdi_async.reconcilers.operator.settings import ProxyService, Settings
     from cdi_async.runtime import Json, Lease, Manager
@@ -87,10 +88,7 @@ def operator(
     )
 
     async def main() -> None:
-        in_use = {*SECRETS, proxy_tls_secret, names.METRICS_CERT}
-        if not metrics_authenticated:
-            in_use.remove(names.METRICS_CERT)  # One that is left from earlier settings is no longer renewed.
-        collectors = monitoring.collectors(namespace, in_use)
+        collectors = monitoring.collectors(namespace, secrets_in_use(settings))
         manager = Manager(
             controllers(settings),
             kubeconfig=kubeconfig,

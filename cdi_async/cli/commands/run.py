@@ -113,6 +113,7 @@ def run(
                 remedy = "Install the CRDs: cdi-async crds | kubectl apply --server-side -f -"
                 raise MissingApiError(error.kind, remedy=remedy) from error
 
+    process.import_aiohttp_without_ca_bundle()
     gc.set_threshold(20_000)  # At Python's 700, the collector keeps walking modules and caches that hold no garbage.
     process.serve(main)
 

@@ -10,7 +10,7 @@ import typer
 
 from cdi_async.cli import logs, process
 from cdi_async.cli.cdi_flags import LONGEST_TOKEN
-from cdi_async.cli.options import Kubeconfig, LogLevel, address_option, host_and_port
+from cdi_async.cli.options import Kubeconfig, LogLevel, MetricsAuthenticated, address_option, host_and_port
 
 serve = typer.Typer(no_args_is_help=True, help="Run one of the installation's servers.")
 
@@ -24,10 +24,12 @@ def apiserver(
     signing_key: Annotated[Path, typer.Option(metavar="F", help="The RSA key that signs tokens.")],
     address: Address = ":8443",
     token_lifetime: Annotated[int, typer.Option(metavar="S", min=1, max=LONGEST_TOKEN, help="In seconds.")] = 300,
+    metrics_authenticated: MetricsAuthenticated = False,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Serve upload tokens and the admission webhooks."""
+    process.import_aiohttp_without_ca_bundle()
     from cdi_async.servers.apiserver import api_server
 
     server = api_server(
@@ -35,6 +37,7 @@ def apiserver(
         tls_directory=tls_dir,
         signing_key=signing_key,
         token_lifetime=timedelta(seconds=token_lifetime),
+        metrics_authenticated=metrics_authenticated,
         kubeconfig=kubeconfig,
     )
     _until_stopped(server, log_level)
@@ -47,10 +50,12 @@ def uploadproxy(
     server_ca: Annotated[Path, typer.Option(metavar="F", help="The authorities of upload pods.")],
     public_key: Annotated[Path, typer.Option(metavar="F", help="The RSA key that verifies tokens.")],
     address: Address = ":8443",
+    metrics_authenticated: MetricsAuthenticated = False,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Pass uploads on to the pods of their claims."""
+    process.import_aiohttp_without_ca_bundle()
     from cdi_async.servers.upload_proxy import upload_proxy
 
     server = upload_proxy(
@@ -59,6 +64,7 @@ def uploadproxy(
         client_tls_directory=client_tls_dir,
         server_authorities=server_ca,
         public_key=public_key,
+        metrics_authenticated=metrics_authenticated,
         kubeconfig=kubeconfig,
     )
     _until_stopped(server, log_level)

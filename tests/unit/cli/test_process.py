@@ -2,8 +2,10 @@ import asyncio
 import signal
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 
 from cdi_async.cli.process import report_loop_error
+from cdi_async.pki.certificates import issue_authority, new_ec_key
 
 
 async def test_only_an_abandoned_handshake_goes_unreported(caplog):
@@ -36,6 +38,23 @@ process.serve(main)
 
 def test_a_server_frees_cycles_that_python_would_never_look_at():
     assert subprocess.check_output([sys.executable, "-c", IDLE_SERVER], text=True, timeout=60) == "freed\n"
+
+
+COUNT_AUTHORITIES = """
+import ssl
+from cdi_async.cli import process
+
+process.import_aiohttp_without_ca_bundle()
+from aiohttp.connector import _SSL_CONTEXT_VERIFIED
+print(len(_SSL_CONTEXT_VERIFIED.get_ca_certs()), len(ssl.create_default_context().get_ca_certs()))
+"""
+
+
+def test_aiohttp_keeps_no_authorities_but_our_own_contexts_still_find_them(tmp_path, monkeypatch):
+    authority = issue_authority("ours", new_ec_key(), timedelta(days=1), datetime.now(UTC))
+    (tmp_path / "bundle").write_bytes(authority.files()["tls.crt"])
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "bundle"))
+    assert subprocess.check_output([sys.executable, "-c", COUNT_AUTHORITIES], text=True, timeout=60) == "0 1\n"
 
 
 # As in the image, which starts the command with SIGTERM blocked.
