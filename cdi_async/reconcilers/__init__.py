@@ -34,6 +34,8 @@ _MODULES = {
     "dataimportcron": ("dataimportcron",),
 }
 CONTROLLERS: tuple[str, ...] = tuple(_MODULES)
+# The module in `monitoring` whose `collector()` describes a controller's objects.
+_COLLECTORS = {"datavolume": "volumes", "dataimportcron": "crons", "storageprofile": "storage_profiles"}
 
 
 class PullPolicy(StrEnum):
@@ -86,20 +88,27 @@ def create_manager(
     `extra` controllers and `tasks` share its caches and its Lease. The Lease is the one that CDI's own controller uses,
     so the two never work at the same time.
     """
+    from cdi_async.monitoring.transfers import TransferMetrics
     from cdi_async.runtime import Lease, Manager
 
-    settings = Settings(checked_namespace(namespace), worker_image, _pull_policy(worker_pull_policy).value)
-    modules = [module for name in chosen(controllers) for module in _MODULES[name]]
+    transfers, selected = TransferMetrics(), chosen(controllers)
+    pull_policy = _pull_policy(worker_pull_policy).value
+    settings = Settings(checked_namespace(namespace), worker_image, pull_policy, count_transfer=transfers.record)
+    modules = [module for name in selected for module in _MODULES[name]]
     ours = [importlib.import_module(f"{__name__}.{module}").controller(settings) for module in modules]
     if workers is not None:
         ours = [dataclasses.replace(controller, workers=workers) for controller in ours]
-    lease = Lease(namespace, names.CONTROLLER_LEASE)
-    return Manager(
+    monitored = [_COLLECTORS[name] for name in selected if name in _COLLECTORS]
+    collectors = [importlib.import_module(f"cdi_async.monitoring.{module}").collector() for module in monitored]
+    manager = Manager(
         [*ours, *extra],
         kubeconfig=kubeconfig,
         context=context,
         configuration=configuration,
-        lease=lease,
+        lease=Lease(namespace, names.CONTROLLER_LEASE),
         dry_run=dry_run,
-        tasks=tasks,
+        tasks=[*(collector.task for collector in collectors), *tasks],
     )
+    for collector in (*collectors, *transfers.collectors):
+        manager.registry.register(collector)
+    return manager
