@@ -1,3 +1,11 @@
+{{- define "cdi-async.scrape" -}}
+interval: {{ .Values.serviceMonitor.interval | quote }}
+{{- if (.Values.metrics).authenticated }}
+authorization:
+  credentials: {name: cdi-async-metrics-reader, key: token}
+{{- end }}
+{{- end }}
+
 {{- with .Values.serviceMonitor }}
 {{- if .enabled -}}
 apiVersion: monitoring.coreos.com/v1
@@ -14,16 +22,26 @@ spec:
   endpoints:
     # The operator and the controller.
     - port: metrics
-      interval: {{ .interval | quote }}
+      {{- include "cdi-async.scrape" $ | nindent 6 }}
+      {{- if ($.Values.metrics).authenticated }}
+      scheme: https
+      tlsConfig:
+        serverName: cdi-prometheus-metrics
+        ca:
+          configMap: {name: cdi-apiserver-signer-bundle, key: ca-bundle.crt}
+      {{- end }}
+      # A volume's namespace arrives as exported_namespace, as with CDI. Alerts are routed by namespace.
+      metricRelabelings:
+        - {action: replace, sourceLabels: [exported_namespace], regex: (.+), targetLabel: namespace}
     - port: api
-      interval: {{ .interval | quote }}
+      {{- include "cdi-async.scrape" $ | nindent 6 }}
       scheme: https
       tlsConfig:
         serverName: cdi-api
         ca:
           configMap: {name: cdi-apiserver-signer-bundle, key: ca-bundle.crt}
     - port: upload
-      interval: {{ .interval | quote }}
+      {{- include "cdi-async.scrape" $ | nindent 6 }}
       scheme: https
       tlsConfig:
         {{- if $.Values.uploadProxy.tlsSecretName }}
