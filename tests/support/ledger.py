@@ -9,6 +9,7 @@ from cdi_async.api import names
 @dataclass
 class Disk:
     writers: list = field(default_factory=list)  # The UIDs of pods, in order.
+    checkpoints: list = field(default_factory=list)  # What each of them copied, in a multi-stage import.
     whole: bool = False
     finished: bool = False  # Somebody has been told that it may be used.
     origin: str = ""  # If no pod wrote it: the UID of the claim that first had its data.
@@ -41,6 +42,7 @@ class Ledger:
         if disk.finished:
             self.violations.add(f"Pod {pod.key} wrote to the finished claim {claim.name}")
         disk.writers.append(pod.metadata.uid)
+        disk.checkpoints.append(pod.annotations.get(names.CURRENT_CHECKPOINT))
         disk.whole, disk.origin = False, ""
 
     def write(self, pod, claim_uid):
