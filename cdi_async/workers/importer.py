@@ -8,6 +8,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 import anyio
+import msgspec
 
 from cdi_async import images
 from cdi_async.images.sources import container_disk
@@ -17,6 +18,7 @@ from cdi_async.workers import job as common
 
 _ROOTS = "SSL_CERT_FILE"
 _MARK = "KUBEVIRT_IO_"
+_HYPERVISORS = ("imageio", "vddk")
 
 
 async def fetch(job: ImportJob) -> Outcome:
@@ -25,7 +27,7 @@ async def fetch(job: ImportJob) -> Outcome:
     One without an outcome of its own is raised, so that the kubelet retries.
     """
     try:
-        imported, environment = await _import(job)
+        return await (_migrate(job) if job.origin.kind in _HYPERVISORS else _import(job))
     except images.ChecksumError as error:
         return Outcome(result=Result.FATAL, reason="ChecksumError", message=f"checksum validation failed: {error}")
     except (images.TooLargeError, images.OutOfSpaceError) as error:
@@ -36,12 +38,6 @@ async def fetch(job: ImportJob) -> Outcome:
         return Outcome(result=Result.RETRY, message=f"Unable to process data: {error}")
     except images.SourceError as error:
         return _unreadable(job.origin.kind, error)
-    return Outcome(
-        result=Result.COMPLETE,
-        message="Import Complete",
-        preallocation_applied=imported.preallocated,
-        labels=labels_from(environment),
-    )
 
 
 def _unreadable(kind: str, error: images.SourceError) -> Outcome:
@@ -67,10 +63,18 @@ def _without_system_roots() -> Iterator[None]:
             os.environ[_ROOTS] = roots
 
 
-async def _import(job: ImportJob) -> tuple[images.Imported, Mapping[str, str]]:
+async def _migrate(job: ImportJob) -> Outcome:
+    with _without_system_roots():
+        from cdi_async.workers.migration import migrate
+    return await migrate(job)
+
+
+async def _import(job: ImportJob) -> Outcome:
     origin, volume = job.origin, job.volume
+    if job.checkpoint and job.checkpoint.previous:  # Going on would replace the disk that is to be kept.
+        raise images.SettingError("Only imageio and vddk sources have deltas. Remove the checkpoints.")
     if origin.kind == "none":
-        return await images.create_blank(common.disk_target(volume)), {}
+        return common.complete("Import Complete", await images.create_blank(common.disk_target(volume)))
     with _without_system_roots():
         from cdi_async.images.remote import HttpSource, Network
         from cdi_async.workers.origin import source_of
@@ -87,9 +91,11 @@ async def _import(job: ImportJob) -> tuple[images.Imported, Mapping[str, str]]:
         common.target(volume),
         spool=common.spool(job.scratch),
         checksum=origin.checksum or None,
+        member=volume.member or None,
         on_progress=common.ProgressLog(),
     )
-    return imported, environment or imported.environment
+    labels = labels_from(environment or imported.environment)
+    return msgspec.structs.replace(common.complete("Import Complete", imported), labels=labels)
 
 
 async def _pulled_image(shared: Path) -> tuple[dict[str, str], dict[str, str]]:

@@ -36,9 +36,19 @@ def _login(secret: dict[str, str], *other_keys: str) -> Login | None:
     return None
 
 
+def required_login(origin: Origin) -> Login:
+    if not (login := _login(_credentials(origin.secret_directory))):
+        raise SettingError("This source needs a login. Name a Secret with accessKeyId and secretKey in secretRef.")
+    return login
+
+
+def network_of(origin: Origin) -> Network:
+    return Network(ca_paths=tuple(map(Path, origin.authority_directories)), insecure=origin.insecure)
+
+
 def source_of(origin: Origin) -> Remote:
     secret, pin = _credentials(origin.secret_directory), origin.pin or None
-    network = Network(ca_paths=tuple(map(Path, origin.authority_directories)), insecure=origin.insecure)
+    network = network_of(origin)
     match origin.kind:
         case "s3":
             token = secret.get("sessionToken", "").strip() or None

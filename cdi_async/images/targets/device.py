@@ -5,30 +5,28 @@ that half a disk does not boot, and the next disk can zero what a longer one lef
 """
 
 import errno
-import fcntl
 import os
 import re
 import stat
-import struct
 import threading
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
-from cdi_async.images.chunks import KIB, MIB, data_runs, zeros
+from cdi_async.images.chunks import MIB, data_runs
 from cdi_async.images.errors import DevicePermissionError, TargetError, writing
 from cdi_async.images.targets.direct import DirectWriter
 from cdi_async.images.targets.disk import Disk
 from cdi_async.images.targets.spec import DeviceTarget
 from cdi_async.images.targets.system import punch_hole
 from cdi_async.images.targets.writer import PAGE, Writer
+from cdi_async.images.targets.zeroing import SMALLEST_HOLE, ZEROING_STEP, write_zeros, zero_range
 
-_BLKZEROOUT = 0x127F
-_ZEROING_STEP = 256 * MIB  # Between checks for cancellation.
-_SMALLEST_DEVICE_HOLE = 256 * KIB  # Shorter runs of zeros are quicker written than zeroed.
 _MARKER = b"cdi-async: unfinished disk, written up to byte "
 _MIN_MARKER_LEAD = 64 * MIB  # How far the marker runs ahead of the writes, since each update costs a sync.
 
 
-def _marked_end(fd: int) -> int:
+def marked_end(fd: int) -> int:
+    """How far an unfinished disk was written, or 0 if the device holds none."""
     found = re.match(re.escape(_MARKER) + rb"(\d{1,20})\n", os.pread(fd, PAGE, 0))
     return int(found[1]) if found else 0
 
@@ -41,7 +39,7 @@ class _Device(Disk):
         super().__init__(target, writer, self._capacity, stopped)
         self._first_page = bytearray(min(PAGE, self._capacity))
         self._clean = len(self._first_page)  # No old data is left between the first page and this offset.
-        self._leftovers_end = self._marked = min(_marked_end(self.fd), self.room)
+        self._leftovers_end = self._marked = min(marked_end(self.fd), self.room)
 
     def prepare_external_write(self, size: int) -> int:
         with writing(self._target.path):
@@ -53,7 +51,7 @@ class _Device(Disk):
         held = view[: max(0, len(self._first_page) - offset)]
         self._first_page[offset : offset + len(held)] = held
         offset, view = offset + len(held), view[len(held) :]
-        for start, end in data_runs(view, offset, _SMALLEST_DEVICE_HOLE):
+        for start, end in data_runs(view, offset, SMALLEST_HOLE):
             self._extend_marker(offset + end)
             self._zero_up_to(offset + start)
             self._clean = max(self._clean, offset + end)
@@ -82,32 +80,9 @@ class _Device(Disk):
     def _zero_up_to(self, end: int) -> None:
         while self._clean < end:
             self._check()
-            step = min(end, (self._clean // _ZEROING_STEP + 1) * _ZEROING_STEP)
-            self._zero(self._clean, step)
+            step = min(end, (self._clean // ZEROING_STEP + 1) * ZEROING_STEP)
+            zero_range(self._writer, self._clean, step, preallocate=self.preallocate)
             self._clean = step
-
-    def _zero(self, start: int, end: int) -> None:
-        first, last = start + -start % PAGE, end - end % PAGE
-        if last - first >= _SMALLEST_DEVICE_HOLE and self._zero_in_kernel(first, last - first):
-            self._write_zeros(start, first)
-            self._write_zeros(last, end)
-        else:
-            self._write_zeros(start, end)
-
-    def _zero_in_kernel(self, offset: int, size: int) -> bool:
-        self._writer.wait()
-        if not self.preallocate and punch_hole(self.fd, offset, size):
-            return True
-        try:
-            fcntl.ioctl(self.fd, _BLKZEROOUT, struct.pack("QQ", offset, size))
-        except OSError:
-            return False
-        return True
-
-    def _write_zeros(self, start: int, end: int) -> None:
-        for chunk in zeros(end - start):
-            self._writer.write(start, chunk)
-            start += len(chunk)
 
     def wipe(self) -> None:
         """Remove what is quick to remove, and leave the rest to the next disk: zeroing it all could take hours."""
@@ -116,25 +91,29 @@ class _Device(Disk):
         end = max(self._clean, self._leftovers_end)
         self._writer.wait()
         is_all_gone = end <= 2 * MIB or punch_hole(self.fd, PAGE, end - end % PAGE - PAGE)
-        self._write_zeros(PAGE, min(end, MIB))
-        self._write_zeros(max(PAGE, end - MIB), end)
+        write_zeros(self._writer, PAGE, min(end, MIB))
+        write_zeros(self._writer, max(PAGE, end - MIB), end)
         self._writer.sync()
         self._write_marker(0 if is_all_gone else end)
 
 
-def open_device(target: DeviceTarget, stopped: threading.Event, cleanup: ExitStack) -> Disk:
+def open_exclusively(path: Path, cleanup: ExitStack) -> int:
     try:
-        fd = os.open(target.path, os.O_RDWR | os.O_EXCL)
+        fd = os.open(path, os.O_RDWR | os.O_EXCL)
     except PermissionError as error:
-        raise DevicePermissionError(target.path) from error
+        raise DevicePermissionError(path) from error
     except OSError as error:
         if error.errno == errno.EBUSY:
-            raise TargetError(f"{target.path} is mounted or in use. Release it first.") from error
+            raise TargetError(f"{path} is mounted or in use. Release it first.") from error
         raise
     cleanup.callback(os.close, fd)
     if stat.S_IFMT(os.fstat(fd).st_mode) not in (stat.S_IFBLK, stat.S_IFREG):
-        raise TargetError(f"{target.path} is not a block device.")
-    writer = DirectWriter(fd)
+        raise TargetError(f"{path} is not a block device.")
+    return fd
+
+
+def open_device(target: DeviceTarget, stopped: threading.Event, cleanup: ExitStack) -> Disk:
+    writer = DirectWriter(open_exclusively(target.path, cleanup))
     cleanup.callback(writer.close)
     device = _Device(target, writer, stopped)
 

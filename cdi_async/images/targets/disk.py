@@ -35,6 +35,10 @@ class Disk(ABC):
         with writing(self._target.path):
             self._write(offset, memoryview(data))
 
+    def zero(self, offset: int, length: int) -> None:
+        """Make a range read as zeros, as all of a new disk does already."""
+        self.require(offset + length, exact=False)
+
     def finish(self, size: int) -> int:
         """Complete a disk of `size` bytes: grow it, sync it and move it into place. Returns its final size."""
         self._check()

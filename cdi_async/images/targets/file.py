@@ -70,17 +70,17 @@ def _refuse_existing(path: Path) -> None:
         raise TargetExistsError(f"{path} already exists.")
 
 
-def _lock(partial: Path, flags: int) -> int:
+def open_locked(path: Path, flags: int) -> int:
     """Open and lock the file that has this name, unless a running import holds it."""
     fd = None
     try:
-        fd = os.open(partial, os.O_RDWR | os.O_NOFOLLOW | flags, 0o666)
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o666)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
-        if os.path.samestat(os.fstat(fd), partial.lstat()):
+        if os.path.samestat(os.fstat(fd), path.lstat()):
             locked, fd = fd, None
             return locked
     except (BlockingIOError, FileExistsError):
@@ -88,7 +88,7 @@ def _lock(partial: Path, flags: int) -> int:
     finally:
         if fd is not None:
             os.close(fd)
-    raise TargetError(f"Another import is writing {partial}. Wait for it to end.")
+    raise TargetError(f"Another import is writing {path}. Wait for it to end.")
 
 
 def open_file(target: FileTarget, stopped: threading.Event, cleanup: ExitStack) -> Disk:
@@ -98,9 +98,9 @@ def open_file(target: FileTarget, stopped: threading.Event, cleanup: ExitStack) 
     if path.exists() and not path.is_file():
         raise TargetExistsError(f"{target.path} is neither a regular file nor a block device. Name another target.")
     partial = _partial_path(path)
-    with suppress(FileNotFoundError), open(_lock(partial, 0), "rb"):
+    with suppress(FileNotFoundError), open(open_locked(partial, 0), "rb"):
         partial.unlink()
-    fd = _lock(partial, os.O_CREAT | os.O_EXCL)
+    fd = open_locked(partial, os.O_CREAT | os.O_EXCL)
     cleanup.callback(os.close, fd)
 
     @cleanup.callback

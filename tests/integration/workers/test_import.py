@@ -1,6 +1,7 @@
 """The real `cdi-async worker import`, as a process, with its job and mounts as a pod has them."""
 
 import base64
+import hashlib
 import json
 
 import pytest
@@ -48,13 +49,15 @@ async def test_mounted_credentials_headers_and_authorities_are_used_and_not_logg
     context, certificate = self_signed(tmp_path)
     async with serving(context) as server:
         origin = {
-            "url": server.add("/disk", converted(tmp_path, DATA, "qcow2").read_bytes()),
+            "url": server.add("/disk", image := converted(tmp_path, DATA, "qcow2").read_bytes()),
             "secretDirectory": mounted(tmp_path / "login", {"accessKeyId": "me\n", "secretKey": "hidden\r\n"}),
             "headerDirectories": [mounted(tmp_path / "headers", {"token": "\ufeffX-Token: hidden\n"})],
             "authorityDirectories": [mounted(tmp_path / "ca", {"any-key": certificate.decode()})],
         }
         status, outcome, log = await work(tmp_path, origin)
-    assert (status, outcome) == (0, {"result": "complete", "message": "Import Complete"})
+    assert (status, outcome["result"], outcome["message"]) == (0, "complete", "Import Complete")
+    digest = f"sha256:{hashlib.sha256(image).hexdigest()}"
+    assert outcome["receipt"] == {"digest": digest, "format": "qcow2", "diskBytes": len(DATA)}
     assert (tmp_path / "data/disk.img").read_bytes() == DATA.ljust(3 * MIB, b"\0")
     headers = server.requests[0].headers
     assert (headers["Authorization"], headers["X-Token"]) == (
