@@ -51,7 +51,7 @@ class _Snapshot:
 
 def _rules(node):
     snapshot = _Snapshot(node)
-    lines = [f":{chain} -" for chain in _CHAINS]
+    lines = [f":{chain} - [0:0]" for chain in _CHAINS]
     lines.append("-A POLICIES -m conntrack --ctstate ESTABLISHED,RELATED -j RETURN")
     lines.append(f"-A POLICIES -s {node.address} -j RETURN")
     for direction, own, other in (("Egress", "-s", "-d"), ("Ingress", "-d", "-s")):
