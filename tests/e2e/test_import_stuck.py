@@ -44,7 +44,7 @@ def test_trouble_with_the_source(imports, cluster, namespace, web, registry, aut
     assert "hidden" not in str(imports.says("not-found", "Error", "HTTP 404")["status"])
     web.put(f"{namespace}/late", raw)
     imports.says("web-page", "Error", "web page", f"{len(LOGIN_PAGE)} bytes")
-    web.put("page", raw)
+    cluster.patch("datavolume", "web-page", {"spec": {"source": http(url)}}, namespace)
     imports.says("dns", "Error", f"Cannot resolve the host name {host}")
     subsets = [{"addresses": [{"ip": cluster.address}], "ports": [{"port": urlsplit(url).port}]}]
     cluster.apply(
@@ -57,6 +57,9 @@ def test_trouble_with_the_source(imports, cluster, namespace, web, registry, aut
         imports.holds(name, raw)
     assert imports.get("checksum")["status"]["phase"] == "Failed"
     assert "importer-checksum" not in imports.names("pods")
+    cluster.patch("datavolume", "checksum", {"spec": {"source": {"http": {"checksum": None}}}}, namespace)
+    imports.until("checksum", lambda it: it["status"]["phase"] != "Failed", "to start over")
+    imports.holds("checksum", raw)
 
 
 def test_trouble_with_the_volume(imports, cluster, namespace, volumes, web, tmp_path):
