@@ -11,6 +11,7 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
 from cdi_async.runtime import UnreadableError, find_condition
+from cdi_async.storage import stages
 from cdi_async.storage.claim_state import condition_of, running_reason
 from cdi_async.storage.requests import is_filled, populator_request
 from cdi_async.transfer.pod_status import RUNNING, is_trouble
@@ -162,6 +163,12 @@ def of_upload(claim: Claim, attempt: Attempt | None) -> str:
     if not attempt:
         return claim.annotations.get(names.UPLOAD_LAST_FAILURE, "")
     return attempt.failure and f"{attempt.failure.rstrip('.')}. The volume waits for another upload."
+
+
+def pause(claim: Claim | None) -> str:
+    """What a multi-stage import waits for between two stages. That is no problem: its client decides when to go on."""
+    checkpoint = stages.checkpoint_of(claim) if claim and stages.is_paused(claim) else None
+    return f"Paused after checkpoint {checkpoint.current}. {stages.PAUSED.message}" if checkpoint else ""
 
 
 def of_wait(attempt: Attempt | None) -> str:

@@ -109,7 +109,9 @@ def _volume_row(volume: DataVolume, claim: Claim | None) -> Row:
 def _claim_row(claim: Claim) -> Row:
     problem, annotations = diagnosis.of_claim(claim), claim.annotations
     work, phase = populator_request(claim) or min(requests(claim)), pod_phase(claim)
-    if populator_request(claim):
+    if diagnosis.pause(claim):
+        phase = "Paused"
+    elif populator_request(claim):
         phase = annotations.get(names.CLONE_PHASE) or phase or "Pending"
     progress = annotations.get(names.POPULATOR_PROGRESS, "").replace("N/A", "")
     return _row(claim, "pvc", work.lower(), phase, problem.message if problem else "", progress)
@@ -167,7 +169,9 @@ async def transfers(client: Client, namespace: str, also: Collection[str] = ()) 
     found += [(_claim_row(claim), claim) for claim in claims.values() if requests(claim) or claim.key in primes]
 
     async def measure(row: Row, claim: Claim | None) -> None:
-        if claim and not is_filled(claim):
+        if paused := diagnosis.pause(claim):
+            row = replace(row, reason=row.reason or paused)
+        elif claim and not is_filled(claim):
             attempt, written = None, primes.get(claim.key) or claim
             async with slots:
                 with suppress(RequestError):  # Not everybody may read logs. The DataVolume's own figure remains.

@@ -25,7 +25,7 @@ from cdi_async.api.storage import Claim, VolumeSnapshot
 from cdi_async.clone.request import CloneSource, copied_from, data_source_of, is_clone, named_by, request_of
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Client, ForbiddenError, Key, RequestError, Resource, UnreadableError, find_condition
-from cdi_async.storage import import_source, object_names
+from cdi_async.storage import import_source, object_names, stages
 from cdi_async.storage.prime import prime_name
 from cdi_async.storage.requests import Request, has_failed, is_filled, is_true, populator_request, requests
 from cdi_async.transfer.pod_status import RUNNING, report
@@ -108,7 +108,9 @@ class Walk:
             (*_claim_states(claim), "filled" if is_filled(claim) else ""),
             found.message if found else problem,
         )
-        return link_to(Claim, key, *states, problem=problem, needs=needs, receipt=receipt_on(claim))
+        return link_to(
+            Claim, key, *states, problem=problem, needs=needs, receipt=receipt_on(claim), note=diagnosis.pause(claim)
+        )
 
     async def _data_volume(self, volume: DataVolume, claim: Claim | None, problem: str) -> Link:
         status = volume.status
@@ -135,6 +137,7 @@ class Walk:
             f"clone by {strategy}" if strategy else "",
             problem=found.message if found else problem,
             needs=needs,
+            note=diagnosis.pause(own),
         )
 
     async def _up_to_date(self, found: Problem | None, namespace: str) -> Problem | None:
@@ -208,7 +211,7 @@ class Walk:
         if is_true(annotations.get(names.REQUIRES_SCRATCH)) and not has_failed(claim):
             scratch = Key(claim.namespace, object_names.scratch_claim(claim.name))
             needs.append(await self._scratch(scratch, problem=_about(Part.SCRATCH, found)))
-        if not (worker := worker_of(claim)):
+        if stages.is_paused(claim) or not (worker := worker_of(claim)):
             return needs
         if source := copied_from(claim):
             sender = Key(source.namespace, object_names.clone_source_pod(claim.metadata.uid))

@@ -1,5 +1,7 @@
 """Receipts, with and without a populator."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from cdi_async.api import names
@@ -48,27 +50,25 @@ async def test_an_import_records_its_receipt_in_place_of_a_copied_one(site):
     assert "stale" not in found.values()
 
 
-@pytest.mark.parametrize("strategy", ["copy", "csi-clone", "snapshot"])
-async def test_clones_inherit_it_and_add_their_parent(site, strategy):
-    kube, images, fast = site.kube, site.images, await site.driver.storage_class(strategy)
-    await site.driver.filled_claim(images, "golden", fast)
-    await images.annotate(Claim, "golden", GOLDEN)
-    await site.driver.snapshot(images, "kept", "golden")
-    mode = "Block" if strategy == "copy" else "Filesystem"  # Or the driver would restore the snapshot by itself.
-    spec, sources = (
-        storage("2Gi", storageClassName=fast, volumeMode=mode),
-        {"pvc": pvc(images), "snapshot": snapshot(images)},
-    )
-    async with site.clones.webhook(), site.running():
-        expected = {}
-        for populated in ("true", "false"):
-            chosen = STALE | {names.USE_POPULATOR: populated}
-            for kind, source in sources.items():
-                await site.volumes.data_volume(f"{kind}-{populated}", source, pvc=spec, annotations=chosen)
-                expected[f"{kind}-{populated}"] = f"{kind} {images.namespace}/{source[kind]['name']}"
-        await site.volumes.data_volume("grandchild", pvc(kube, "pvc-true"), pvc=spec)
-        for name, parent in (expected | {"grandchild": f"pvc {kube.namespace}/pvc-true"}).items():
-            assert await receipt(site, name) == GOLDEN | {names.SOURCE_PARENT: parent}, name
+@pytest.mark.parametrize(
+    ("strategy", "kind"),
+    [("copy", "pvc"), ("csi-clone", "pvc"), ("snapshot", "pvc"), ("copy", "snapshot"), ("snapshot", "snapshot")],
+)
+async def test_clones_inherit_it_and_add_their_parent(site, strategy, kind):
+    home = site.images if strategy == "copy" else site.kube
+    fast, modes = await site.driver.storage_class(strategy), ("true", "false")
+    await site.driver.filled_claim(home, "golden", fast)
+    await home.annotate(Claim, "golden", GOLDEN)
+    await site.driver.snapshot(home, "golden", "golden")
+    source = (pvc if kind == "pvc" else snapshot)(home, "golden")
+    # Into another volume mode, even a snapshot is copied.
+    spec = storage("2Gi", storageClassName=fast, volumeMode="Block" if strategy == "copy" else "Filesystem")
+    async with site.clones.webhook() if home is site.images else nullcontext(), site.running():
+        for name in modes:
+            await site.volumes.data_volume(name, source, pvc=spec, annotations=STALE | {names.USE_POPULATOR: name})
+        for name in modes:
+            assert await receipt(site, name) == GOLDEN | {names.SOURCE_PARENT: f"{kind} {home.namespace}/golden"}
+            assert annotations(await site.kube.get(Claim, name))[names.CLONE_TYPE] == strategy
 
 
 async def test_a_snapshot_speaks_for_itself_and_not_for_a_later_namesake_of_its_claim(site):

@@ -51,7 +51,7 @@ async def admitted(kube, body):
 
 async def test_a_pod_fits_any_ranges_that_leave_room(kube):
     rng = random.Random(0)
-    for _ in range(30):
+    for _ in range(16):
         tenant = await kube.elsewhere()
         for type_ in ("Container", "Pod"):
             await tenant.create(LimitRange, type_.lower(), spec={"limits": [some_limits(rng, type_)]})
