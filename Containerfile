@@ -33,7 +33,17 @@ RUN python -m pip --python /opt/cdi-async/bin/python install --no-cache-dir --no
 # Process 1 loses a signal for which it has no handler yet, unless that is blocked. The program unblocks it when ready.
 RUN sed -i '1c #!/usr/bin/env -S --block-signal=TERM /opt/cdi-async/bin/python' /installed/bin/cdi-async
 
+# Debian has nbdkit's VDDK plugin only in trixie's contrib and, like VDDK itself, only for amd64. It needs nothing but
+# the C library and loads in an older nbdkit too, so it is unpacked here, whatever release BASE is.
+FROM ${BASE} AS vddk-plugin
+RUN mkdir /plugin && if [ "$(dpkg --print-architecture)" = amd64 ]; then \
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v -m 1 security) \
+    && rm -f /etc/apt/sources.list.d/* && echo "deb $mirror trixie contrib" >/etc/apt/sources.list \
+    && apt-get update && cd /tmp && apt-get download nbdkit-plugin-vddk && dpkg-deb --extract ./*.deb /plugin; fi
+
 FROM dependencies
+RUN apt-get update && apt-get install -y --no-install-recommends nbdkit libnbd0 && rm -rf /var/lib/apt/lists/*
+COPY --from=vddk-plugin /plugin /
 COPY --from=build /installed /opt/cdi-async
 # Numeric, so that the kubelet can tell that it is not root. 107 is the user that KubeVirt runs QEMU as.
 USER 107:107

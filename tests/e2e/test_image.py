@@ -9,6 +9,7 @@ set -e
 id -u
 cdi-async --version
 qemu-img --version >/dev/null
+[ "$(uname -m)" != x86_64 ] || nbdkit --filter=retry vddk --dump-plugin >/dev/null
 ldd /usr/bin/busybox 2>&1 | xargs
 python -c 'import os, asyncio, cdi_async as us; print(all(os.path.exists(m.__cached__) for m in (asyncio, us)))'
 """
