@@ -1,10 +1,12 @@
 """`cdi-async import` against curl, then the format's standard tool, then sync.
 
-    python -m benchmarks.images [--size 2Gi] [--runs 3] [--only qcow2,gzip] [--directory DIR]
+    python -m benchmarks.images [--size 2Gi] [--runs 3] [--only qcow2,gzip] [--directory DIR] [--hashing]
 
 The disk is half empty. Its data is a mix of random and repetitive bytes that packs to about half. Both sides fetch it
 from a server on loopback, and both results are compared with the disk. A time is the best of the runs, includes the
 start of each program, and ends when the disk is synced. A ratio under 1 means that cdi-async is faster.
+
+With --hashing, the import with --digest, as a worker runs it, is compared with the same import without.
 """
 
 import argparse
@@ -26,6 +28,7 @@ from cdi_async.api import quantity
 
 MIB = 1 << 20
 STRIPE = 16 * MIB
+HASHING_GOAL = 1.1
 
 
 class Case(NamedTuple):
@@ -56,6 +59,8 @@ CASES = {
     "vdi": by_qemu("vdi", goal=1.25),
     "vhd": by_qemu("vpc", "-o force_size=on", 1.25),
     "vhdx": by_qemu("vhdx", goal=1.25),
+    "tar.gz": Case("tar -Sc disk | gzip -1 >image", "tar -xzf download --transform=s/disk/out/"),
+    "zip": Case("zip -q1 - disk >image", "unzip -p download >out"),
 }
 
 
@@ -112,11 +117,13 @@ def measure(command, directory):
     return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
-def compare(case, directory, url, runs):
+def compare(case, directory, url, runs, hashing=False):
     (directory / "image").unlink(missing_ok=True)
     subprocess.run(f"{case.make} && sync -f .", shell=True, cwd=directory, check=True)
     ours = [sys.executable, "-m", "cdi_async", "import", f"{url}/image", "out"]
     theirs = ["sh", "-c", f"curl -fsS -o download {url}/image && {case.unpack} && sync -f out"]
+    if hashing:
+        ours, theirs = [*ours, "--digest"], ours
     pairs = [(measure(ours, directory), measure(theirs, directory)) for _ in range(runs)]
     return [min(costs) for costs in zip(*pairs, strict=True)]
 
@@ -127,8 +134,10 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", default="", help="starts of case names, with commas between")
     parser.add_argument("--directory", help="on the storage to measure; default: the temporary directory")
+    parser.add_argument("--hashing", action="store_true", help="measure what the digest costs")
     options = parser.parse_args()
-    print("| Format | cdi-async, s | Tools, s | Ratio | Goal | cdi-async, CPU s | Tools, CPU s | Peak MiB |")
+    one, other = ("With digest", "Without") if options.hashing else ("cdi-async", "Tools")
+    print(f"| Format | {one}, s | {other}, s | Ratio | Goal | {one}, CPU s | {other}, CPU s | Peak MiB |")
     print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=options.directory) as temporary, serving(temporary) as url:
         directory = Path(temporary)
@@ -137,11 +146,11 @@ def main():
         make_disk(directory / "disk", options.size)
         for name, case in CASES.items():
             if name.startswith(tuple(options.only.split(","))):
-                ours, theirs = compare(case, directory, url, options.runs)
-                ratio = ours.seconds / theirs.seconds
+                ours, theirs = compare(case, directory, url, options.runs, options.hashing)
+                ratio, goal = ours.seconds / theirs.seconds, HASHING_GOAL if options.hashing else case.goal
                 print(
                     f"| {name} | {ours.seconds:.2f} | {theirs.seconds:.2f} | {ratio:.2f} "
-                    f"| {case.goal:.2f}{'' if ratio <= case.goal else ', missed'} "
+                    f"| {goal:.2f}{'' if ratio <= goal else ', missed'} "
                     f"| {ours.cpu_seconds:.2f} | {theirs.cpu_seconds:.2f} | {ours.peak_mib:.0f} |",
                     flush=True,
                 )

@@ -10,6 +10,10 @@ from cdi_async.images.chunks import CHUNK, Chunk
 from cdi_async.images.errors import ChecksumError, SettingError
 
 HEX_DIGITS = {"md5": 32, "sha1": 40, "sha256": 64, "sha512": 128}
+_ALGORITHMS = {digits: name for name, digits in HEX_DIGITS.items()}
+_GNU_LINE = re.compile(r"\\?(?P<digits>[0-9a-fA-F]+)[ \t]+\*?(?P<name>.+)")
+_BSD_LINE = re.compile(r"(?P<algorithm>[\w-]+)[ \t]*\((?P<name>.+)\)[ \t]*=[ \t]*(?P<digits>[0-9a-fA-F]+)")
+_MAX_LINE = 5000
 _BATCH_CHUNKS = 256
 _BATCHES_BEHIND = 3
 
@@ -22,6 +26,17 @@ def parse_checksum(text: str) -> str:
             f"{text[:150]!r} is not a checksum. Write md5, sha1, sha256 or sha512, a colon and all its hex digits."
         )
     return f"{algorithm}:{digits}"
+
+
+def checksum_line(line: str) -> tuple[str, str] | None:
+    """The file's name and checksum in a line of SHA256SUMS or of an OVF manifest. None for any other line."""
+    line = line.strip()
+    entry = (_BSD_LINE.fullmatch(line) or _GNU_LINE.fullmatch(line)) if len(line) <= _MAX_LINE else None
+    if not entry or not (algorithm := _ALGORITHMS.get(len(entry["digits"]))):
+        return None
+    if entry.groupdict().get("algorithm", algorithm).lower().replace("sha2-", "sha").replace("-", "") != algorithm:
+        return None
+    return entry["name"], f"{algorithm}:{entry['digits'].lower()}"
 
 
 class Digest:

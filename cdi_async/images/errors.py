@@ -38,6 +38,17 @@ class WebPageError(NotADiskError):
     retryable = True
 
 
+class LateManifestError(InvalidImageError):
+    """An archive's manifest came after a file that was not hashed for it. A second pass would need `algorithms`."""
+
+    def __init__(self, quoted_name: str, algorithms: frozenset[str]) -> None:
+        self.algorithms = algorithms
+        super().__init__(
+            f"The archive's manifest comes too late to check {quoted_name} in one pass. "
+            "Pack the archive again with the .ovf and .mf files first, or unpack the disk."
+        )
+
+
 class ChecksumError(ImageError):
     def __init__(self, expected: str, calculated: str) -> None:
         super().__init__(f"checksum mismatch: expected {expected}, calculated {calculated}")

@@ -4,31 +4,33 @@ import asyncio
 import logging
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import anyio
 import msgspec
 
-from cdi_async.images.checksum import Digest, algorithm_of, parse_checksum, verified
+from cdi_async.images.checksum import parse_checksum
 from cdi_async.images.chunks import MIB, Chunk, Reader, reuse_freed_chunks
+from cdi_async.images.content import HOW_TO_CHOOSE, Content, Wanted, uncompressed
 from cdi_async.images.errors import (
     ChecksumError,
     InvalidImageError,
+    LateManifestError,
     NotADiskError,
     RestartError,
     SettingError,
     SourceError,
-    StoppedError,
     writing,
 )
 from cdi_async.images.formats import raw, sniff
-from cdi_async.images.formats.compression import decompressed, without_encodings
+from cdi_async.images.formats.compression import decompressed
 from cdi_async.images.formats.job import Job
 from cdi_async.images.formats.qcow2 import stream as qcow2
+from cdi_async.images.intake import Intake
 from cdi_async.images.sources.base import ImageSource, Stream
 from cdi_async.images.sources.container_disk import NO_DISK
 from cdi_async.images.spool import Spool
@@ -37,7 +39,8 @@ from cdi_async.images.targets.directory import open_tree
 from cdi_async.images.targets.disk import Disk
 from cdi_async.images.targets.file import open_file
 from cdi_async.images.targets.spec import DirectoryTarget, DiskTarget, FileTarget, Target
-from cdi_async.images.threads import Pipe, ThreadPool, in_thread
+from cdi_async.images.threads import Pipe, ThreadPool, in_thread, on_loop
+from cdi_async.images.unwrapping import unwrapped
 from cdi_async.tasks import background
 
 logger = logging.getLogger(__name__)
@@ -67,10 +70,14 @@ class Imported(msgspec.Struct, frozen=True, kw_only=True):
     environment: Mapping[str, str] = {}  # Of a registry image.
     digest: str = ""  # `sha256:<hex>` of the file as it arrived, or of a registry image's top manifest.
     received_bytes: int = 0  # All that came from the source, in every attempt.
+    member: str = ""  # The disk's name, if it came out of an archive.
 
 
-class _Tally(msgspec.Struct):
+class _History(msgspec.Struct):
+    """What outlasts an attempt."""
+
     received_bytes: int = 0
+    manifest_algorithms: frozenset[str] = frozenset()
 
 
 class _Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -79,7 +86,7 @@ class _Request(msgspec.Struct, frozen=True, kw_only=True):
     checksum: str | None
     member: str | None
     wants_digest: bool
-    tally: _Tally
+    history: _History
     threads: int | None
     on_progress: Callable[[Progress], None] | None
     on_received: Callable[[], None] | None
@@ -97,12 +104,7 @@ class _Transfer:
         self._is_received = False
         self._converted: float | None = None
         self._readers: list[Reader] = []  # From the outside in.
-        self._checksums = [each for each in (request.checksum, stream.checksum) if each]
-        # A checksum that has been verified is the digest.
-        self._known_digest = stream.digest or next((c for c in self._checksums if algorithm_of(c) == "sha256"), "")
-        # Not one of `_threads`, since `_prefer_checksum_error` hashes on after those have ended.
-        self._hashing = ThreadPoolExecutor(1, "hash") if self._threads.size > 1 else None
-        self._digest = Digest("sha256", self._hashing) if request.wants_digest and not self._known_digest else None
+        self._intake = Intake(stream, request.checksum, self._threads, wants_digest=request.wants_digest)
 
     async def run(self) -> Imported | None:
         async with background() as self._tasks:
@@ -111,8 +113,8 @@ class _Transfer:
                 self._tasks.start_soon(self._keep_reporting)
             imported = await in_thread(self._work, self._stop)
         self._report()
-        digest, tally = self._known_digest or str(self._digest or ""), self._request.tally
-        return imported and msgspec.structs.replace(imported, digest=digest, received_bytes=tally.received_bytes)
+        digest, history = self._intake.digest, self._request.history
+        return imported and msgspec.structs.replace(imported, digest=digest, received_bytes=history.received_bytes)
 
     async def search(self) -> None:
         """Check the stream for a second image, after one was found in an earlier stream."""
@@ -127,7 +129,7 @@ class _Transfer:
     async def _counted(self) -> AsyncIterator[Chunk]:
         async for chunk in self._stream.chunks:
             self._done_bytes += len(chunk)
-            self._request.tally.received_bytes += len(chunk)
+            self._request.history.received_bytes += len(chunk)
             yield chunk
 
     def _report(self) -> None:
@@ -154,40 +156,19 @@ class _Transfer:
     # The methods below run in a thread.
 
     def _on_loop(self, call: Callable[[], object]) -> object:
-        """Run `call`, and await what it returns if that is a coroutine, as a child task of this transfer."""
-        outcome: list[tuple[object, Exception | None]] = []
-        done = threading.Event()
+        return on_loop(self._loop, self._tasks, self._threads, call)
 
-        async def run() -> None:
-            try:
-                result = call()
-                outcome.append((await result if asyncio.iscoroutine(result) else result, None))
-            except Exception as error:
-                outcome.append((None, error))
-            finally:
-                done.set()
-
-        self._loop.call_soon_threadsafe(self._tasks.start_soon, run)
-        while not done.wait(0.1):
-            self._threads.check()
-        if not outcome:
-            raise StoppedError
-        result, error = outcome[0]
-        if error:
-            raise error
-        return result
-
-    def _read_at(self, offset: int, size: int) -> bytes | None:
+    def _read_at(self, start: int, offset: int, size: int) -> bytes | None:
         async def read() -> bytes | None:
-            data = await self._stream.read_at(offset, size) if self._stream.read_at else None
-            self._request.tally.received_bytes += len(data or b"")
+            data = await self._stream.read_at(start + offset, size) if self._stream.read_at else None
+            self._request.history.received_bytes += len(data or b"")
             return data
 
         data = self._on_loop(read)
         return data if isinstance(data, bytes) else None
 
     def _verify(self) -> None:
-        if self._stream.local_fd is None or len(self._readers) > 1 or self._checksums or self._digest:
+        if self._stream.local_fd is None or len(self._readers) > 1 or self._intake.needs_every_byte:
             for reader in reversed(self._readers):
                 reader.drain()
 
@@ -207,39 +188,22 @@ class _Transfer:
             self._readers.append(reader)
         return reader
 
-    def _open_stream(self) -> tuple[Reader, list[str]]:
-        """A reader that undoes the Content-Encoding. A checksum may match the bytes before or after that."""
-        chunks: Iterable[Chunk] = self._digest.of(self._pipe) if self._digest else self._pipe
-        if not self._stream.encodings:
-            for checksum in self._checksums:
-                chunks = verified(chunks, checksum, pool=self._hashing)
-            return self._enter(Reader(chunks, self._stream.length)), []
-        as_sent = {checksum: Digest(checksum, self._hashing) for checksum in self._checksums}
-        for digest in as_sent.values():
-            chunks = digest.of(chunks)
-        sent = self._enter(Reader(chunks, self._stream.length))
-        decoded, encodings = without_encodings(sent, self._stream.encodings, self._threads)
-        chunks = decoded
-        for checksum, digest in as_sent.items():
-            chunks = verified(chunks, checksum, digest, self._hashing)
-        return self._enter(Reader(chunks, decoded.length)), encodings
-
-    def _open_content(self, *, verbatim: bool = False) -> tuple[Reader, list[str]] | None:
-        reader, encodings = self._open_stream()
+    def _open_file(self) -> tuple[Reader, tuple[str, ...]] | None:
+        """The file that the stream is or holds, and the Content-Encodings that were undone."""
+        sent, reader, encodings = self._intake.open(self._pipe)
+        self._enter(sent)
+        self._enter(reader)
         if self._stream.find_image:
             image = self._stream.find_image(self._enter(decompressed(reader, self._threads)[0]))
             if image is None:
                 self._verify()
                 return None
             reader = self._enter(image)
-        if verbatim:
-            return reader, encodings
-        reader, compressions = decompressed(reader, self._threads)
-        return self._enter(reader), encodings + compressions
+        return reader, tuple(encodings)
 
     def _search(self) -> None:
         try:
-            self._open_content()
+            self._open_file()
         finally:
             self._end_threads()
 
@@ -247,6 +211,13 @@ class _Transfer:
         target = self._request.target
         try:
             return self._unpack(target) if isinstance(target, DirectoryTarget) else self._convert(target)
+        except LateManifestError as error:
+            history = self._request.history
+            # Only a source that can be read out of order can be read twice.
+            if not self._stream.read_at or error.algorithms <= history.manifest_algorithms:
+                raise
+            history.manifest_algorithms |= error.algorithms
+            raise RestartError(str(error)) from error
         except InvalidImageError as error:
             self._prefer_checksum_error(error)
             raise
@@ -256,13 +227,12 @@ class _Transfer:
     def _end_threads(self) -> None:
         self._stop()
         self._threads.shutdown()
-        if self._hashing:
-            self._hashing.shutdown()
+        self._intake.close()
 
     def _prefer_checksum_error(self, error: InvalidImageError) -> None:
         """Raise ChecksumError instead if the checksum explains the damage, and little is left to download."""
         length = self._stream.length
-        if not self._checksums or isinstance(error, NotADiskError) or not self._readers or self._is_received:
+        if not self._intake.checksums or isinstance(error, NotADiskError) or not self._readers or self._is_received:
             return
         if length is not None and length - self._done_bytes <= _DIAGNOSIS_BYTES:
             self._threads.shutdown()
@@ -276,22 +246,28 @@ class _Transfer:
         from cdi_async.images.formats import tar
 
         with open_tree(target) as tree:
-            if not (content := self._open_content()):
+            if not (opened := self._open_file()):
                 return None
-            reader, compressions = content
+            file, encodings = opened
+            content = uncompressed(Content(file), self._threads)
+            reader, compressions = self._enter(content.reader), encodings + content.compressions
             sniff.require_tar(reader, self._stream.secrets)
             tar.unpack(reader, tree)
             self._received()
             self._threads.check()
             size = tree.finish()
-        return Imported(format="tar", compressions=tuple(compressions), virtual_size=size, size=size)
+        return Imported(format="tar", compressions=compressions, virtual_size=size, size=size)
 
     def _convert(self, target: DiskTarget) -> Imported | None:
         with open_disk(target, self._threads.stopped) as disk:
-            if not (content := self._open_content(verbatim=target.verbatim)):
+            if not (opened := self._open_file()):
                 return None
-            reader, compressions = content
-            is_bare = len(self._readers) == 1
+            file, encodings = opened
+            may_read_at = self._stream.read_at and len(self._readers) == 1
+            algorithms = self._request.history.manifest_algorithms
+            wanted = Wanted(member=self._request.member, room=disk.room, manifest_algorithms=algorithms)
+            content = Content(file) if target.verbatim else unwrapped(file, wanted, self._threads, self._stream.secrets)
+            reader = self._enter(content.reader)
             job = Job(
                 reader=reader,
                 disk=disk,
@@ -300,8 +276,8 @@ class _Transfer:
                 received=self._received,
                 verify=self._verify,
                 converting=self._converting,
-                read_at=self._read_at if is_bare and self._stream.read_at else None,
-                local_fd=self._stream.local_fd if is_bare else None,
+                read_at=partial(self._read_at, content.offset) if may_read_at and content.offset is not None else None,
+                local_fd=self._stream.local_fd if len(self._readers) == 1 else None,
             )
             match name := "raw" if target.verbatim else sniff.format_of(reader, self._stream.secrets):
                 case "raw" if target.verbatim:
@@ -316,7 +292,8 @@ class _Transfer:
                     virtual_size = qemu.convert(name, job)
             return Imported(
                 format=name,
-                compressions=tuple(compressions),
+                compressions=encodings + content.compressions,
+                member=content.member,
                 virtual_size=virtual_size,
                 size=disk.finish(virtual_size),
                 preallocated=target.preallocate,
@@ -380,6 +357,11 @@ async def import_image(
     on_received: called on the event loop, once, when all the data has arrived and passed every check that comes before
         conversion. The source is not read after that; only conversion and syncing remain.
     """
+    if member and (isinstance(target, DirectoryTarget) or target.verbatim):
+        raise SettingError(
+            "No disk can be chosen from an archive that is unpacked whole, or written as it is. "
+            f"Leave out {HOW_TO_CHOOSE}."
+        )
     reuse_freed_chunks()
     request = _Request(
         target=target,
@@ -387,7 +369,7 @@ async def import_image(
         checksum=parse_checksum(checksum) if checksum else None,
         member=member or None,
         wants_digest=digest,
-        tally=_Tally(),
+        history=_History(),
         threads=threads,
         on_progress=on_progress,
         on_received=on_received,

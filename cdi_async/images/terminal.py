@@ -41,4 +41,5 @@ def progress_bar() -> Iterator[Callable[[Progress], None] | None]:
 def summary(imported: Imported, dest: Path) -> str:
     kind = " in ".join([imported.format, *reversed(imported.compressions)])
     name = str(dest).encode(errors="backslashreplace").decode()
+    kind += f" ({imported.member!r} in the archive)" if imported.member else ""
     return f"Imported {kind} to {name}: {imported.size} bytes."

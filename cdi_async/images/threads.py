@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 import anyio
+from anyio.abc import TaskGroup
 
 from cdi_async.images.chunks import MIB, Chunk
 from cdi_async.images.errors import StoppedError
@@ -44,6 +45,33 @@ async def in_thread(work: Callable[[], T], stop: Callable[[], None]) -> T:
             stop()
     await anyio.lowlevel.checkpoint_if_cancelled()
     return results[0]
+
+
+def on_loop(
+    loop: asyncio.AbstractEventLoop, tasks: TaskGroup, threads: "ThreadPool", call: Callable[[], object]
+) -> object:
+    """From a thread, run `call` as one of `tasks`, and await what it returns if that is a coroutine."""
+    outcome: list[tuple[object, Exception | None]] = []
+    done = threading.Event()
+
+    async def run() -> None:
+        try:
+            result = call()
+            outcome.append((await result if asyncio.iscoroutine(result) else result, None))
+        except Exception as error:
+            outcome.append((None, error))
+        finally:
+            done.set()
+
+    loop.call_soon_threadsafe(tasks.start_soon, run)
+    while not done.wait(0.1):
+        threads.check()
+    if not outcome:
+        raise StoppedError
+    result, error = outcome[0]
+    if error:
+        raise error
+    return result
 
 
 class Pipe:
@@ -139,6 +167,7 @@ class ThreadPool:
         while (chunk := coming.popleft().result()) is not None:
             coming.append(pool.submit(fetch))
             yield chunk
+        self.release(pool)
 
     def shutdown(self) -> None:
         """Stop every thread and wait for it. Close their input first, or they may block."""

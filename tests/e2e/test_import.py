@@ -11,6 +11,7 @@ from tests.e2e.harness.disks import assert_holds, make_disk
 from tests.e2e.harness.imports import backing, condition, container_disk, http, pvc
 from tests.e2e.harness.sources import LOGIN, PASSWORD, SECRET_HEADER, Authority
 from tests.e2e.harness.volumes import MIB
+from tests.support.archives import ova, zipped
 from tests.support.disks import entry, tar
 
 STORAGE = "cdi.kubevirt.io/storage."
@@ -112,8 +113,8 @@ def test_object_stores_and_registries(imports, cluster, web, object_store, regis
 def test_only_a_disk_is_taken_unless_raw_is_asked_for(imports, cluster, namespace, web, registry, tmp_path):
     qcow2, raw = images(tmp_path, "qcow2")
     imports.configure(config={"insecureRegistries": [registry.plain]})
-    ova = tar(("vm.ovf", b"<Envelope/>"), ("vm.qcow2", qcow2))
-    url, sums = web.put("vm.ova", ova), b"0123abcd  vm disk.qcow2\n"
+    xva = tar(("ova.xml", b"<value/>"), ("Ref:1/00000000", qcow2))
+    url, sums = web.put("vm.xva", xva), b"0123abcd  vm disk.qcow2\n"
     link = entry("disk/latest", tarfile.SYMTYPE, linkname="vm disk.qcow2")
     layers = {
         "summed": [tar(("disk/vm disk.qcow2", qcow2), link), tar(("disk/SHA256SUMS", sums), ("disk/.keep", b""))],
@@ -126,19 +127,36 @@ def test_only_a_disk_is_taken_unless_raw_is_asked_for(imports, cluster, namespac
             imports.data_volume(f"{name}-node", container_disk(f"{registry.local}/disks/{name}:1", pullMethod="node")),
         )
     cluster.apply(
-        imports.data_volume("ova", http(url)),
+        imports.data_volume("xva", http(url)),
         imports.data_volume("as-is", http(url), annotations={f"{STORAGE}import.format": "raw"}),
         imports.data_volume("misspelt", http(url), annotations={f"{STORAGE}import.format": "rwa"}),
     )
 
-    imports.holds("as-is", ova)
-    imports.says("ova", "Error", "Invalid format ova", "import.format: raw")
+    imports.holds("as-is", xva)
+    imports.says("xva", "Error", "Invalid format xva", "import.format: raw")
     imports.says("misspelt", "Error", "cannot be 'rwa'")
     for method in ("pod", "node"):
         imports.holds(f"summed-{method}", raw)
         imports.says(f"double-{method}", "Error", "more than one disk", "a.qcow2", "b.raw")
-    cluster.kubectl("annotate", "pvc", "ova", "-n", namespace, f"{STORAGE}import.format=raw")
-    imports.holds("ova", ova)
+    cluster.kubectl("annotate", "pvc", "xva", "-n", namespace, f"{STORAGE}import.format=raw")
+    imports.holds("xva", xva)
+
+
+def test_a_disk_is_taken_out_of_its_archive(imports, cluster, namespace, web, tmp_path):
+    qcow2, vmdk, raw = images(tmp_path, "qcow2", "vmdk")
+    both = http(web.put("both.zip", zipped(("data.img", bytes(MIB)), ("vm/boot.qcow2", qcow2), streamed=True)))
+    member = f"{STORAGE}import.member"
+    cluster.apply(
+        imports.data_volume("ova", http(web.put("vm.ova", ova(("vm-disk1.vmdk", vmdk))))),
+        imports.data_volume("chosen", both, mode="Block", annotations={member: "vm/boot.qcow2"}),
+        imports.data_volume("undecided", both),
+    )
+
+    imports.holds("ova", raw)
+    imports.holds("chosen", raw)
+    imports.says("undecided", "Error", "more than one disk: 'data.img', 'vm/boot.qcow2'", member)
+    cluster.kubectl("annotate", "datavolume", "undecided", "-n", namespace, f"{member}=vm/boot.qcow2")
+    imports.holds("undecided", raw)
 
 
 def test_one_authority_for_the_cluster(imports, cdi, cluster, web, object_store, registry, authority, tmp_path):

@@ -37,6 +37,9 @@ def import_disk(
     checksum: Annotated[
         str | None, typer.Option(metavar="sha256:HEX", help="Of SOURCE as it is downloaded. Also md5, sha1, sha512.")
     ] = None,
+    member: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which disk to take from a tar, OVA or zip that has several.")
+    ] = None,
     archive: Annotated[bool, typer.Option("--archive", help="SOURCE is a tar archive of files.")] = False,
     image_format: Annotated[
         Format,
@@ -89,6 +92,7 @@ def import_disk(
         verbatim=image_format is Format.RAW,
         preallocate=preallocate,
         checksum=checksum,
+        member=member,
         digest=digest,
         spool=spool_dir,
         ca_files=tuple(ca_file or ()),

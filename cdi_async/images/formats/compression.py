@@ -1,6 +1,6 @@
 """Undoes gzip, bzip2, xz and zstd in chunks of bounded size, whatever the ratio."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from cdi_async.images.chunks import KIB, Chunk, Reader
 from cdi_async.images.errors import InvalidImageError
@@ -9,21 +9,42 @@ from cdi_async.images.formats.sniff import compression_of
 from cdi_async.images.threads import ThreadPool
 
 _MAX_NESTING = 2
+_MAX_TRAILER = 64 * KIB
+_MAGICS = (b"\x1f\x8b\x08", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd", b"BZh")
 
 
-def members(reader: Reader, name: str, member: Callable[[], Iterator[Chunk]]) -> Iterator[Chunk]:
-    """Decompress a file's concatenated members. Only zeros may lie between and after them."""
+def _skip_zeros(reader: Reader) -> None:
+    while reader.peek(1) == b"\0":
+        reader.unread(reader.read(4 * KIB).lstrip(b"\0"))
+
+
+def skip_trailer(reader: Reader, magics: Sequence[bytes]) -> bool:
+    """Skip padding, and a note or signature after a file's end. False if it may be more of the file, but damaged."""
+    _skip_zeros(reader)
+    trailer = reader.peek(_MAX_TRAILER + 1)
+    for magic in magics if trailer else ():
+        nearly_starts = sum(one != other for one, other in zip(trailer, magic, strict=False)) <= 1
+        if magic in trailer or (nearly_starts if len(trailer) >= len(magic) else magic.startswith(trailer)):
+            return False
+    if len(trailer) > _MAX_TRAILER:
+        return False
+    reader.drain()
+    return True
+
+
+def members(reader: Reader, name: str, threads: ThreadPool) -> Iterator[Chunk]:
+    """Decompress a file's concatenated members. Zeros may lie between them, and a short trailer after them."""
     while True:
-        yield from member()
-        while reader.peek(1) == b"\0":
-            reader.unread(reader.read(4 * KIB).lstrip(b"\0"))
-        if not reader.peek(1):
-            return
+        yield from member(name, reader, threads)
+        _skip_zeros(reader)
         if compression_of(reader) != name:
-            raise damaged(name, f"what follows byte {reader.position} is cut short or is not {name}")
+            break
+    # Bare deflate has no magic, by which a trailer could be told from more data.
+    if (name == "deflate" and reader.peek(1)) or not skip_trailer(reader, _MAGICS):
+        raise damaged(name, f"what follows byte {reader.position} is cut short or is not {name}")
 
 
-def _member(name: str, reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
+def member(name: str, reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
     match name:
         case "gzip":
             from cdi_async.images.formats import gzip
@@ -48,7 +69,7 @@ def _member(name: str, reader: Reader, threads: ThreadPool) -> Iterator[Chunk]:
 
 
 def _unpacked(name: str, reader: Reader, threads: ThreadPool) -> Reader:
-    return Reader(threads.prefetch(members(reader, name, lambda: _member(name, reader, threads))))
+    return Reader(threads.prefetch(members(reader, name, threads)))
 
 
 def without_encodings(reader: Reader, encodings: Sequence[str], threads: ThreadPool) -> tuple[Reader, list[str]]:
@@ -61,12 +82,15 @@ def without_encodings(reader: Reader, encodings: Sequence[str], threads: ThreadP
     return reader, names
 
 
-def decompressed(reader: Reader, threads: ThreadPool) -> tuple[Reader, list[str]]:
-    """A reader of the decompressed content, and the compressions, outermost first. With none, the same reader."""
+def decompressed(reader: Reader, threads: ThreadPool, outer: int = 0) -> tuple[Reader, list[str]]:
+    """A reader of the decompressed content, and the compressions, outermost first. With none, the same reader.
+
+    outer: how many compressions lie around this reader already. Each takes memory for its window.
+    """
     names: list[str] = []
-    while name := compression_of(reader):
-        if len(names) == _MAX_NESTING:
-            raise InvalidImageError(f"The image is compressed more than {_MAX_NESTING} times over. Unpack it first.")
+    while outer + len(names) <= _MAX_NESTING:
+        if not (name := compression_of(reader)):
+            return reader, names
         names.append(name)
         reader = _unpacked(name, reader, threads)
-    return reader, names
+    raise InvalidImageError(f"The image is compressed more than {_MAX_NESTING} times over. Unpack it first.")

@@ -39,5 +39,8 @@ def deflated(reader: Reader) -> Iterator[Chunk]:
     header = int.from_bytes(reader.peek(2))
     is_zlib = header & 0x8F20 == 0x0800 and header % 31 == 0
     reader.skip(2 if is_zlib else 0)
-    flag = igzip_lib.DECOMP_ZLIB_NO_HDR_VER if is_zlib else igzip_lib.DECOMP_DEFLATE
-    yield from decode(reader, "deflate", igzip_lib.IgzipDecompressor(flag=flag), IsalError)
+    yield from inflated(reader, igzip_lib.DECOMP_ZLIB_NO_HDR_VER if is_zlib else igzip_lib.DECOMP_DEFLATE)
+
+
+def inflated(reader: Reader, flag: int = igzip_lib.DECOMP_DEFLATE) -> Iterator[Chunk]:
+    return decode(reader, "deflate", igzip_lib.IgzipDecompressor(flag=flag), IsalError)

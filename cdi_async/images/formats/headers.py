@@ -13,6 +13,7 @@ _FLATTEN = "Make one self-contained image of it with qemu-img convert."
 _SELF_CONTAINED_VMDK = ("monolithicsparse", "streamoptimized")
 _DIFFERENCING_VHD = 4
 _STANDALONE_VDI = (1, 2)  # Dynamic and static.
+_VHDX_HEADERS = (64 * KIB, 128 * KIB)
 _VHDX_REGIONS = 192 * KIB
 _VHDX_TABLE = 64 * KIB
 _VHDX_METADATA = UUID("8b7ca206-4790-4b9a-b8fe-575f050f886e").bytes_le
@@ -72,6 +73,12 @@ def stated_size(name: str, head: bytes) -> int | None:
             with suppress(TruncatedError):  # Its metadata may lie further in. qemu-img opens none that has a parent.
                 vhdx_size(Reader([head]))
     return None
+
+
+def vhdx_may_have_log(head: bytes) -> bool:
+    """Whether the newer of a VHDX's two headers names a log, as it does while a machine has the file open."""
+    copies = [head[at : at + 64] for at in _VHDX_HEADERS if head.startswith(b"head", at)]
+    return any(max(copies, key=lambda copy: int.from_bytes(copy[8:16], "little"), default=b"")[48:])
 
 
 def vhdx_size(reader: Reader) -> int:

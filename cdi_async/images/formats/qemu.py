@@ -59,7 +59,7 @@ def _source(name: str, fd: int) -> str:
 
 
 def _failure(name: str, status: int, stderr: str) -> Exception:
-    cause = re.sub(r"qemu-img: |Could not open '[^']*': ", "", " ".join(stderr.split()))[:300]
+    cause = re.sub(r"qemu-img: |Could not open '[^']*': |'?/proc/self/fd/\d+'? ?", "", " ".join(stderr.split()))[:300]
     cause = "".join(filter(str.isprintable, cause))
     if "No space left" in cause or "quota exceeded" in cause:
         return OutOfSpaceError("No space left for the disk. Free some, or use a larger volume.")
@@ -150,6 +150,12 @@ def _refuse_truncated(name: str, fd: int, threads: ThreadPool) -> None:
             raise TruncatedError(f"{name} image")
 
 
+def _replay_log(fd: int, room: int, threads: ThreadPool) -> None:
+    """Apply the changes that a VHDX's log still holds, which qemu-img does on opening the file for writing."""
+    limits = [_INSPECT_MEMORY, f"--cpu={_INSPECT_SECONDS}", f"--fsize={max(os.fstat(fd).st_size, room)}"]
+    list(_run("vhdx", ["check", "-r", "all", "--image-opts", _source("vhdx", fd)], limits, [fd], threads))
+
+
 def _cache_mode(fd: int) -> str:
     """The qemu-img cache mode that leaves no dirty pages behind."""
     try:
@@ -200,8 +206,9 @@ def convert(name: str, job: Job) -> int:
     reader = job.reader
     stated = headers.stated_size(name, reader.peek(headers.HEAD_BYTES))
     job.disk.require(stated or 0)
+    has_log = name == "vhdx" and headers.vhdx_may_have_log(reader.peek(headers.HEAD_BYTES))
     with ExitStack() as cleanup:
-        if (fd := job.local_fd) is None:
+        if (fd := job.local_fd) is None or has_log:  # A log is replayed in our copy, never in the user's file.
             # Tables and markers add a little to a full disk, as does a stream that grows when it is compressed.
             wanted = reader.length or (stated and stated + stated // 50 + 16 * MIB)
             spool = cleanup.enter_context(open_spool(job.spool, wanted))
@@ -213,6 +220,8 @@ def convert(name: str, job: Job) -> int:
             spool.flush()
             fd = spool.fd
         job.verify()
+        if has_log:
+            _replay_log(fd, spool.room, job.threads)
         size = virtual_size(name, fd, job.threads)
         job.disk.require(size)
         _refuse_truncated(name, fd, job.threads)

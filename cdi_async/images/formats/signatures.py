@@ -36,6 +36,9 @@ class Signature(NamedTuple):
 # The oldest form has no magic, only octal fields that end in the header's checksum.
 _TAR = rb"(.{257}ustar(\x0000|  \0)|[^\0].{99}[0-7 \0]{48}[0-7 ]{5}[0-7](\0 | \0|[0-7]\0))"
 TAR_NAMES = ("ova", "xva", "tar")
+OPENED_ARCHIVES = ("ova", "tar", "zip")  # An XVA has its disk in thousands of pieces.
+# These cannot be imported, but ignoring one might import a base image without its changes.
+DISK_KINDS = (Kind.DELTA, Kind.QEMU_DISK, Kind.OTHER_DISK)
 
 # Each is matched at a file's first byte. The first match counts.
 _HEADERS = {
@@ -137,6 +140,7 @@ _HEADERS = {
     Kind.OTHER: {
         "ELF program": rb"\x7fELF[\x01\x02]{2}\x01",
         "Windows program": rb"MZ.{76,78}This program ",
+        "Office document or Windows installer": rb"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1",
         "PDF": rb"%PDF-\d",
         "PNG": rb"\x89PNG\r\n\x1a\n",
         "JPEG": rb"\xff\xd8\xff.{3}(JFIF|Exif)\0",
@@ -174,8 +178,12 @@ def _is_zlib(head: bytes) -> bool:
         return False
 
 
+def is_disk(head: bytes) -> bool:
+    return any(matches(pattern, head) for pattern in _DISKS)
+
+
 def by_header(head: bytes) -> Signature | None:
-    if any(matches(pattern, head) for pattern in _DISKS):
+    if is_disk(head):
         return None
     for kind, patterns in _HEADERS.items():
         for name, pattern in patterns.items():

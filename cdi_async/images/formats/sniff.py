@@ -33,10 +33,10 @@ _POINTERS = {
     "ovf descriptor": (r"<(\w+:)?Envelope\s[^>]*ovf", "Import the disk file that it names."),
     "git-lfs pointer": (r"\Aversion https://git-lfs", "Use the address of the file that it stands for."),
 }
-_AS_IT_IS = (
+AS_IT_IS = (
     "To write the bytes as they are, use --format raw, or the annotation cdi.kubevirt.io/storage.import.format: raw."
 )
-_AS_FILES = "To store its files on the volume, use --archive, or contentType: archive."
+AS_FILES = "To store its files on the volume, use --archive, or contentType: archive."
 _CHECK_THE_URL = "Check that the URL leads straight to the file, and whether it needs a login."
 
 
@@ -56,16 +56,21 @@ def signature_of(reader: Reader) -> Signature | None:
     return signatures.by_header(reader.peek(signatures.HEAD_BYTES))
 
 
+def archive_of(reader: Reader) -> str | None:
+    """The format of an archive that may be searched for a disk."""
+    signature = None if converted_format_of(reader) else signature_of(reader)
+    return signature.name if signature and signature.name in signatures.OPENED_ARCHIVES else None
+
+
 def refusal(signature: Signature) -> NotADiskError:
     name, kind = signature
-    remedies = (kind.remedy, _AS_FILES, _AS_IT_IS) if name == "tar" else (kind.remedy, _AS_IT_IS)
-    return NotADiskError(f"Invalid format {name} for image: it is {kind.description}. {' '.join(remedies)}")
+    return NotADiskError(f"Invalid format {name} for image: it is {kind.description}. {kind.remedy} {AS_IT_IS}")
 
 
 def cut_short(size: int, promised: int) -> NotADiskError:
     return NotADiskError(
         f"The disk is truncated, or only its first part: it has {size} bytes, but its GPT has a partition that ends at "
-        f"{promised}. {Kind.PART.remedy} {_AS_IT_IS}"
+        f"{promised}. {Kind.PART.remedy} {AS_IT_IS}"
     )
 
 
@@ -110,5 +115,5 @@ def format_of(reader: Reader, secrets: Iterable[str] = ()) -> str:
         return name
     if signature := signature_of(reader):
         raise refusal(signature)
-    _refuse_text(reader, secrets, "a disk image", _AS_IT_IS)
+    _refuse_text(reader, secrets, "a disk image", AS_IT_IS)
     return "raw"

@@ -46,6 +46,11 @@ class _Headers:
         self._reader.skip(offset - self.tell(), _WHAT)
 
 
+def stored_bytes(entry: tarfile.TarInfo) -> int:
+    ranges = cast(list[tuple[int, int]] | None, entry.sparse)
+    return entry.size if ranges is None else sum(size for _, size in ranges)
+
+
 def _correct_sparse(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
     """Fix a sparse entry of 8 GiB or more, whose extra `size` record `tarfile` mistakes for the file's size."""
     fields = entry.pax_headers
@@ -54,7 +59,7 @@ def _correct_sparse(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
         return
     entry.name, entry.size = fields.get("GNU.sparse.name", entry.name), int(real_size)
     if "size" in fields:
-        stored = sum(size for _, size in cast(list[tuple[int, int]], entry.sparse))
+        stored = stored_bytes(entry)
         archive.offset = entry.offset_data + stored + -stored % tarfile.BLOCKSIZE
 
 

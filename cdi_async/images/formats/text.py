@@ -22,7 +22,7 @@ _LIKELY_SECRET = re.compile(
 )
 
 
-def _decoded(data: bytes) -> str:
+def decoded(data: bytes) -> str:
     """Decode text in whichever encoding fits. Empty if none does."""
     for encoding, marks in _BYTE_ORDER_MARKS.items():
         if data.startswith(marks):
@@ -37,7 +37,7 @@ def _decoded(data: bytes) -> str:
 
 def leading(reader: Reader) -> str:
     """The first few KiB, if they are text that is at most padded with zeros. Else empty."""
-    text = _decoded(reader.peek(4 * KIB)).rstrip("\0")
+    text = decoded(reader.peek(4 * KIB)).rstrip("\0")
     return "" if _CONTROL.search(text) else text
 
 
@@ -46,7 +46,7 @@ def is_text(reader: Reader) -> bool:
     if not leading(reader):
         return False
     data = reader.peek(LOOK_AHEAD)
-    text = _decoded(data).rstrip("\0") if len(data) % SECTOR else _decoded(data)
+    text = decoded(data).rstrip("\0") if len(data) % SECTOR else decoded(data)
     is_filling = not text.strip(text[:1]) and (len(data) >= SECTOR or not text.isspace())
     return not is_filling and not _CONTROL.search(text)
 

@@ -40,6 +40,7 @@ _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _TRANSIENT = (408, 425, 429, 500, 502, 503, 504)
 _LONGEST_PAUSE = 15
+_ERROR_BYTES = 4 * KIB
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 _REMEDIES = {
     401: "Check the credentials.",
@@ -124,22 +125,28 @@ async def read_small(response: Response, limit: int) -> bytes:
     return bytes(body)
 
 
-async def _error_code(response: Response) -> str:
-    """The error code in an S3, GCS, OAuth or registry response. The rest of the body may quote our secrets."""
+async def error_body(response: Response) -> bytes:
+    """The start of an error's body. It can be read once."""
+    body = b""
     with suppress(*BROKEN):
-        body = await response.content.read(4 * KIB)
-        if code := re.search(rb'(?:<Code>|"code": ?"|"error": ?")([A-Za-z_]{1,40})[<"]', body):
-            return f" ({code[1].decode()})"
-    return ""
+        while len(body) < _ERROR_BYTES and (more := await response.content.read(_ERROR_BYTES - len(body))):
+            body += more
+    return body
 
 
-async def _status_error(response: Response, *, redirected: bool) -> SourceError:
+def _error_code(body: bytes) -> str:
+    """The error code in an S3, GCS, OAuth or registry response. The rest of the body may quote our secrets."""
+    code = re.search(rb'(?:<Code>\s*|"code": ?"|"error": ?")([A-Za-z_][\w.]{0,39})\s*[<"]', body)
+    return f" ({code[1].decode()})" if code else ""
+
+
+def status_error(response: Response, body: bytes, *, redirected: bool = False) -> SourceError:
     status, url = response.status, shown(response.url)
     if status == HTTPStatus.PRECONDITION_FAILED:
         return VersionGoneError(f"{url} has changed since its version was looked up (HTTP 412). Look it up again.")
     phrase = next((known.phrase for known in HTTPStatus if known == status), "")
     remedy = _REMEDIES.get(status, "Check the address and the server.")
-    message = f"{url} answered HTTP {status} {phrase}{await _error_code(response)}. {remedy}"
+    message = f"{url} answered HTTP {status} {phrase}{_error_code(body)}. {remedy}"
     if status in _TRANSIENT:
         busy = _BusyError(message, status)
         with suppress(ValueError):
@@ -196,29 +203,37 @@ class Client:
 
         retry = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type((TransferError, _BusyError, _MirrorError)),
-            stop=tenacity.stop_after_attempt(self.network.attempts),
+            stop=tenacity.stop_after_attempt(self.network.attempts)
+            | tenacity.stop_after_delay(self.network.first_byte_seconds),
             wait=pause,
             reraise=True,
         )
         return await retry(attempt)
 
-    async def _send(self, method: str, url: URL, headers: Headers, form: Body | None) -> Response:
+    async def _send(self, method: str, url: URL, headers: Headers, form: Body | None, *, is_patient: bool) -> Response:
+        stall = self.network.stall_seconds
+        silence = self.network.first_byte_seconds if is_patient else stall
         proxy = proxy_for(url, self.network)
         uses_tls = "https" in (url.scheme, proxy and proxy.scheme)
         try:
-            return await self._session.request(
+            response = await self._session.request(
                 method,
                 url,
                 headers=headers,
                 data=form,
                 allow_redirects=False,
                 proxy=proxy,
+                timeout=aiohttp.ClientTimeout(connect=stall, sock_read=silence),
                 ssl=self._trust if uses_tls and not self.network.insecure else not uses_tls,
             )
         except BROKEN as error:
             raise _connection_failure(error, url, proxy) from None
         except ValueError:
             raise SettingError(f"A header or credential for {url.origin()} holds a forbidden character.") from None
+        if is_patient and response.connection and (protocol := response.connection.protocol):
+            protocol.read_timeout = stall
+            protocol.start_timeout()
+        return response
 
     async def request(
         self,
@@ -227,8 +242,13 @@ class Client:
         access: Access | None = None,
         headers: Sequence[tuple[str, str]] = (),
         form: Body | None = None,
+        *,
+        is_patient: bool = False,
     ) -> Response:
-        """Send a request and follow its redirects, without retries. The caller closes the response."""
+        """Send a request and follow its redirects, without retries. The caller closes the response.
+
+        is_patient: wait `first_byte_seconds` for the headers, not `stall_seconds`.
+        """
         url = access.locate(url) if access else url
         redirects, may_retry, first = 0, True, url
         own_host = (access.base_url if access else url).host
@@ -236,7 +256,7 @@ class Client:
             own = access if access and may_share_credentials(access.base_url, url) else None
             secrets = await own.headers(self, method, url) if own else []
             public = [(name, value) for name, value in headers if name.lower() != "host" or url.host == own_host]
-            response = await self._send(method, url, [*public, *secrets], form)
+            response = await self._send(method, url, [*public, *secrets], form, is_patient=is_patient)
             if 200 <= response.status < 300:
                 return response
             async with response:
@@ -244,7 +264,7 @@ class Client:
                     url, may_retry = again, False
                     continue
                 if response.status not in _REDIRECTS or "Location" not in response.headers or form:
-                    raise await _status_error(response, redirected=redirects > 0)
+                    raise status_error(response, await error_body(response), redirected=redirects > 0)
             if (redirects := redirects + 1) > _MAX_REDIRECTS:
                 raise SourceError(f"{shown(first)} redirects more than {_MAX_REDIRECTS} times. Check the address.")
             try:
@@ -272,8 +292,7 @@ async def connect(network: Network) -> AsyncIterator[Client]:
     # No `trust_env`: aiohttp would take credentials from ~/.netrc.
     async with aiohttp.ClientSession(
         headers={"User-Agent": f"cdi-async/{__version__}", "Accept-Encoding": "identity"},
-        timeout=aiohttp.ClientTimeout(total=None, connect=network.stall_seconds, sock_read=network.stall_seconds),
-        cookie_jar=aiohttp.CookieJar(quote_cookie=False),
+        cookie_jar=aiohttp.CookieJar(unsafe=True, quote_cookie=False),  # `unsafe` admits hosts named by address.
         auto_decompress=False,
         read_bufsize=MIB,
         max_line_size=64 * KIB,

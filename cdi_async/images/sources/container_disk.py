@@ -9,16 +9,13 @@ from cdi_async.images.chunks import MIB, SECTOR, Reader
 from cdi_async.images.errors import InvalidImageError
 from cdi_async.images.formats import sniff, text
 from cdi_async.images.formats.compression import decompressed
-from cdi_async.images.formats.signatures import Kind
+from cdi_async.images.formats.signatures import DISK_KINDS
 from cdi_async.images.sources.base import ImageSource
 from cdi_async.images.threads import ThreadPool
 
 HEAD_BYTES = 2 * MIB  # More than a block of bzip2.
 MAX_FILES = 1000
 NO_DISK = "Failed to find VM disk image file in the container image."
-
-# These cannot be imported, but ignoring one might import a base image without its changes.
-_DISK_KINDS = (Kind.DELTA, Kind.QEMU_DISK, Kind.OTHER_DISK)
 
 
 class Likeness(IntEnum):
@@ -36,7 +33,7 @@ def likeness(head: bytes) -> Likeness:
         if sniff.converted_format_of(content):
             return Likeness.DISK
         if signature := sniff.signature_of(content):
-            return Likeness.DISK if signature.kind in _DISK_KINDS else Likeness.BINARY
+            return Likeness.DISK if signature.kind in DISK_KINDS else Likeness.BINARY
         if text.is_text(content):
             return Likeness.TEXT
         # A detached signature, say, is small and does not come in sectors.

@@ -146,7 +146,7 @@ class Download:
 
     async def _start(self) -> Response:
         response = self._response = await self._client.retrying(
-            lambda: self._client.request("GET", self._url, self._access, self._headers)
+            lambda: self._client.request("GET", self._url, self._access, self._headers, is_patient=True)
         )
         if response.status != 200:
             raise HttpStatusError(f"{shown(response.url)} answered HTTP {response.status}, not 200.", response.status)
@@ -182,16 +182,18 @@ class Download:
         return None
 
     async def read_at(self, offset: int, size: int) -> bytes | None:
-        """Read a range out of order. No validator is needed: the caller later compares it with the stream."""
+        """Read a range out of order. No validator is needed: the caller later compares it with the stream.
 
-        async def once() -> bytes | None:
-            response = await self._range(offset, offset + size - 1)
-            if response and response.content_length not in (None, size):
+        None after any failure, since many servers allow each client only one connection.
+        """
+        final_url = self._final_url
+        with suppress(SourceError):
+            if response := await self._range(offset, offset + size - 1):
+                if response.content_length in (None, size):
+                    return await read_small(response, size)
                 response.close()
-                return None
-            return await read_small(response, size) if response else None
-
-        return await self._client.retrying(once)
+        self._final_url = final_url
+        return None
 
     async def _resume(self, position: int) -> tuple[bytes, AsyncIterator[bytes]]:
         """Resume, and return the first chunk and the rest. A response without data counts as a failed attempt."""

@@ -1,6 +1,5 @@
 """An image at an http(s) URL."""
 
-import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import PurePosixPath
@@ -8,7 +7,7 @@ from pathlib import PurePosixPath
 import msgspec
 from yarl import URL
 
-from cdi_async.images.checksum import HEX_DIGITS, parse_checksum
+from cdi_async.images.checksum import checksum_line, parse_checksum
 from cdi_async.images.errors import NoVersionError
 from cdi_async.images.sources.base import Stream, Version
 from cdi_async.images.sources.client import Access, Headers, connect
@@ -16,21 +15,13 @@ from cdi_async.images.sources.download import Download, fetch_headers, validator
 from cdi_async.images.sources.network import Login, Network, parse_headers, parse_url, shown, split_login
 
 _ALWAYS_SECRET = ("authorization", "cookie", "proxy-authorization")
-_GNU_LINE = re.compile(r"\\?(?P<digits>[0-9a-fA-F]+)[ \t]+\*?(?P<name>.+)")
-_BSD_LINE = re.compile(r"(?P<algorithm>[\w-]+) ?\((?P<name>.+)\) ?= ?(?P<digits>[0-9a-fA-F]+)")
-_ALGORITHMS = {digits: name for name, digits in HEX_DIGITS.items()}
 
 
 def checksum_in(listing: str, name: str) -> str | None:
     """The checksum for a file name in a listing such as SHA256SUMS. Of several, SHA-256, or else the longest."""
     exact, elsewhere = set(), set()
-    for line in listing.splitlines():
-        entry = _BSD_LINE.fullmatch(line.strip()) or _GNU_LINE.fullmatch(line.strip())
-        if not entry or not (algorithm := _ALGORITHMS.get(len(entry["digits"]))):
-            continue
-        if entry.groupdict().get("algorithm", algorithm).lower().replace("sha2-", "sha").replace("-", "") != algorithm:
-            continue
-        path, checksum = PurePosixPath(entry["name"]), f"{algorithm}:{entry['digits'].lower()}"
+    for listed, checksum in filter(None, map(checksum_line, listing.splitlines())):
+        path = PurePosixPath(listed)
         if str(path) == name:
             exact.add(checksum)
         elif path.name == name:

@@ -25,6 +25,7 @@ class Network(msgspec.Struct, frozen=True, kw_only=True):
     # http_proxy, https_proxy and no_proxy, in either case. None: the process's environment.
     proxy_variables: Mapping[str, str] | None = None
     stall_seconds: float = 45
+    first_byte_seconds: float = 600  # A proxy that scans for viruses is silent until it has the whole file.
     attempts: int = 5  # In a row, without a byte of progress.
     first_pause_seconds: float = 0.25  # It doubles with each attempt.
 

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import re
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from urllib.parse import quote, unquote_to_bytes
 
@@ -13,7 +13,7 @@ from yarl import URL
 
 from cdi_async.images.errors import HttpStatusError, NoVersionError, SettingError, VersionGoneError
 from cdi_async.images.sources.base import Stream, Version
-from cdi_async.images.sources.client import BROKEN, Access, Client, Headers, Response, connect
+from cdi_async.images.sources.client import Access, Client, Headers, Response, connect, error_body, status_error
 from cdi_async.images.sources.download import OBJECT_VERSION, Download, fetch_headers, validator_of, version_of
 from cdi_async.images.sources.network import Login, Network, object_url, parse_url, shown, split_login
 
@@ -31,6 +31,13 @@ def guess_region(host: str) -> str:
     if len(labels) < 3 or labels[-1].isdigit():
         return _DEFAULT_REGION
     return labels[1] if labels[0] == "s3" and len(labels) > 3 else labels[0]
+
+
+def _region_in(error: str) -> str:
+    """The region that an error names, or the usual one if it only rejects ours."""
+    if found := re.search(f"(?:<Region>|expecting (?:'|&#39;|&apos;))({_REGION})", error):
+        return found[1]
+    return _DEFAULT_REGION if "InvalidRegion" in error else ""
 
 
 def signed_headers(method: str, url: URL, login: Login, token: str | None, region: str, now: datetime) -> Headers:
@@ -74,13 +81,11 @@ class _Signer(Access):
         return signed_headers(method, url, login.trimmed(), self._source.session_token, self.region, datetime.now(UTC))
 
     async def handle_error(self, client: Client, response: Response) -> URL | None:
-        named = response.headers.get("x-amz-bucket-region", "")
-        with suppress(*BROKEN):
-            if not named and response.status == 400:
-                body = (await response.content.read(4096)).decode(errors="replace")
-                found = re.search(f"(?:<Region>|expecting (?:'|&#39;|&apos;))({_REGION})", body)
-                named = found[1] if found else ""
+        body = await error_body(response) if response.status == 400 else b""
+        named = response.headers.get("x-amz-bucket-region") or _region_in(body.decode(errors="replace"))
         if named == self.region or not re.fullmatch(_REGION, named):
+            if body:
+                raise status_error(response, body)
             return None
         self.region = named
         host = response.url.raw_host or ""

@@ -41,9 +41,9 @@ def _leads_outside(name: str) -> InvalidImageError:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """An entry's directory and its own name, which is empty for the archive's root."""
+    """An entry's directory and its own name, which is empty for the archive's root. A leading slash is dropped."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
-    if "\0" in name or name.startswith("/") or ".." in parts:
+    if "\0" in name or ".." in parts:
         raise _leads_outside(name)
     return "/".join(parts[:-1]), "".join(parts[-1:])
 

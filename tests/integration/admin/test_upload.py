@@ -141,9 +141,9 @@ async def test_a_tenant_gets_the_modes_of_the_profile_and_hears_why_no_pod_comes
 
 
 async def test_format_raw_uploads_what_is_otherwise_refused(uploads, wish, kube):
-    wish.path.write_bytes(content := b"PK\3\4" + DISK)
+    wish.path.write_bytes(content := b"Rar!\x1a\7" + DISK)
     async with connect(kube.sandbox.kubeconfig) as client:
-        with pytest.raises(UserError, match="Invalid format zip"):
+        with pytest.raises(UserError, match="Invalid format rar"):
             await upload(client, wish, print)
         pod = asyncio.create_task(uploads.run_pod(image_format="raw"))
         await upload(client, replace(wish, verbatim=True), print)

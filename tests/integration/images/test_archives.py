@@ -82,9 +82,19 @@ async def test_a_refusal_names_its_cause(out, cause, content):
     assert names(out) == []
 
 
+async def test_a_leading_slash_is_dropped(tmp_path, out):
+    (original := tmp_path / "original").write_bytes(b"packed")
+    (tmp_path / "link").hardlink_to(original)
+    archive = tool("tar", "-cP", original, tmp_path / "link")
+    original.write_bytes(b"changed since")
+    await unpack(archive, out)
+    inside = out / tmp_path.relative_to("/")
+    assert [(inside / name).read_bytes() for name in ("original", "link")] == [b"packed"] * 2
+    assert original.read_bytes() == b"changed since"
+
+
 ESCAPES = {
     "dots": lambda victim: [("a/../../../victim", b"x")],
-    "an absolute name": lambda victim: [(str(victim), b"x")],
     "through a link": lambda victim: [entry("l", tarfile.SYMTYPE, linkname=str(victim.parent)), ("l/victim", b"x")],
     "through a relative link": lambda victim: [entry("l", tarfile.SYMTYPE, linkname="../.."), ("l/victim", b"x")],
     "past a loop of links": lambda victim: [

@@ -121,7 +121,7 @@ async def test_what_is_no_disk_is_refused(out, content, cause):
 
 
 NO_DISKS = {
-    "format tar": tar(("disk.raw", DATA[: 64 * KIB])),
+    "archive has no disk": tar(("README", b"Boot me.")),
     "A text of 10 bytes": b"Not Found\n",
     "format dmg": gpt_disk() + (b"koly" + struct.pack(">II", 4, 512)).ljust(512, b"\0"),
     "format Macrium Reflect": DATA[: 64 * KIB] + b"MACRIUM_FILE",
@@ -174,6 +174,32 @@ async def test_a_differencing_vhdx_is_refused(tmp_path, out):
     image[table + struct.unpack_from("<I", image, parameters + 16)[0] + 4] |= 2
     with pytest.raises(InvalidImageError, match="a differencing VHDX"):
         await imported(bytes(image), out)
+
+
+def sealed(block):
+    """A VHDX structure with its CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in block[:4] + bytes(4) + block[8:]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return block[:4] + struct.pack("<I", crc ^ 0xFFFFFFFF) + block[8:]
+
+
+async def test_a_vhdxs_log_is_replayed_but_not_in_the_users_file(tmp_path, out):
+    path, log_id = converted(tmp_path, DATA, *FORMATS["vhdx"]), b"an unwritten log"
+    image = bytearray(path.read_bytes())
+    (table,) = struct.unpack_from("<Q", image, image.index(UUID("2dc27766-f623-4200-9d64-115e9bfd4a08").bytes_le) + 16)
+    page, image[table : table + 4096] = image[table : table + 4096], bytes(4096)  # Only the log has the block table.
+    entry = struct.pack("<4s4xIIQI4x16sQQ", b"loge", 8192, 0, 1, 1, log_id, len(image), len(image))
+    entry += b"desc" + page[-4:] + page[:8] + struct.pack("<QQ", table, 1)
+    (log,) = struct.unpack_from("<Q", image, 64 * KIB + 72)
+    image[log : log + 8192] = sealed(entry.ljust(4096, b"\0") + b"data" + bytes(4) + page[8:-4] + b"\1\0\0\0")
+    for at in (64 * KIB, 128 * KIB):
+        image[at : at + 4096] = sealed(image[at : at + 48] + log_id + image[at + 64 : at + 4096])
+    path.write_bytes(image)
+    assert await imported(FileSource(path), out) == DATA
+    assert path.read_bytes() == image
 
 
 @pytest.mark.parametrize(("creator", "size"), [(b"vbox", 2 * MIB), (b"vpc ", 2040 * KIB), (b"qemu", 2040 * KIB)])

@@ -75,6 +75,28 @@ async def test_a_stall_is_noticed_and_resumed(out, server):
     assert "bytes=600000-" in [request.headers.get("Range") for request in server.requests]
 
 
+async def test_a_server_may_be_silent_for_longer_before_its_headers(out, server):
+    async def scanning(request):
+        if not file.sent:
+            await asyncio.sleep(1)  # Longer than a stall.
+        return await file(request)
+
+    file = File(DATA, faults=[("stall", 600_000)])
+    url = server.add("/disk", scanning)
+    assert await imported(source(url, replace(QUICK, stall_seconds=0.5, attempts=20)), out) == DATA
+    assert sum("Range" not in request.headers for request in server.requests) == 1
+    url = server.add("/never", lambda _: asyncio.Event().wait())
+    with pytest.raises(SourceError, match="it does not answer"):
+        await imported(source(url, replace(QUICK, first_byte_seconds=0.1)), out)
+    assert sum(request.path == "/never" for request in server.requests) <= 1
+
+
+async def test_a_cookie_goes_back_to_a_host_that_is_named_by_its_address(out, server):
+    greeting = answer(302, Location="/disk", Set_Cookie="visited=1")
+    url = server.add("/disk", lambda request: (File(DATA) if request.cookies.get("visited") else greeting)(request))
+    assert await imported(source(url), out) == DATA
+
+
 CHANGES = {
     "a new ETag": ({"ETag": '"one"'}, {"headers": {"ETag": '"two"'}}),
     "ranges are ignored": ({"ETag": '"one"'}, {"ranges": False}),

@@ -44,9 +44,9 @@ async def test_an_existing_file_needs_force_and_survives_a_failure(tmp_path, out
 
 
 async def test_format_raw_takes_what_is_otherwise_refused(tmp_path, out):
-    (source := tmp_path / "source").write_bytes(packed := gzip.compress(tar(("a", DATA)), 1))
+    (source := tmp_path / "source").write_bytes(packed := gzip.compress(tar(("a", DATA), ("b", DATA)), 1))
     for flags, cause in (
-        ([], "Invalid format tar"),
+        ([], "more than one disk: 'a', 'b'"),
         (["--format", "vmdk"], "is not one of"),
         (["--format", "raw", "--archive"], "cannot be raw"),
     ):
@@ -54,6 +54,14 @@ async def test_format_raw_takes_what_is_otherwise_refused(tmp_path, out):
         assert (status != 0, cause in output, os.listdir(out)) == (True, True, []), output
     assert (await run(*IMPORT, source, out / "disk", "--format", "RAW"))[0] == 0
     assert (out / "disk").read_bytes() == packed
+
+
+async def test_a_member_is_chosen_and_the_archives_digest_printed(tmp_path, out):
+    (source := tmp_path / "source").write_bytes(archive := tar(("a.img", bytes(512)), ("b.img", DATA)))
+    status, output = await run(*IMPORT, source, out / "disk", "--member", "b.img", "--digest")
+    assert (status, (out / "disk").read_bytes()) == (0, DATA)
+    assert output.startswith("Imported raw ('b.img' in the archive) to ")
+    assert output.endswith(f"\nsha256:{hashlib.sha256(archive).hexdigest()}\n")
 
 
 def test_an_archive_may_come_from_a_pipe(out):

@@ -57,6 +57,19 @@ async def test_s3_keeps_to_the_endpoint_of_the_named_region_when_it_tries_again(
     assert not answers
 
 
+async def test_s3_tries_the_usual_region_when_its_guess_is_rejected(out, server):
+    file, rejection = File(DATA), answer(400, b"<Error><Code>InvalidRegionName</Code></Error>")
+    url = server.add("/b/k", lambda r: (file if "/us-east-1/s3/" in r.headers["Authorization"] else rejection)(r))
+    assert await imported(S3Source(url, Login("id", "secret"), region="storage", network=QUICK), out) == DATA
+
+
+@pytest.mark.parametrize("code", ["InvalidRegionName", "XAmzContentSHA256Mismatch"])
+async def test_s3_names_the_code_of_a_bad_request_too(out, server, code):
+    url = server.add("/b/k", answer(400, f"<Error><Code>{code}</Code></Error>".encode()))
+    with pytest.raises(HttpStatusError, match=code):
+        await imported(S3Source(url, Login("id", "secret"), network=QUICK), out)
+
+
 async def test_s3_errors_name_their_code(out, server):
     url = server.add("/b/k", answer(403, b"<Error><Code>SignatureDoesNotMatch</Code><Key>id</Key></Error>"))
     with pytest.raises(HttpStatusError, match=r"403 Forbidden \(SignatureDoesNotMatch\)"):

@@ -19,7 +19,7 @@ from cdi_async.images import (
 from cdi_async.images.formats.qcow2 import backlog, pending_extents
 from cdi_async.images.remote import HttpSource
 from tests.support.disks import KIB, MIB, as_qemu_reads, converted, disk, imported, stream, tool
-from tests.support.image_server import QUICK, File
+from tests.support.image_server import QUICK, File, answer
 
 LAYOUTS = [
     "cluster_size=512",
@@ -121,6 +121,15 @@ async def test_late_tables_need_a_spool_or_ranges(tmp_path, out, server, no_spoo
     url = server.add("/ranges", file := File(image, headers={}))
     assert await imported(HttpSource(url, network=QUICK), out, spool=no_spool) == expected
     assert file.sent < len(image) + 200 * KIB
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+async def test_a_refused_side_request_does_not_end_the_import(tmp_path, out, server, monkeypatch, status):
+    monkeypatch.setattr(backlog, "MEMORY_BYTES", 0)
+    file = File(converted(tmp_path, data := disk(256 * KIB), "qcow2").read_bytes())
+    url = server.add("/disk", lambda request: (answer(status) if file.sent else file)(request))
+    assert await imported(HttpSource(url, network=QUICK), out) == data
+    assert len(server.requests) == 2
 
 
 async def test_a_table_fetched_by_range_must_be_the_one_that_the_checksum_covers(out, server):

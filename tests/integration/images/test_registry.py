@@ -20,6 +20,7 @@ from cdi_async.images import (
     import_image,
 )
 from cdi_async.images.remote import Login, RegistrySource
+from tests.support.archives import ova, zipped
 from tests.support.disks import KIB, converted, disk, entry, imported, tar
 from tests.support.image_server import QUICK, File, answer, self_signed, serving
 
@@ -93,7 +94,7 @@ async def test_layers_are_searched_from_the_top(out, server, top, expected):
 
 DISK, SUMS = ("disk/vm.img", DATA), ("disk/SHA256SUMS", b"0123abcd" * 8 + b"  vm.img\n")
 COMPANIONS = [SUMS, ("disk/README.gz", gzip.compress(b"Read me")), ("disk/vm.sig", OTHER[:566] + b"\1")]
-ZIP = ("disk/drivers.zip", b"PK\3\4" + OTHER)
+ZIP = ("disk/drivers.zip", zipped(("setup.exe", OTHER[:1001])))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ REFUSED = {
     "one name twice": ([[DISK, (DISK[0], OTHER)]], "more than one disk"),
     "a disk and its changes": ([[DISK, ("disk/delta", b"COWD\1")]], "more than one disk"),
     "only a text": ([[SUMS]], "A text of 73 bytes"),
-    "an archive and a text": ([[ZIP], [SUMS]], "Invalid format zip"),
+    "an archive and a text": ([[ZIP], [SUMS]], "archive has no disk"),
     "only texts": ([[SUMS, ("disk/a", b"text")]], "None of these is a disk: '/disk/SHA256SUMS', '/disk/a'"),
 }
 
@@ -138,6 +139,57 @@ async def test_verbatim_takes_the_likeliest_file(out, server):
     push(server, tar(SUMS, ZIP))
     await import_image(source(server), FileTarget(out / "disk", verbatim=True))
     assert (out / "disk").read_bytes() == ZIP[1]
+
+
+def link(name, target, kind=tarfile.SYMTYPE):
+    return entry(name, kind, linkname=target)
+
+
+STORED = ("images/vm.img", DATA)
+LINKED = {
+    "in the same layer": [[STORED, ("images/other.img", OTHER), link("disk/a", "../images/vm.img")]],
+    "in a layer above": [[link("disk/a", "/images/vm.img"), (STORED[0], OTHER)], [STORED, SUMS]],
+    "through more links": [[STORED, link("latest", "images"), link("disk/a", "/latest/vm.img")]],
+    "the directory itself": [[STORED, link("disk", "/images")]],
+    "a hard link": [[STORED, link("disk/a", STORED[0], tarfile.LNKTYPE)], [(STORED[0], OTHER)]],
+    "in an archive": [[SUMS, ("disk/vm.ova", ova(("vm.img", DATA)))]],
+}
+
+
+@pytest.mark.parametrize("layers", LINKED.values(), ids=LINKED)
+async def test_the_disk_may_lie_behind_a_link_or_in_an_archive(out, server, layers):
+    push(server, *(tar(*files) for files in layers))
+    assert await imported(source(server), out) == DATA
+
+
+@pytest.mark.parametrize("top", [("images/.wh.vm.img", b""), link("images", "/images/loop"), ("disk/.wh.a", b"")])
+async def test_a_link_may_lead_nowhere(out, server, top):
+    push(server, tar(STORED, link("disk/a", "/images/vm.img")), tar(top))
+    with pytest.raises(InvalidImageError, match="Failed to find VM disk image file"):
+        await imported(source(server), out)
+
+
+def push_artifact(server, *files):
+    title = "org.opencontainers.image.title"
+    layers = [put(server, "blobs", data) | ({"annotations": {title: name}} if name else {}) for name, data in files]
+    return put(server, "manifests", {"config": put(server, "blobs", b"{}"), "layers": layers}, "latest")
+
+
+async def test_an_artifacts_layers_are_its_files(tmp_path, out, server):
+    qcow2 = converted(tmp_path, DATA, "qcow2").read_bytes()
+    for files in (
+        [("", qcow2)],
+        [("", LAYER)],
+        [("vm.ova", ova(("vm.qcow2", qcow2)))],
+        [SUMS, ("vm.raw.zst", zstandard.compress(DATA)), ("", b"Read me")],
+    ):
+        pushed = push_artifact(server, *files)
+        result = await import_image(source(server), FileTarget(out / "disk", "replace"))
+        assert ((out / "disk").read_bytes(), result.digest) == (DATA, pushed["digest"])
+        assert result.received_bytes == sum(len(data) for _, data in files)
+    push_artifact(server, ("a.qcow2", qcow2), ("b.raw", OTHER))
+    with pytest.raises(InvalidImageError, match=r"more than one disk: 'a\.qcow2', 'b\.raw'"):
+        await imported(source(server), out)
 
 
 async def test_a_layer_must_match_its_digest(out, server):
@@ -235,7 +287,8 @@ async def test_a_digest_pins_the_image(out, server):
     index = put(server, "manifests", {"manifests": [push(server, LAYER, tag=None)]}, "latest")
     assert (await source(server).version()).digest == index["digest"]
     push(server, tar(("disk/b", OTHER)))
-    assert await imported(source(server, pin=index["digest"], architecture="amd64"), out) == DATA
+    result = await import_image(source(server, pin=index["digest"], architecture="amd64"), FileTarget(out / "pinned"))
+    assert ((out / "pinned").read_bytes(), result.digest) == (DATA, index["digest"])
     server.routes[f"/v2/os/manifests/{index['digest']}"] = server.routes["/v2/os/manifests/latest"]
     with pytest.raises(ChecksumError):
         await imported(source(server, pin=index["digest"]), out)

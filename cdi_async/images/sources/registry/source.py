@@ -3,14 +3,17 @@
 import hashlib
 import platform
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+from itertools import starmap
 from typing import TypeVar
 
 import msgspec
 from yarl import URL
 
 from cdi_async.images.checksum import verified
+from cdi_async.images.chunks import Reader
 from cdi_async.images.errors import HttpStatusError, InvalidImageError, SourceError, TlsError, TransferError
 from cdi_async.images.sources import container_disk
 from cdi_async.images.sources.base import Stream, Version
@@ -22,6 +25,7 @@ from cdi_async.images.sources.registry.layers import DiskFinder
 from cdi_async.images.sources.registry.reference import DIGEST, Reference, RegistryLogin, login_for, parse_reference
 
 T = TypeVar("T")
+_Find = Callable[[Reader], Reader | None]
 
 _ACCEPT = [
     (
@@ -33,6 +37,8 @@ _ACCEPT = [
 ]
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _MAX_INDEX_DEPTH = 3
+_MAX_LINK_DEPTH = 3  # Each link that is followed costs another download.
+_TITLE = "org.opencontainers.image.title"
 _BOOTC_LABELS = ("containers.bootc", "ostree.bootable")
 
 
@@ -45,6 +51,7 @@ class _Descriptor(msgspec.Struct, frozen=True):
     digest: str
     size: int | None = None
     platform: _Platform | None = None
+    annotations: dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(DIGEST, self.digest):
@@ -156,7 +163,7 @@ class RegistrySource(msgspec.Struct, frozen=True):
                     manifest = _decode(await repository.read("manifests", chosen.digest), _Manifest)
             if not manifest.config:
                 raise InvalidImageError("The image is not in OCI or Docker schema 2 form. Build and push it again.")
-            configuration = _decode(await repository.read("blobs", manifest.config.digest), _Configuration)
+            configuration = _decode(await repository.read("blobs", manifest.config.digest) or b"{}", _Configuration)
             if self.architecture and configuration.architecture not in (wanted, ""):
                 raise _wrong_architecture(wanted, [configuration.architecture])
             settings = configuration.config or _Settings()
@@ -164,7 +171,22 @@ class RegistrySource(msgspec.Struct, frozen=True):
                 raise InvalidImageError("The image is a bootc image, not a containerDisk. Build a disk from it first.")
             environment = {name: value for name, _, value in (line.partition("=") for line in settings.env or ())}
             with ExitStack() as cleanup:
-                yield _layers(repository, manifest.layers or [], _digest_of(body), environment, cleanup)
+
+                def stream_of(layer: _Descriptor, find_image: _Find) -> Stream:
+                    url = repository.url("blobs", layer.digest)
+                    download = Download(repository.client, url, repository.access, is_verified=True)
+                    cleanup.callback(download.close)
+                    return Stream(
+                        chunks=download.chunks(),
+                        length=layer.size,
+                        checksum=layer.digest,
+                        digest=_digest_of(body),
+                        find_image=find_image,
+                        environment=environment,
+                    )
+
+                searches = _searches(manifest.layers or [], is_artifact=not configuration.architecture)
+                yield starmap(stream_of, searches)
 
     async def version(self) -> Version:
         """The current version: the digest of the image's index or, without one, of its manifest."""
@@ -183,25 +205,24 @@ async def _speaks_tls(repository: _Repository) -> bool:
     return True
 
 
-def _layers(
-    repository: _Repository, layers: list[_Descriptor], digest: str, environment: dict[str, str], cleanup: ExitStack
-) -> Iterator[Stream]:
-    def search(finder: DiskFinder) -> Iterator[Stream]:
-        for layer in reversed(layers):
-            download = Download(
-                repository.client, repository.url("blobs", layer.digest), repository.access, is_verified=True
-            )
-            cleanup.callback(download.close)
-            yield Stream(
-                chunks=download.chunks(),
-                length=layer.size,
-                checksum=layer.digest,
-                digest=digest,
-                find_image=finder,
-                environment=environment,
-            )
+def _name_of(layer: _Descriptor) -> tuple[str, str | None]:
+    title = (layer.annotations or {}).get(_TITLE)
+    return title or layer.digest, title
 
-    yield from search(first := DiskFinder())
-    if first.files and not first.has_found:
-        # Read the likeliest file after all, so that it is refused by name, or taken as it is if that was asked for.
-        yield from search(DiskFinder(container_disk.choose(first.files)))
+
+def _searches(layers: list[_Descriptor], *, is_artifact: bool) -> Iterator[tuple[_Descriptor, _Find]]:
+    """The layers to read, and how to find the disk in each. Some images need more than one pass over them."""
+
+    def search(finder: DiskFinder) -> Iterator[tuple[_Descriptor, _Find]]:
+        for layer in reversed(layers):
+            yield layer, partial(finder.in_artifact, *_name_of(layer)) if is_artifact else finder
+
+    finder = DiskFinder(_name_of(layers[0])[0] if is_artifact and len(layers) == 1 else None)
+    yield from search(finder)
+    for _ in range(_MAX_LINK_DEPTH):
+        if finder.linked and not finder.has_found:
+            finder = DiskFinder(places=finder.places | finder.linked)
+            yield from search(finder)
+    if finder.files and not finder.has_found:
+        # Read the likeliest file after all: it is searched if it is an archive, and else refused by name.
+        yield from search(DiskFinder(container_disk.choose(finder.files), finder.places))

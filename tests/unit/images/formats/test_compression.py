@@ -72,6 +72,17 @@ def test_a_stream_cut_anywhere_is_refused(pack):
 
 
 @each_packer
+def test_a_trailer_is_ignored_unless_it_may_be_more_of_the_disk(pack):
+    packed = pack(b"disk")
+    for trailer in (b"\n", b"# not signed\n", bytes(100) + b"FWx0" + b"?" * 60_000):
+        assert unpack(packed + trailer) == b"disk"
+    another = (lzma if packed.startswith(b"\x1f") else gzip).compress(b"more")
+    for more in (b"?" + packed[1:], b"lost" + packed, another, b"?" * 70_000):
+        with pytest.raises(InvalidImageError, match="damaged"):
+            unpack(packed + more)
+
+
+@each_packer
 def test_a_flipped_bit_never_gives_other_bytes(pack):
     data, rng, refused = disk(3000), random.Random(1), 0
     packed = pack(data)

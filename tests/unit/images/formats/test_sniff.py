@@ -75,6 +75,7 @@ HEADERS = [
     ("Android sparse", struct.pack("<I", 0xED26FF3A)),
     ("EWF (EnCase)", bytes.fromhex("455646090d0aff00")),
     ("QEMU saved state", b"LibvirtQemudSave"),
+    ("Office document or Windows installer", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"),
     ("PDF", b"%PDF-1.7"),
     ("vmdk descriptor", b"# Disk DescriptorFile\r\nversion=1".ljust(4 * KIB, b"\0")),
     ("git-lfs pointer", b"version https://git-lfs.github.com/spec/v1\n".ljust(4 * KIB)),
