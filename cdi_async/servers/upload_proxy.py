@@ -12,7 +12,6 @@ import aiohttp
 import anyio
 from aiohttp import hdrs, web
 from aiohttp.abc import AbstractResolver
-from cryptography.hazmat.primitives.asymmetric import rsa
 from prometheus_client import Counter
 
 from cdi_async.api import names
@@ -74,7 +73,9 @@ def _why_lost(before: Claim, claim: Claim | None) -> str:
 
 
 class _Proxy:
-    def __init__(self, server: Server, client: Client, pods: UploadPods, key: Callable[[], rsa.RSAPublicKey]) -> None:
+    def __init__(
+        self, server: Server, client: Client, pods: UploadPods, key: Callable[[], tuple[tokens.PublicKey, ...]]
+    ) -> None:
         self._client, self._pods, self._key = client, pods, key
         self._running: list[Key] = []
         self._bytes = Counter(f"{server.name}_bytes", "Bytes passed on to upload pods.", registry=server.registry)
@@ -227,7 +228,7 @@ async def upload_proxy(
     resolver: AbstractResolver | None = None,
 ) -> AsyncIterator[int]:
     """Serve while the block runs, and yield the port. `resolver` stands in for the cluster's DNS."""
-    key = tls.reloading_file(public_key, tokens.read_public_key)
+    key = tls.reloading_file(public_key, tokens.read_public_keys)
     secured = tls.client_context(client_tls_directory, server_authorities)
     async with upload_pods(secured, resolver) as pods, open_cluster(kubeconfig) as cluster:
         server = Server("cdi_uploadproxy", read_bytes=_READ_BYTES)
