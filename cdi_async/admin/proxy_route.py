@@ -28,6 +28,7 @@ from cdi_async.tasks import background
 from cdi_async.transfer.settings import DEFAULT_NAMESPACE
 
 _CONTACT_SECONDS = 20
+_RESTART_SECONDS = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,24 +135,38 @@ async def _port_forward(namespace: str, service_port: int, flags: Sequence[str])
 
     if not (kubectl := shutil.which("kubectl")):
         raise no_route("there is no kubectl to forward a port with")
-    process = await asyncio.create_subprocess_exec(
-        *(kubectl, *flags, *target, "--address=127.0.0.1", f":{service_port}"),
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-    )
-    assert process.stdout
-    try:
+    command = (kubectl, *flags, *target, "--address=127.0.0.1")
+
+    async def keep_forwarding(port: str, output: asyncio.StreamReader) -> None:
+        """kubectl ends when its connection is cut."""
+        await output.read()  # It reports each connection, and would block on a full pipe.
+        while True:
+            await anyio.sleep(_RESTART_SECONDS)
+            async with _running(*command, f"{port}:{service_port}") as output:
+                await output.read()
+
+    async with _running(*command, f":{service_port}") as output:
         message, port = "no answer in time", None
         with anyio.move_on_after(_CONTACT_SECONDS):
-            while not port and (line := await process.stdout.readline()):
+            while not port and (line := await output.readline()):
                 message = line.decode(errors="replace").strip() or message
                 port = re.match(r"Forwarding from 127\.0\.0\.1:([0-9]+)", message)
         if not port:
             raise no_route(f"kubectl cannot forward a port to it ({message})")
         async with background() as tasks:
-            tasks.start_soon(process.stdout.read)  # It reports each connection, and would block on a full pipe.
+            tasks.start_soon(keep_forwarding, port[1], output)
             yield URL(f"https://127.0.0.1:{port[1]}")
+
+
+@asynccontextmanager
+async def _running(*command: str) -> AsyncIterator[asyncio.StreamReader]:
+    """Run a program while the block does, and yield its output."""
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=asyncio.subprocess.DEVNULL, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT
+    )
+    assert process.stdout
+    try:
+        yield process.stdout
     finally:
         with anyio.CancelScope(shield=True), suppress(ProcessLookupError):
             process.kill()

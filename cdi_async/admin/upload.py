@@ -1,35 +1,33 @@
 """`cdi-async upload`: a local image into a claim, through the token API and the upload proxy."""
 
-import html
-import os
-import stat
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO
 
 import aiohttp
 import anyio
-import msgspec
 
-from cdi_async import images, installation
-from cdi_async.admin.proxy_route import Route, RouteOptions, failure, open_route
-from cdi_async.admin.upload_claim import PodState, awaits_upload, create_claim, pod_states
-from cdi_async.api import names
+from cdi_async import images
+from cdi_async.admin.proxy_route import RouteOptions, open_route
+from cdi_async.admin.upload_claim import PodState, awaits_upload, create_target, pod_states
+from cdi_async.admin.upload_image import Image, open_image
+from cdi_async.admin.upload_requests import InterruptionError, ProxyClient, request_token
+from cdi_async.admin.upload_resumable import NotResumableError, ResumableSender
 from cdi_async.api.cdiconfig import CDIConfig
 from cdi_async.api.common import Resources
 from cdi_async.api.storage import ClaimSpec
-from cdi_async.api.upload import TOKEN_REQUESTS
 from cdi_async.errors import UserError
+from cdi_async.images.checksum import Digest, parse_checksum
+from cdi_async.images.chunks import Chunk
 from cdi_async.protocol import sizes
-from cdi_async.runtime import ApiError, Client, Key
+from cdi_async.runtime import Client, Key
 from cdi_async.storage.config import CONFIG_KEY, Config
 
 _ATTEMPTS = 5
-_RETRYABLE = (502, 503, 504)
-_CHUNK_BYTES = 1 << 20
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 5
 _MEASURE_SECONDS = 2
 _PROGRESS_SECONDS = 0.1
 _TIMEOUT = aiohttp.ClientTimeout(connect=30)
@@ -37,7 +35,7 @@ _TIMEOUT = aiohttp.ClientTimeout(connect=30)
 
 @dataclass(frozen=True, kw_only=True)
 class Upload:
-    path: Path
+    path: Path  # `-` is standard input.
     name: str
     namespace: str = ""  # Empty: the kubeconfig's.
     size: int | None = None  # Of the disk. None: the image's own.
@@ -46,12 +44,11 @@ class Upload:
     volume_mode: str = ""
     archive: bool = False
     verbatim: bool = False
-    wait_seconds: float = 300
+    checksum: str = ""
+    member: str = ""
+    data_volume: bool = False
+    wait_seconds: float = 300  # For the pod, and for a broken transfer to get any further.
     route: RouteOptions = field(default_factory=RouteOptions)
-
-
-class _InterruptedError(UserError):
-    """An attempt failed in a way that the next may not."""
 
 
 async def upload(
@@ -63,11 +60,16 @@ async def upload(
     """Returns once the disk is whole. Whatever can be checked is checked before a claim is made."""
     if request.archive and request.verbatim:
         raise UserError("An archive is unpacked, so it cannot be raw. Leave out --archive or --format raw.")
+    if request.member and (request.archive or request.verbatim):
+        raise UserError("--member takes one disk out of FILE. Leave out --archive and --format raw.")
+    request = replace(request, checksum=request.checksum and parse_checksum(request.checksum))
     key = Key(request.namespace or client.namespace, request.name)
-    with _open(request.path) as file:
+    with open_image(request.path) as image:
         exists = await awaits_upload(client, key, archive=request.archive, verbatim=request.verbatim)
-        size = 0 if exists else await _disk_size(request)
-        await _token(client, key)
+        size = 0 if exists else await _disk_size(request, image)
+        if not await image.read(0, 1):
+            raise UserError(f"Cannot send {image.name}: it is empty.")
+        await request_token(client, key)
         config = Config.of(await client.get(CDIConfig, CONFIG_KEY))
         async with (
             aiohttp.ClientSession(timeout=_TIMEOUT, connector=aiohttp.TCPConnector(force_close=True)) as session,
@@ -76,34 +78,33 @@ async def upload(
             if exists:
                 say(f"Using the waiting claim {key} as it is.")
             else:
-                claim = await create_claim(
-                    client, key, _claim_spec(request, size), config, archive=request.archive, verbatim=request.verbatim
+                made = await create_target(
+                    client,
+                    key,
+                    _claim_spec(request, size),
+                    config,
+                    archive=request.archive,
+                    verbatim=request.verbatim,
+                    data_volume=request.data_volume,
                 )
-                say(f"Created the claim {key} of {sizes.readable(claim.spec.requested_bytes)}.")
-            transfer = _Transfer(client, key, file, session, route, say, on_progress)
-            before = await transfer.deliver(request.wait_seconds)
+                say(f"Created the {'DataVolume' if request.data_volume else 'claim'} {key} of {sizes.readable(made)}.")
+            proxy = ProxyClient(client, key, session, route)
+            before = await _Transfer(client, key, request, image, proxy, say, on_progress).deliver()
     say("Waiting for the disk to be converted and synced.")
     await _until_succeeded(client, key, before)
     return key
 
 
-def _open(path: Path) -> BinaryIO:
-    try:
-        mode = path.stat().st_mode
-        if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
-            raise UserError(f"{path} is not a file or a block device. Name the image itself.")
-        return path.open("rb")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-async def _disk_size(request: Upload) -> int:
+async def _disk_size(request: Upload, image: Image) -> int:
+    if not (image.path or request.size):
+        raise UserError(f"The size of the disk in {image.name} cannot be told in advance. Give it with --size.")
     needed = 0
     # A compressed raw disk has to be read through to be measured, which --size spares.
     with anyio.move_on_after(_MEASURE_SECONDS if request.size else None):
-        needed = await images.virtual_size(request.path, archive=request.archive, verbatim=request.verbatim)
+        if image.path:
+            needed = await images.virtual_size(image.path, archive=request.archive, verbatim=request.verbatim)
     if request.size and request.size < needed:
-        raise UserError(f"{request.path} does not fit in that size. Use --size {sizes.readable(needed)} or more.")
+        raise UserError(f"The disk in {image.name} does not fit. Use --size {sizes.readable(needed)} or more.")
     return sizes.round_up(request.size or needed or 1)
 
 
@@ -116,93 +117,101 @@ def _claim_spec(request: Upload, size: int) -> ClaimSpec:
     )
 
 
-async def _token(client: Client, key: Key) -> str:
-    kind = TOKEN_REQUESTS
-    body = {"apiVersion": kind.api_version, "kind": kind.name, "spec": {"pvcName": key.name}}
-    try:
-        return str(msgspec.json.decode(await client.request("POST", kind.path(key.namespace), body))["status"]["token"])
-    except ApiError as error:
-        if error.status not in (404, 503):
-            raise
-        raise UserError(
-            f"The cluster does not serve {names.UPLOAD_API_VERSION} ({error.status}). Install cdi-async, or check "
-            f"that Deployment {installation.API_SERVER} is running."
-        ) from error
-
-
-@dataclass(frozen=True)
 class _Transfer:
-    client: Client
-    key: Key
-    file: BinaryIO
-    session: aiohttp.ClientSession
-    route: Route
-    say: Callable[[str], None]
-    on_progress: Callable[[images.Progress], None] | None
+    def __init__(
+        self,
+        client: Client,
+        key: Key,
+        request: Upload,
+        image: Image,
+        proxy: ProxyClient,
+        say: Callable[[str], None],
+        on_progress: Callable[[images.Progress], None] | None,
+    ) -> None:
+        self._client, self._key, self._request, self._image, self._proxy = client, key, request, image, proxy
+        self._say, self._on_progress, self._shown = say, on_progress, 0.0
+        metadata = {"checksum": request.checksum, "member": request.member}
+        self._resumable = ResumableSender(proxy, image, metadata, say, self._show)
+        self._whole_attempts = 0
 
-    async def deliver(self, wait_seconds: float) -> PodState:
-        """Send the image, with retries. Returns the pod's state from before the attempt that succeeded."""
-        attempt = 1
-        while True:
-            state = await self._until_ready(wait_seconds)
-            if state.succeeded:  # Perhaps by an attempt of ours whose answer was lost, but perhaps not.
-                raise UserError(f"The claim {self.key} was filled meanwhile, and maybe not by this upload. Check it.")
+    async def deliver(self) -> PodState:
+        """Send the image, for as long as that gets anywhere. Returns the pod's state from before the last attempt."""
+        failures, stuck_since, stuck_at, told = 0, 0.0, self._resumable.state, ""
+        while not (state := await self._until_ready()).succeeded:
             try:
-                await self._send()
+                await self._send(state)
                 return state
-            except _InterruptedError as error:
-                if attempt == _ATTEMPTS:
-                    raise UserError(f"The upload failed {attempt} times: {error} Run the command again.") from error
-                self.say(f"Trying again: {error}")
-            await anyio.sleep(0.25 * attempt)
-            attempt += 1
+            except InterruptionError as error:
+                if not failures or self._resumable.state != stuck_at:
+                    failures, stuck_since, stuck_at = 0, time.monotonic(), self._resumable.state
+                failures += 1
+                out_of_time = failures >= _ATTEMPTS and time.monotonic() - stuck_since > self._request.wait_seconds
+                if out_of_time or self._whole_attempts == _ATTEMPTS:
+                    raise UserError(f"The upload failed {failures} times: {error} Run the command again.") from error
+                if failures == 1 or str(error) != told:
+                    self._say(f"Trying again: {(told := str(error))}")
+            await anyio.sleep(min(_FIRST_PAUSE_SECONDS * 3 ** min(failures - 1, 10), _LONGEST_PAUSE_SECONDS))
+        # The answer to our last request may have been lost, or someone else may have been quicker.
+        if not (self._resumable.state and state.digest == await self._image.digest()):
+            raise UserError(f"The claim {self._key} was filled meanwhile, and maybe not by this upload. Check it.")
+        return state
 
-    async def _until_ready(self, wait_seconds: float) -> PodState:
-        problem = ""
+    async def _until_ready(self) -> PodState:
+        problem, wait_seconds = "", self._request.wait_seconds
         with anyio.move_on_after(wait_seconds):
-            async with aclosing(pod_states(self.client, self.key)) as states:
+            async with aclosing(pod_states(self._client, self._key)) as states:
                 async for state in states:
                     if state.ready or state.succeeded:
                         return state
                     if state.problem not in ("", problem):
-                        self.say(f"Waiting for the upload pod: {(problem := state.problem)}")
+                        self._say(f"Waiting for the upload pod: {(problem := state.problem)}")
         raise UserError(
-            f"The upload pod of {self.key} was not ready after {wait_seconds:g} s{problem and f' ({problem})'}. "
-            f"See why with `cdi-async explain pvc/{self.key.name} -n {self.key.namespace}`, then run this again."
+            f"The upload pod of {self._key} was not ready after {wait_seconds:g} s{problem and f' ({problem})'}. "
+            f"See why with `cdi-async explain pvc/{self._key.name} -n {self._key.namespace}`, then run this again."
         )
 
-    async def _send(self) -> None:
-        length = self.file.seek(0, os.SEEK_END)
-        headers = {"Authorization": f"Bearer {await _token(self.client, self.key)}", "Content-Length": str(length)}
+    async def _send(self, state: PodState) -> None:
         try:
-            async with self.session.post(
-                self.route.url / "v1beta1/upload-async",
-                data=self._chunks(length),
-                headers=headers,
-                allow_redirects=False,
-                **self.route.connection,
-            ) as answer:
-                text = " ".join(html.unescape((await answer.content.read(2000)).decode(errors="replace")).split())
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise _InterruptedError(f"the connection to the upload proxy broke ({failure(error)}).") from error
-        if answer.status in _RETRYABLE:
-            raise _InterruptedError(f"{text.rstrip('.') or answer.status}.")
-        if answer.status == 413:
-            text = "Something in front of the proxy limits the size of a request. Lift that limit on the Ingress."
-        if answer.status != 200:
-            raise UserError(f"The upload into {self.key} was refused ({answer.status}): {text or answer.reason}")
+            await self._resumable.send()
+        except NotResumableError:
+            await self._send_whole(state)
 
-    async def _chunks(self, length: int) -> AsyncIterator[bytes]:
-        done, shown = 0, 0.0
-        while done < length:
-            chunk = await anyio.to_thread.run_sync(os.pread, self.file.fileno(), min(_CHUNK_BYTES, length - done), done)
-            if not chunk:
-                raise UserError(f"{self.file.name} shrank while it was being sent")
-            yield chunk
-            done += len(chunk)
-            if self.on_progress and (done == length or time.monotonic() - shown > _PROGRESS_SECONDS):
-                shown = time.monotonic()
-                self.on_progress(images.Progress(stage="transfer", done_bytes=done, total_bytes=length))
+    async def _send_whole(self, state: PodState) -> None:
+        """The way that CDI knows, and our earlier releases."""
+        if self._request.member or state.member:
+            raise UserError(
+                f"The upload server of {self._key} cannot take a disk out of an archive. Unpack it and send the disk. "
+                "If cdi-async has been upgraded since that pod started, delete the pod instead."
+            )
+        if not self._whole_attempts:
+            self._say("This server cannot resume, so every byte is sent, and after a cut all of them again.")
+        self._whole_attempts += 1
+        checksums = {parse_checksum(each) for each in (self._request.checksum, state.checksum) if each}
+        headers = {} if self._image.length is None else {"Content-Length": str(self._image.length)}
+        answer = await self._proxy.request("POST", "/v1beta1/upload-async", headers, self._verified(checksums))
+        if answer.status != 200:
+            raise self._proxy.refusal(answer)
+
+    async def _verified(self, checksums: set[str]) -> AsyncIterator[Chunk]:
+        """The image. Such a server checks nothing, so it gets the last chunk only if the checksums match."""
+        digests, done = {checksum: Digest(checksum) for checksum in checksums}, 0
+        held: Chunk = b""
+        async for chunk in self._image.chunks(0):
+            for digest in digests.values():
+                digest.update(chunk)
+            if held:
+                yield held
+            held, done = chunk, done + len(chunk)
+            self._show(done)
+        for checksum, digest in digests.items():
+            if str(digest) != checksum:
+                raise images.ChecksumError(checksum, str(digest))
+        yield held
+
+    def _show(self, done: int) -> None:
+        if self._on_progress and (done == self._image.length or time.monotonic() - self._shown > _PROGRESS_SECONDS):
+            self._shown = time.monotonic()
+            self._on_progress(images.Progress(stage="transfer", done_bytes=done, total_bytes=self._image.length))
 
 
 async def _until_succeeded(client: Client, key: Key, before: PodState) -> None:

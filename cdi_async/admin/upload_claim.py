@@ -24,12 +24,15 @@ _POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class PodState:
-    """What the controller has written on a claim about its upload pod."""
+    """What the controller has written on a claim about its upload pod, and what the claim asks of an upload."""
 
     ready: bool = False
     succeeded: bool = False
     restarts: str = "0"
     problem: str = ""
+    digest: str = ""  # Of the file that filled the claim.
+    checksum: str = ""
+    member: str = ""
 
     @classmethod
     def of(cls, claim: Claim) -> "PodState":
@@ -45,6 +48,9 @@ class PodState:
             succeeded=annotations.get(names.POD_PHASE) == "Succeeded",
             restarts=annotations.get(names.POD_RESTARTS, "0"),
             problem=next(filter(None, causes), ""),
+            digest=annotations.get(names.SOURCE_DIGEST, ""),
+            checksum=annotations.get(names.IMPORT_CHECKSUM, "").strip(),
+            member=import_source.archive_member(annotations),
         )
 
 
@@ -85,12 +91,24 @@ async def awaits_upload(client: Client, key: Key, *, archive: bool, verbatim: bo
     return True
 
 
-async def create_claim(
-    client: Client, key: Key, spec: ClaimSpec, config: Config, *, archive: bool, verbatim: bool
-) -> Claim:
-    """Create the upload target, with `spec` completed as a DataVolume's `storage` would be."""
+async def create_target(
+    client: Client, key: Key, spec: ClaimSpec, config: Config, *, archive: bool, verbatim: bool, data_volume: bool
+) -> int:
+    """Create the claim to upload into, or a DataVolume that makes it. Returns the size that it asks for."""
     if archive and spec.block:
         raise UserError("An archive cannot be unpacked onto a Block volume. Use --volume-mode Filesystem.")
+    completed = await _completed(client, key, spec, config, archive=archive)
+    if not data_volume:
+        await client.create(Claim, _claim_manifest(key, completed, archive=archive, verbatim=verbatim))
+        return completed.requested_bytes
+    storage = replace(completed, resources=spec.resources)  # The controller adds the overhead.
+    wanted = {"source": {"upload": {}}, "contentType": _content(archive=archive), "storage": storage}
+    await client.create(DataVolume, {"metadata": _metadata(key, verbatim=verbatim), "spec": wanted})
+    return spec.requested_bytes
+
+
+async def _completed(client: Client, key: Key, spec: ClaimSpec, config: Config, *, archive: bool) -> ClaimSpec:
+    """`spec`, completed as a DataVolume's `storage` would be."""
     plain = replace(spec, access_modes=spec.access_modes or ("ReadWriteOnce",))
     profiles: list[StorageProfile] = []
     with suppress(ForbiddenError, NotFoundError):
@@ -100,25 +118,32 @@ async def create_claim(
     except ForbiddenError:
         # Anyone may read profiles, and a dry run tells which class is the default.
         classes = [StorageClass(metadata=ObjectMeta(name=profile.name)) for profile in profiles]
-        path, body = Claim.kind.path(key.namespace), _manifest(key, plain, archive, verbatim)
+        path, body = Claim.kind.path(key.namespace), _claim_manifest(key, plain, archive=archive, verbatim=False)
         tried = msgspec.json.decode(await client.request("POST", path, body, query={"dryRun": "All"}), type=Claim)
         spec, plain = (replace(each, storage_class_name=tried.spec.storage_class_name) for each in (spec, plain))
     storage = rendering.Storage(classes, profiles, (), config)
     try:
-        spec = rendering.render(spec, storage, archive=archive)
+        return rendering.render(spec, storage, archive=archive)
     except rendering.RenderingError:  # Nothing is known of the class: take the modes that work with any.
-        spec = rendering.render(replace(plain, volume_mode=spec.volume_mode or "Filesystem"), storage, archive=archive)
-    return await client.create(Claim, _manifest(key, spec, archive, verbatim))
+        return rendering.render(replace(plain, volume_mode=spec.volume_mode or "Filesystem"), storage, archive=archive)
 
 
-def _manifest(key: Key, spec: ClaimSpec, archive: bool, verbatim: bool) -> Json:
+def _content(*, archive: bool) -> str:
+    return "archive" if archive else "kubevirt"
+
+
+def _claim_manifest(key: Key, spec: ClaimSpec, *, archive: bool, verbatim: bool) -> Json:
+    metadata = _metadata(key, verbatim=verbatim)
+    metadata["annotations"] |= {names.UPLOAD_TARGET: "", names.CONTENT_TYPE: _content(archive=archive)}
+    return {"metadata": metadata, "spec": spec}
+
+
+def _metadata(key: Key, *, verbatim: bool) -> Json:
     annotations = {
-        names.UPLOAD_TARGET: "",
-        names.CONTENT_TYPE: "archive" if archive else "kubevirt",
         names.BIND_IMMEDIATELY: "",  # No virtual machine is coming to bind it.
         **({names.IMPORT_FORMAT: "raw"} if verbatim else {}),
     }
-    return {"metadata": {"namespace": key.namespace, "name": key.name, "annotations": annotations}, "spec": spec}
+    return {"namespace": key.namespace, "name": key.name, "annotations": annotations}
 
 
 async def pod_states(client: Client, key: Key) -> AsyncGenerator[PodState, None]:

@@ -61,8 +61,9 @@ class Server:
 
     def add_streaming_route(self, path: str, handler: Handler) -> None:
         """Add a route for every method. `100 Continue` is sent only when the handler reads its `Body`."""
-        self._streamed_paths.add(path)
-        self.app.router.add_route("*", path, handler, expect_handler=_defer_continue)
+        resource = self.app.router.add_resource(path)
+        resource.add_route("*", handler, expect_handler=_defer_continue)
+        self._streamed_paths.add(resource.canonical)
 
     @asynccontextmanager
     async def listening(
@@ -143,7 +144,16 @@ class Body:
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self._tail: bytes | None = None
+        self._waiting: tuple[float, asyncio.Timeout] | None = None  # Since when a read has found nothing.
+        self._displaced = False
         request.content.on_eof(self._ended)
+
+    def displace(self, silent_seconds: float) -> None:
+        """Break the body off if the client has sent nothing for that long. One that we hold back is not silent."""
+        now = asyncio.get_running_loop().time()
+        if self._waiting and now - self._waiting[0] >= silent_seconds and not self._waiting[1].expired():
+            self._displaced = True
+            self._waiting[1].reschedule(now)
 
     def _ended(self) -> None:
         asyncio.get_running_loop().call_soon(self._keep_tail)  # Not now: this may be inside a read.
@@ -151,6 +161,14 @@ class Body:
     def _keep_tail(self) -> None:
         if not self._request.content.exception():
             self._tail = self._request.content.read_nowait()
+
+    async def _read(self) -> bytes:
+        try:
+            async with asyncio.timeout(IDLE_SECONDS) as timeout:
+                self._waiting = asyncio.get_running_loop().time(), timeout
+                return await self._request.content.readany()
+        finally:
+            self._waiting = None
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         request = self._request
@@ -161,13 +179,12 @@ class Body:
                 await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                 request.writer.output_size = 0  # Or aiohttp takes the answer for begun.
             while self._tail is None:
-                async with asyncio.timeout(IDLE_SECONDS):
-                    chunk = await request.content.readany()
-                if not chunk:
+                if not (chunk := await self._read()):
                     break
                 yield chunk
         except TimeoutError:
-            raise BrokenBodyError(f"the client sent nothing for {IDLE_SECONDS:g} s") from None
+            cause = "until another request came" if self._displaced else f"for {IDLE_SECONDS:g} s"
+            raise BrokenBodyError(f"the client sent nothing {cause}") from None
         except _BROKEN as error:
             if self._tail is None:
                 raise BrokenBodyError("the client's connection ended early") from error

@@ -2,8 +2,9 @@
 
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
 import aiohttp
 import anyio
@@ -35,17 +36,25 @@ class _UnresolvedError(PodLostError):
     pass
 
 
+class PodAnswer(NamedTuple):
+    """A tenant can stand in for its own pod, so pass on no header unchecked, and the text only as plain text."""
+
+    status: int
+    text: str
+    headers: Mapping[str, str]
+
+
 class UploadPods:
     def __init__(self, session: aiohttp.ClientSession, resolver: AbstractResolver) -> None:
         self._session, self._resolver = session, resolver
 
     async def send(
         self, claim: Key, method: str, path: str, headers: Sequence[tuple[str, str]], data: AsyncIterator[bytes] | None
-    ) -> tuple[int, str]:
-        """Forward a request, and return the pod's status and text. It waits as long as the pod answers probes."""
+    ) -> PodAnswer:
+        """Forward a request. It waits as long as the pod answers probes."""
         host = f"{upload_service(claim.name)}.{claim.namespace}.svc"
 
-        async def attempt() -> tuple[int, str]:
+        async def attempt() -> PodAnswer:
             origin = await self._locate(host)
             async with background() as tasks:
                 tasks.start_soon(self._probe, origin, host, claim)
@@ -58,11 +67,10 @@ class UploadPods:
                     expect100=data is not None,  # So a refusal comes before the bytes, not in a race with them.
                     allow_redirects=False,
                 ) as answer:
-                    # A tenant can stand in for its own pod, so only a status and a little plain text go back.
                     text = b""
                     while len(text) < _ANSWER_BYTES and (more := await answer.content.read(_ANSWER_BYTES)):
                         text += more
-            return answer.status, text.decode(errors="replace")
+            return PodAnswer(answer.status, text.decode(errors="replace"), answer.headers)
 
         unreached = (_UnresolvedError, aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
         until_connected = tenacity.AsyncRetrying(

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import quote
 
 import aiohttp
 import anyio
@@ -20,11 +21,13 @@ from cdi_async.errors import UserError
 from cdi_async.monitoring.access import MetricsAccess
 from cdi_async.net.https import Body, BrokenBodyError, Server
 from cdi_async.pki import tls, tokens
-from cdi_async.protocol.routes import ARCHIVE_ROUTE, IMAGE_ROUTES, VERSIONS
+from cdi_async.protocol import routes, tus
 from cdi_async.runtime import Client, Key
 from cdi_async.runtime.auth.locate import Kubeconfig
+from cdi_async.servers import upload_tus
 from cdi_async.servers.cluster import open_cluster
-from cdi_async.servers.upload_pods import PodLostError, UploadPods, upload_pods
+from cdi_async.servers.upload_pods import PodAnswer, PodLostError, UploadPods, upload_pods
+from cdi_async.storage.import_source import archive_member
 from cdi_async.storage.prime import filled_name
 from cdi_async.storage.requests import Request, count, pod_phase, populator_request
 
@@ -36,10 +39,13 @@ REQUESTS_PER_CLAIM = 4
 REQUESTS_PER_NAMESPACE = 128
 REQUESTS = 256
 
+_FAILED = "error in upload-proxy: "
 _POLL_SECONDS = 0.5
+_OPTION_CHARACTERS = 1024  # So that any annotation fits in a header.
 _READ_BYTES = 64 * 1024  # Larger pieces save no CPU here, and cost memory with each upload.
 _NOT_PASSED_ON = frozenset(
     {"authorization", "x-cdi-content-type", "host", "expect"}
+    | {routes.CHECKSUM_HEADER.lower(), routes.MEMBER_HEADER.lower()}
     | {"connection", "keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade"}
 )
 _CORS_METHODS = frozenset({"HEAD", "GET", "POST", "PUT", "PATCH", "DELETE"})
@@ -96,6 +102,22 @@ class _Proxy:
             )
         return response
 
+    async def handle_tus(self, request: web.Request) -> web.Response:
+        if request.method == hdrs.METH_OPTIONS:
+            is_preflight = hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers
+            return _preflight(request) if is_preflight else web.Response(status=204)
+        body, method = Body(request), upload_tus.method_of(request)
+        key = self._target(request)
+        # With no length, a body that is cut can be ended in good order, and the pod keeps all that we got of it.
+        headers = [(name, value) for name, value in _passed_on(request) if name.lower() != "content-length"]
+        data = upload_tus.until_cut(self._counted(body)) if method == hdrs.METH_PATCH else None
+        with self._limited(key):
+            claim = await self._ready_claim(key)
+            response = upload_tus.response_to(await self._send(claim, method, request.path, headers, data), key.name)
+        if response.status >= 400 or upload_tus.is_last(method, response):
+            log.info("Upload ended", extra={"claim": str(key), "status": response.status, "answer": response.text})
+        return response
+
     def _target(self, request: web.Request) -> Key:
         match request.headers.get(hdrs.AUTHORIZATION, "").split():
             case [scheme, token] if scheme.lower() == "bearer":
@@ -150,17 +172,30 @@ class _Proxy:
     async def _forward(self, request: web.Request, body: Body, claim: Claim) -> web.Response:
         path = request.path
         if claim.annotations.get(names.CONTENT_TYPE) == "archive":
-            path = f"{path.rpartition('/')[0]}/{ARCHIVE_ROUTE}"
-        headers = [(name, value) for name, value in request.headers.items() if name.lower() not in _NOT_PASSED_ON]
+            path = f"{path.rpartition('/')[0]}/{routes.ARCHIVE_ROUTE}"
         data = self._counted(body) if request.body_exists else None
+        answer = await self._send(claim, request.method, path, _passed_on(request), data)
+        return web.Response(status=answer.status, text=answer.text)
+
+    async def _send(
+        self, claim: Claim, method: str, path: str, headers: list[tuple[str, str]], data: AsyncIterator[bytes] | None
+    ) -> PodAnswer:
+        pod, options = Key(claim.namespace, filled_name(claim)), _options(claim)
         try:
-            status, text = await self._pods.send(
-                Key(claim.namespace, filled_name(claim)), request.method, path, headers, data
-            )
+            if any(options.values()) and method == hdrs.METH_POST and not await self._takes_options(pod):
+                text = (
+                    f"The upload pod of PVC {claim.name} is from an earlier release, and would ignore the PVC's "
+                    "checksum or member. Send the image again when it has been replaced."
+                )
+                return PodAnswer(503, text, {})
+            return await self._pods.send(pod, method, path, [*headers, *options.items()], data)
         except (aiohttp.ClientError, OSError, BrokenBodyError, PodLostError) as error:
             cause = error.__cause__ if isinstance(error.__cause__, BrokenBodyError) else error
-            return _failure(502, str(cause) or "timed out")
-        return web.Response(status=status, text=text)
+            return PodAnswer(502, f"{_FAILED}{str(cause) or 'timed out'}", {})
+
+    async def _takes_options(self, pod: Key) -> bool:
+        """Checksums and members came with tus."""
+        return tus.RESUMABLE in (await self._pods.send(pod, hdrs.METH_OPTIONS, routes.RESUMABLE_PATH, (), None)).headers
 
     async def _await_succeeded(self, request: web.Request, before: Claim) -> web.Response:
         """200 once the claim is Succeeded. Until then, a pod that is lost takes the upload with it."""
@@ -189,12 +224,23 @@ class _Proxy:
             yield chunk
 
 
+def _passed_on(request: web.Request) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in request.headers.items() if name.lower() not in _NOT_PASSED_ON]
+
+
+def _options(claim: Claim) -> dict[str, str]:
+    """The headers that bring a claim's annotations to a pod which may have started before they were set."""
+    checksum, member = claim.annotations.get(names.IMPORT_CHECKSUM, "").strip(), archive_member(claim.annotations)
+    options = {routes.CHECKSUM_HEADER: checksum, routes.MEMBER_HEADER: member}
+    return {header: quote(value[:_OPTION_CHARACTERS]) for header, value in options.items()}
+
+
 def _explain(key: Key) -> str:
     return f"cdi-async explain pvc/{key.name} -n {key.namespace}"
 
 
 def _failure(status: int, reason: str) -> web.Response:
-    return web.Response(status=status, text=f"error in upload-proxy: {reason}")
+    return web.Response(status=status, text=f"{_FAILED}{reason}")
 
 
 def _unavailable(reason: str) -> web.HTTPException:
@@ -234,10 +280,12 @@ async def upload_proxy(
         server = Server("cdi_uploadproxy", read_bytes=_READ_BYTES)
         if metrics_authenticated:
             server.app.middlewares.append(MetricsAccess(cluster.client).middleware)
-        server.app.on_response_prepare.append(_add_browser_headers)
+        server.app.on_response_prepare.extend((_add_browser_headers, upload_tus.add_headers))
         proxy = _Proxy(server, cluster.client, pods, key)
-        for version in VERSIONS:
-            for route in IMAGE_ROUTES:
+        for version in routes.VERSIONS:
+            for route in routes.IMAGE_ROUTES:
                 server.add_streaming_route(f"/{version}/{route}", proxy.handle)
+        for path in routes.RESUMABLE_ROUTES:
+            server.add_streaming_route(path, proxy.handle_tus)
         async with server.listening(*address, tls.server_context(tls_directory, settings=cluster.tls_settings)) as port:
             yield port

@@ -1,14 +1,17 @@
 """Uploads through the installed token API and proxy, into a `restricted` namespace."""
 
+import tarfile
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from cdi_async.api import names
 from cdi_async.pki.certificates import Identity, bundle_pem, issue_authority, issue_leaf, new_ec_key
 from tests.e2e.harness.cluster import CommandError, eventually
 from tests.e2e.harness.disks import assert_holds, make_disk
 from tests.e2e.harness.uploads import PHASE
-from tests.e2e.harness.volumes import MIB
+from tests.e2e.harness.volumes import IMMEDIATE, MIB
+from tests.support.uploads import sha256
 
 
 @pytest.mark.parametrize("mode", ["Filesystem", "Block"])
@@ -22,6 +25,35 @@ def test_every_format_arrives_as_the_same_raw_disk(cdi, namespace, volumes, uplo
         uploads.send(name, disk, route="upload-async" if seed % 2 else "upload")
         assert_holds(volumes.read(namespace, name), content)
     eventually(lambda: not cdi.cluster.list("pods,services,secrets", "-n", namespace), "the upload servers to go")
+
+
+@pytest.mark.parametrize("populator", [False, True], ids=["direct", "populator"])
+def test_the_command_makes_a_data_volume_whose_running_pod_honours_later_annotations(
+    cdi, node, namespace, volumes, dynamic_volumes, uploads, tmp_path, populator
+):
+    (first, _), (second, content) = (make_disk(tmp_path, "qcow2", seed=seed) for seed in (1, 2))
+    with tarfile.open(archive := tmp_path / "disks.tar", "w") as tar:
+        for path in (first, second):
+            tar.add(path, path.name)
+    digest, storage = sha256(archive.read_bytes()), dynamic_volumes if populator else volumes
+    if not populator:
+        volumes.add(mib=48)
+    new = ("--data-volume", "--volume-mode=Filesystem", f"--storage-class={IMMEDIATE if populator else 'local'}")
+    refused = uploads.command(archive, "disk", *new, f"--member={first.name}", "--checksum", sha256(b""), check=False)
+    assert "checksum mismatch" in refused.stderr
+
+    node.kubectl("annotate", "datavolume", "disk", "-n", namespace, f"{names.IMPORT_MEMBER}={second.name}")
+    node.kubectl("annotate", "pvc", "disk", "-n", namespace, f"{names.IMPORT_CHECKSUM}={digest}")
+    eventually(lambda: names.IMPORT_MEMBER in node.get("pvc", "disk", namespace)["metadata"]["annotations"], "a member")
+    with tarfile.open(other := tmp_path / "other.tar", "w") as tar:
+        tar.add(second, second.name)
+    assert f"checksum mismatch: expected {digest}" in uploads.command(other, "disk", check=False).stderr
+    uploads.command(archive, "disk")
+
+    claim = node.get("pvc", "disk", namespace)
+    assert (claim["metadata"]["annotations"][names.SOURCE_DIGEST], "dataSourceRef" in claim["spec"]) == (digest, populator)
+    node.wait("datavolume", "disk", namespace, ".status.phase", "Succeeded")
+    assert_holds(storage.read(namespace, "disk"), content)
 
 
 def test_an_upload_that_was_answered_200_survives_its_pod(cdi, cluster, namespace, volumes, uploads, tmp_path):

@@ -1,4 +1,4 @@
-"""A TCP link to the API server that can be cut, or fall silent."""
+"""A TCP link to a server that can be cut, or fall silent."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
@@ -17,6 +17,8 @@ class Link:
         self._open, self._muted = set(), set()
         self.refusing = self.silent = False
         self.server = ""
+        self.carried = 0  # Bytes, towards the server.
+        self.faults = {}  # What to call when `carried` has passed each number.
 
     def cut(self):
         """Reset every connection, and all new ones until `mend`."""
@@ -32,14 +34,24 @@ class Link:
         self._muted |= self._open
         self.silent = new_ones_too
 
+    def lose_answers(self):
+        """Connections that are open now carry nothing more towards the client."""
+        self._muted |= {each for each in self._open if each.get_extra_info("peername")[1] != self._target_port}
+
     def mend(self):
         self.refusing = self.silent = False
 
-    async def _carry(self, reader, writer):
+    def _count(self, chunk):
+        self.carried += len(chunk)
+        for mark in [mark for mark in self.faults if mark <= self.carried]:
+            self.faults.pop(mark)()
+
+    async def _carry(self, reader, writer, count=len):
         with suppress(OSError):
-            while chunk := await reader.read(65536):
+            while not writer.is_closing() and (chunk := await reader.read(65536)):
                 if writer not in self._muted:
                     writer.write(chunk)
+                    count(chunk)
                     await writer.drain()
         if writer not in self._muted:
             writer.close()
@@ -55,7 +67,8 @@ class Link:
             if self.silent:
                 self._muted |= writers
             if not self.refusing:
-                await asyncio.gather(self._carry(near_reader, far_writer), self._carry(far_reader, near_writer))
+                up, down = self._carry(near_reader, far_writer, self._count), self._carry(far_reader, near_writer)
+                await asyncio.gather(up, down)
         except OSError:
             pass
         finally:

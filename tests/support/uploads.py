@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import json
 import socket
 import ssl
@@ -176,8 +177,8 @@ class Uploads(Pods):
         """An upload server for this claim, which is marked ready and, if `recorded`, in the end Succeeded."""
 
         async def record():
-            if (await server.outcome()).result == "complete":
-                await self.kube.annotate(Claim, name, {names.POD_READY: "false", names.POD_PHASE: "Succeeded"})
+            if (outcome := await server.outcome()).result == "complete":
+                await self.record(name, outcome)
 
         if make_claim:
             content = "archive" if options.get("archive") else "kubevirt"
@@ -190,13 +191,16 @@ class Uploads(Pods):
                     tasks.start_soon(record)
                 yield server
 
+    async def record(self, name, outcome):
+        done = {names.POD_PHASE: "Succeeded", names.SOURCE_DIGEST: outcome.receipt.digest} if outcome.receipt else {}
+        await self.kube.annotate(Claim, name, {names.POD_READY: "false", names.POD_PHASE: "", **done})
+
     async def run_pod(self, name="disk", **options):
         """Play the controller for a claim that someone else makes, until its pod ends."""
         await self.kube.until(Claim, name)
         async with self.pod(name, make_claim=False, recorded=False, **options) as server:
             outcome = await server.outcome()
-        phase = "Succeeded" if outcome.result == "complete" else ""
-        await self.kube.annotate(Claim, name, {names.POD_READY: "false", names.POD_PHASE: phase})
+        await self.record(name, outcome)
         return outcome
 
     def api(self, **options):
@@ -241,11 +245,16 @@ async def request_token(client, namespace, claim="disk"):
     return json.loads(await client.request("POST", path, {"spec": {"pvcName": claim}}))["status"]["token"]
 
 
-async def begin(port, context, route, length, token=""):
-    """A POST of which only the head has been sent. Returns its reader and writer."""
+def sha256(data):
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+async def begin(port, context, route, length, token="", *, method="POST", more=""):
+    """A request of which only the head has been sent. Returns its reader and writer."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port, ssl=context, server_hostname="localhost")
     framing = "Transfer-Encoding: chunked" if length is None else f"Content-Length: {length}"
-    writer.write(f"POST {route} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n{framing}\r\n\r\n".encode())
+    headers = f"Host: x\r\nAuthorization: Bearer {token}\r\n{more}{framing}\r\n"
+    writer.write(f"{method} {route} HTTP/1.1\r\n{headers}\r\n".encode())
     return reader, writer
 
 
@@ -256,6 +265,6 @@ async def status_of(reader, writer):
         writer.close()
 
 
-def receiving(server):
-    """Waits until an upload server has taken some bytes."""
-    return eventually(lambda: server.server.registry.get_sample_value("cdi_uploadserver_received_bytes"))
+def receiving(server, size=1):
+    """Waits until an upload server has taken that many bytes."""
+    return eventually(lambda: server.server.registry.get_sample_value("cdi_uploadserver_received_bytes") >= size)

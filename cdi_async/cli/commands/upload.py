@@ -24,7 +24,9 @@ class VolumeMode(StrEnum):
 
 
 def upload(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A disk image in any format that `import` reads.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A disk image in any format that `import` reads, or - for a pipe.")
+    ],
     name: Annotated[
         str, typer.Argument(metavar="NAME", help="The claim to make, or a claim or DataVolume that awaits an upload.")
     ],
@@ -39,19 +41,26 @@ def upload(
     image_format: Annotated[
         Format, typer.Option("--format", case_sensitive=False, help="raw: write FILE's bytes as they are.")
     ] = Format.AUTO,
+    checksum: Annotated[
+        str, typer.Option(metavar="sha256:HEX", help="Fail unless FILE arrives with this md5, sha1, sha256 or sha512.")
+    ] = "",
+    member: Annotated[str, typer.Option(metavar="NAME", help="The disk to take from an archive of several.")] = "",
+    data_volume: Annotated[
+        bool, typer.Option("--data-volume", help="Create a DataVolume, so that a virtual machine waits for the disk.")
+    ] = False,
     uploadproxy_url: Annotated[
         str, typer.Option(metavar="URL", help="Default: the address in the CDIConfig, else a kubectl port-forward.")
     ] = "",
     ca_file: Annotated[Path | None, typer.Option(metavar="F", help="Also trust these PEM certificates.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Do not check the proxy's certificate.")] = False,
     wait_secs: Annotated[
-        int, typer.Option(metavar="S", min=1, help="How many seconds to wait for the upload pod.")
+        int, typer.Option(metavar="S", min=1, help="Seconds to wait for the upload pod, or for a broken link to mend.")
     ] = 300,
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
     log_level: LogLevel = logs.Level.WARNING,
 ) -> None:
-    """Upload a local disk image into a PersistentVolumeClaim."""
+    """Upload a local disk image into a PersistentVolumeClaim. Run it again to continue an interrupted one."""
     from cdi_async.admin import upload as admin
     from cdi_async.admin.proxy_route import RouteOptions
     from cdi_async.images.terminal import progress_bar
@@ -69,6 +78,9 @@ def upload(
         volume_mode=volume_mode.value if volume_mode else "",
         archive=archive,
         verbatim=image_format is Format.RAW,
+        checksum=checksum,
+        member=member.strip(),
+        data_volume=data_volume,
         wait_seconds=wait_secs,
         route=RouteOptions(url=uploadproxy_url, ca_file=ca_file, insecure=insecure, kubectl_flags=flags),
     )

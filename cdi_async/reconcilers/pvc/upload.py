@@ -105,7 +105,8 @@ async def _pod(context: WorkerContext, claim: Claim) -> PodPlan:
     space, spool = spool_of(claim, scratch.name_if_needed(claim))
     job = jobs.UploadJob(volume=volume_of(claim, context.config), scratch=space, deadline=deadline)
     plan = upload_server.pod_plan(claim, job, secret, spool)
-    return replace(plan, annotations={**plan.annotations, names.POD_SIZES: _sizes(claim)})
+    annotations = {**plan.annotations, names.POD_SIZES: _sizes(claim), names.POD_TAKES_OPTIONS: "true"}
+    return replace(plan, annotations=annotations)
 
 
 async def _resources(context: WorkerContext, claim: Claim, pod: Pod) -> Annotations:
@@ -117,7 +118,10 @@ async def _resources(context: WorkerContext, claim: Claim, pod: Pod) -> Annotati
 async def _is_outdated(context: WorkerContext, claim: Claim, pod: Pod) -> bool:
     # A server that has refused an image as too large looks well, and would refuse it again.
     grown = pod.annotations.get(names.POD_SIZES) not in (None, _sizes(claim))
-    return grown or await upload_server.lacks_newest_authority(context, claim, pod)
+    # The proxy sends nothing to an earlier release's server that would ignore these.
+    has_options = any(map(claim.annotations.get, (names.IMPORT_CHECKSUM, names.IMPORT_MEMBER)))
+    too_old = has_options and names.POD_TAKES_OPTIONS not in pod.annotations
+    return grown or too_old or await upload_server.lacks_newest_authority(context, claim, pod)
 
 
 async def _drain(context: WorkerContext, claim: Claim) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -76,6 +77,13 @@ class Uploads:
                 yield process.stdin
             answer, _ = process.communicate(timeout=120)
             assert process.returncode == 0, answer.decode()
+
+    def command(self, *arguments, **options):
+        """Run `cdi-async upload`."""
+        with self._cluster.reach(self._release.namespace, "cdi-uploadproxy", 443) as address:
+            where = ("-n", self._namespace, "--uploadproxy-url", address)
+            command = ("env", "no_proxy=*", sys.executable, "-m", "cdi_async", "upload", *arguments, *where)
+            return self._cluster.run(*command, **options)
 
     def send(self, claim, path, **options):
         """Wait for the claim's upload server, send it a file, and wait until the claim is filled."""

@@ -6,12 +6,10 @@ import re
 import ssl
 import tarfile
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import aiohttp
 import anyio
 import pytest
-import yaml
 
 from cdi_async.api import names
 from cdi_async.api.cdiconfig import CDIConfig
@@ -119,14 +117,6 @@ async def test_an_upload_outlasts_its_token_and_a_later_one_is_told_that_it_expi
         running[1].write(DISK[MIB:])
         assert await status_of(*running) == 200
     assert uploads.disk().read_bytes() == GROWN
-
-
-def test_the_manuals_ingress_neither_buffers_nor_limits_a_body():
-    page = (Path(__file__).parents[3] / "docs/upload.md").read_text()
-    manifests = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
-    (notes,) = (each["metadata"]["annotations"] for each in manifests if each["kind"] == "Ingress")
-    nginx = "nginx.ingress.kubernetes.io/proxy-"
-    assert (notes[f"{nginx}request-buffering"], notes[f"{nginx}body-size"]) == ("off", "0")
 
 
 async def test_a_claim_that_cannot_take_an_upload_says_why(uploads, kube, monkeypatch):

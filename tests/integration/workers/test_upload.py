@@ -1,5 +1,6 @@
 import asyncio
 import gzip
+import io
 import json
 import os
 import random
@@ -19,10 +20,10 @@ from cdi_async.images.formats import qemu
 from cdi_async.net import https
 from cdi_async.protocol.jobs import Volume
 from cdi_async.protocol.outcomes import Result
-from cdi_async.workers import upload
+from cdi_async.workers import upload, upload_attempts
 from tests.support.disks import converted, no_space
 from tests.support.program import CDI_ASYNC, run, started
-from tests.support.uploads import MIB, Pods, Signer, begin, receiving, status_of
+from tests.support.uploads import MIB, Pods, Signer, begin, receiving, sha256, status_of
 from tests.support.waiting import PATIENCE
 
 DISK = random.Random(1).randbytes(3 * MIB)
@@ -97,7 +98,7 @@ async def test_bad_uploads_are_explained_and_the_next_one_works(pods):
 
 
 async def test_one_upload_at_a_time_and_the_deadline_lets_it_finish(pods, monkeypatch):
-    monkeypatch.setattr(upload, "LOCK_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(upload_attempts, "WAIT_SECONDS", 0.05)
     async with upload.upload_server(pods.job(deadline=datetime.now(UTC))) as server, half_sent(pods, server) as first:
         outcome = asyncio.create_task(server.outcome())
         assert (await send(pods, server.port, b"other"))[0] == 503
@@ -178,6 +179,35 @@ async def test_a_full_spool_asks_for_scratch_and_for_the_image_again(pods, vmdk)
     assert outcome.scratch_bytes >= len(vmdk)
 
 
+@pytest.mark.parametrize("shape", ["form", "gzip", "chunked"])
+async def test_an_image_of_unknown_length_hears_at_its_first_bytes_that_it_needs_scratch(pods, tmp_path, shape):
+    vmdk = converted(tmp_path, (DISK * 3)[: 8 * MIB], "vmdk").read_bytes()
+    start, route, length, headers = vmdk[: 5 * MIB], "/v1beta1/upload", len(vmdk), ""
+    if shape == "form":
+        start = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + start
+        route, headers = f"{route}-form", "Content-Type: multipart/form-data; boundary=b\r\n"
+    elif shape == "gzip":
+        start = gzip.compress(vmdk, 0)[: len(start)]
+    else:
+        start, length = b"%x\r\n%s\r\n" % (len(start), start), None
+    async with upload.upload_server(pods.job(spool_limit=6 * MIB)) as server:
+        reader, writer = await begin(server.port, pods.servers.trust(pods.proxy_identity), route, length, more=headers)
+        writer.write(start)
+        assert b" 503 " in await reader.readuntil(f'{names.REQUIRES_SCRATCH}: "true"'.encode())
+        writer.close()
+        assert (await server.outcome()).result is Result.NEEDS_SCRATCH
+
+
+async def test_a_form_that_fits_the_spool_needs_no_scratch(pods, vmdk):
+    form = aiohttp.FormData()
+    form.add_field("file", io.BytesIO(vmdk), filename="disk.vmdk")
+    async with upload.upload_server(pods.job(spool_limit=4 * MIB)) as server, aiohttp.ClientSession() as http:
+        url = f"https://localhost:{server.port}/v1beta1/upload-form"
+        async with http.post(url, data=form, ssl=pods.servers.trust(pods.proxy_identity)) as answer:
+            assert answer.status == 200
+    assert pods.disk().read_bytes() == GROWN
+
+
 async def test_a_volume_that_fills_up_is_told_to_the_sender_and_in_the_outcome(pods, monkeypatch):
     monkeypatch.setattr(os, "pwrite", no_space)
     async with upload.upload_server(pods.job()) as server:
@@ -206,7 +236,12 @@ async def test_the_command_fills_the_volume_and_leaves_its_outcome(pods, tmp_pat
         port = int(re.search(r"127\.0\.0\.1:(\d+)", worker.output)[1])
         assert await send(pods, port, DISK) == (200, "")
         assert await worker.ended() == 0
-    assert json.loads((tmp_path / "outcome").read_text()) == {"result": "complete", "message": "Upload Complete"}
+    assert json.loads((tmp_path / "outcome").read_text()) == {
+        "result": "complete",
+        "message": "Upload Complete",
+        "receipt": {"digest": sha256(DISK), "format": "raw", "diskBytes": len(DISK)},
+        "transferredBytes": len(DISK),
+    }
     assert pods.disk().read_bytes() == GROWN
 
     status, output = await run(*command, env={"CDI_JOB": "{}"})
