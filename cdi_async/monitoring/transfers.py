@@ -19,7 +19,11 @@ class TransferMetrics:
         self._count = Counter("cdi_transfers", "Transfers that have ended.", ["kind", "result"], registry=None)
         self._bytes = Counter("cdi_transferred_bytes", "Bytes that they received.", ["kind"], registry=None)
         self._duration = Histogram(
-            "cdi_transfer_duration_seconds", "How long a successful worker ran.", ["kind"], buckets=_BUCKETS, registry=None
+            "cdi_transfer_duration_seconds",
+            "How long a successful worker ran.",
+            ["kind"],
+            buckets=_BUCKETS,
+            registry=None,
         )
         for kind in map(str.lower, Request):  # rate() misses the first increase of a series that did not start at 0.
             self._bytes.labels(kind)
@@ -42,4 +46,6 @@ def _run_time(pod: Pod) -> float | None:
     ended = next((each.state.terminated for each in pod.status.container_statuses if each.name == worker), None)
     if not (ended and ended.started_at and ended.finished_at):
         return None
-    return max((datetime.fromisoformat(ended.finished_at) - datetime.fromisoformat(ended.started_at)).total_seconds(), 0)
+    return max(
+        (datetime.fromisoformat(ended.finished_at) - datetime.fromisoformat(ended.started_at)).total_seconds(), 0
+    )

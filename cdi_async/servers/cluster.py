@@ -26,7 +26,9 @@ class Cluster:
 
 
 @asynccontextmanager
-async def open_cluster(kubeconfig: Kubeconfig, *watched: Source[Any], context: str | None = None) -> AsyncIterator[Cluster]:
+async def open_cluster(
+    kubeconfig: Kubeconfig, *watched: Source[Any], context: str | None = None
+) -> AsyncIterator[Cluster]:
     """Connect, and cache the CDIConfig, which may be absent, and the sources in `watched`."""
     config = Source(CDIConfig, fields=f"metadata.name={names.CONFIG}", optional=True)
     async with connect(kubeconfig, context=context) as client, open_cache(client, config, *watched) as cache:

@@ -51,7 +51,10 @@ def test_the_command_makes_a_data_volume_whose_running_pod_honours_later_annotat
     uploads.command(archive, "disk")
 
     claim = node.get("pvc", "disk", namespace)
-    assert (claim["metadata"]["annotations"][names.SOURCE_DIGEST], "dataSourceRef" in claim["spec"]) == (digest, populator)
+    assert (claim["metadata"]["annotations"][names.SOURCE_DIGEST], "dataSourceRef" in claim["spec"]) == (
+        digest,
+        populator,
+    )
     node.wait("datavolume", "disk", namespace, ".status.phase", "Succeeded")
     assert_holds(storage.read(namespace, "disk"), content)
 
