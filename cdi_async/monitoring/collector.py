@@ -1,4 +1,4 @@
-"""A Prometheus collector that reads the leader's cache at each scrape: it makes no request, and no series goes stale."""
+"""A Prometheus collector that reads the leader's cache at each scrape, so it makes no request and is never stale."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
