@@ -1,6 +1,7 @@
 """What an OVF package says of itself: its descriptor names the disks, and its manifest has the files' checksums."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -37,6 +38,16 @@ def _beside(document: str, name: str) -> str:
     return normalized(posixpath.join(posixpath.dirname(document), name))
 
 
+def _whole_size(path: str, file: dict[str, str]) -> int:
+    """Only this shows that a split file's last part is its last."""
+    if not re.fullmatch(r"[0-9]{1,19}", size := file.get("size", "").strip()):
+        raise InvalidImageError(
+            f"The OVF package has {quoted(path)} in parts, and does not tell its size. "
+            "Unpack it, and join the parts with cat."
+        )
+    return int(size)
+
+
 class Package:
     """Watches the files of one archive, in their order. Most archives turn out to have neither document.
 
@@ -46,6 +57,7 @@ class Package:
     def __init__(self, threads: ThreadPool, algorithms: frozenset[str]) -> None:
         self.disks: list[str] = []  # By the descriptor.
         self.attachments: set[str] = set()  # The other files that it names, such as a CD.
+        self.split_sizes: dict[str, int] = {}  # The whole sizes of the files that it says are in parts.
         self._threads, self._algorithms = threads, algorithms
         self._has_descriptor = False
         self._unreadable: str | None = None
@@ -68,12 +80,10 @@ class Package:
         disk_ids = {disk.get("fileRef") for disk in _elements(document, "Disk")}
         for file in _elements(document, "File") if disk_ids - {None} else ():
             path = _beside(name, unquote(file.get("href", "")))
+            if "chunkSize" in file:
+                self.split_sizes[path] = _whole_size(path, file)
             if file.get("id") not in disk_ids:
                 self.attachments.add(path)
-            elif "chunkSize" in file:
-                raise InvalidImageError(
-                    f"The OVF package has its disk {quoted(path)} in chunks. Unpack it, and join them with cat."
-                )
             elif path not in self.disks:
                 self.disks.append(path)
 

@@ -17,8 +17,9 @@ _COMPANION = re.compile(
     r"(^|/)(__MACOSX/|\._)|\.(nvram|fd|rom|vmgs|vmrs|vmem|flp)$|(^|[/_-])(vmlinu[xz]|initrd|initramfs)[^/]*$",
     re.IGNORECASE,
 )
-_DISK_NAME = re.compile(r"(\.(raw|img|dd|iso|vhd)|-flat\.vmdk)(\.(gz|xz|zst|bz2))?$", re.IGNORECASE)
-_BLAND_NAME = re.compile(r"(^|/)[^./]+(\.bin)?$", re.IGNORECASE)
+_NAME_END = r"(\.(gz|xz|zst|bz2))?$"
+_DISK_NAME = re.compile(r"(\.(raw|img|dd|iso|vhd)|-flat\.vmdk)" + _NAME_END, re.IGNORECASE)
+_BLAND_NAME = re.compile(r"(^|/)[^./]+(\.bin)?" + _NAME_END, re.IGNORECASE)
 
 
 class Role(Enum):

@@ -11,6 +11,7 @@ import msgspec
 from cdi_async.images.archives.member import Member, listed, normalized, quoted, tar_members
 from cdi_async.images.archives.package import Package
 from cdi_async.images.archives.roles import Look, Role, look_at
+from cdi_async.images.archives.split_files import joined
 from cdi_async.images.chunks import Chunk, Reader
 from cdi_async.images.content import HOW_TO_CHOOSE, Content, Wanted, uncompressed
 from cdi_async.images.errors import InvalidImageError, NotADiskError, TooLargeError
@@ -24,6 +25,10 @@ _MAX_NAME_CHARACTERS = 2_000_000  # Of all names together.
 
 def _several(disks: list[str]) -> InvalidImageError:
     return InvalidImageError(f"The archive has more than one disk: {listed(disks)}. Choose one with {HOW_TO_CHOOSE}.")
+
+
+def _path(archive: Content, name: str) -> str:
+    return f"{archive.member}/{name}" if archive.member else name
 
 
 class _Search:
@@ -56,16 +61,17 @@ class _Search:
         else:
             members = tar_members(archive.reader)
         package = Package(self._threads, self._wanted.manifest_algorithms)
-        for member in members:
-            self._count(member)
+        for member in joined(map(self._counted, members), package):
             if member.content:
                 yield from self._visit(archive, package, member, member.content, depth)
             if self._entries == 1 and len(package.disks) > 1 and not self._member:
                 raise _several(package.disks)  # An OVA starts with its descriptor, which spares the download.
+        attached = {_path(archive, name) for name in package.attachments}  # The descriptor may have come after them.
+        self._chosen[1:] = [path for path in self._chosen[1:] if self._member or path not in attached]
         if len(self._chosen) == 1:
             package.check()
 
-    def _count(self, member: Member) -> None:
+    def _counted(self, member: Member) -> Member:
         self._threads.check()
         self._entries += 1
         self._name_characters += len(member.name)
@@ -74,10 +80,11 @@ class _Search:
                 f"The archive has more than {MAX_ENTRIES} entries, or very long names, so it is not searched for a "
                 f"disk. Unpack the disk first. {sniff.AS_FILES}"
             )
+        return member
 
     def _visit(self, archive: Content, package: Package, member: Member, file: Reader, depth: int) -> Iterator[Content]:
         name = normalized(member.name)
-        path = f"{archive.member}/{name}" if archive.member else name
+        path = _path(archive, name)
         package.note(name, file)
         look = look_at(name, file)
         if name in package.attachments:

@@ -127,7 +127,7 @@ CHOICES = {
     "./b.img": OTHER,
     "old/b.img": DATA,
     "old\\b.img": DATA,
-    "caf\u00e9.img": DATA[:4096],
+    "caf\u00e9.img": bytes(4096),
     "vm.ova": ISO,
     "vm.ova/cd.iso": ISO,
     "odd.dat": OTHER[:1001] + b"\1",
@@ -136,7 +136,7 @@ CHOICES = {
 
 @each_archive
 async def test_a_member_is_chosen_by_its_whole_name(tmp_path, out, pack):
-    files = [("./old/b.img", DATA), ("b.img", OTHER), ("cafe\u0301.img", DATA[:4096]), ("odd.dat", CHOICES["odd.dat"])]
+    files = [("./old/b.img", DATA), ("b.img", OTHER), ("cafe\u0301.img", bytes(4096)), ("odd.dat", CHOICES["odd.dat"])]
     (path := tmp_path / "archive").write_bytes(pack(*files, ("vm.ova", ova(("cd.iso", ISO)))))
     await refused(
         FileSource(path), out, "no disk named 'B.img'.* 'old/b.img', 'b.img', 'caf.\\.img', 'vm.ova'", member="B.img"
@@ -161,6 +161,12 @@ def patched_zip(offset, value):
     return bytes(archive)
 
 
+def split_descriptor(size):
+    name, document = descriptor("a")
+    return name, document.replace(b"<File ", f'<File ovf:chunkSize="50000" ovf:size="{size}" '.encode())
+
+
+PARTS = [(f"a.{number:09}", DATA[number * 50_000 :][:50_000]) for number in range(3)]
 ZIP = zipped(DISK)
 REFUSED = {
     "no disk. Its files are 'README'.*--member.*--archive.*--format raw": tar(README),
@@ -179,7 +185,10 @@ REFUSED = {
     "does not match its size and CRC": patched_zip(14, ZIP[14] ^ 1),
     "does not list the files": ZIP[: ZIP.index(b"PK\1\2")] + zipped(),
     "more follows its end": ZIP + zipped(README),
-    "in chunks": tar(("vm.ovf", descriptor("a")[1].replace(b"<File ", b'<File ovf:chunkSize="9" ')), ("a.000", DATA)),
+    "in parts, and does not tell its size": tar(split_descriptor(""), *PARTS),
+    "lacks 'a.000000002'": tar(split_descriptor(len(DATA)), *PARTS[:2]),
+    "lacks 'a.000000001', or has it out of order": tar(split_descriptor(len(DATA)), PARTS[0], PARTS[2], PARTS[1]),
+    "larger than the OVF descriptor says": tar(split_descriptor(len(DATA) - 512), *PARTS),
     "lacks 'gone.iso', which its manifest lists": tar(manifest(DISK, ("gone.iso", b"")), DISK),
     "has a line that is not a file's checksum": tar(descriptor("disk.raw"), ("vm.mf", b"SHA1(disk.raw)= 12\n"), DISK),
 }
@@ -201,8 +210,8 @@ async def test_a_compressed_disk_may_lie_in_an_ova_in_a_compressed_archive(out):
 
 async def test_an_archive_of_many_files_is_not_searched(out, monkeypatch):
     monkeypatch.setattr(search, "MAX_ENTRIES", 3)
-    assert await imported(tar(README, README, DISK), out) == DATA
     await refused(tar(README, README, README, DISK), out, "more than 3 entries")
+    assert await imported(tar(README, README, DISK), out) == DATA
 
 
 async def test_an_exabyte_of_holes_is_not_read(tmp_path, out):
@@ -217,7 +226,21 @@ async def test_an_exabyte_of_holes_is_not_read(tmp_path, out):
 
 async def test_a_descriptor_tells_a_disk_from_a_cd(out):
     files = ("my disk.dat", DATA), ("seed.iso", ISO)
+    late = descriptor("disk.raw", attached=["seed.iso"])
+    await refused(zipped(files[1], DISK, late), out, "more than one disk")
     assert await imported(tar(descriptor("my%20disk.dat", attached=["seed.iso"]), *files), out) == DATA
+    assert await imported(zipped(DISK, files[1], late), out) == DATA
+
+
+@each_archive
+@pytest.mark.parametrize("listed", [PARTS, [("a", DATA)]], ids=["parts", "whole"])
+async def test_a_disk_in_parts_is_joined_and_checked(out, pack, listed):
+    ovf, sums = split_descriptor(len(DATA)), manifest(*listed)
+    changed = [PARTS[0], (PARTS[1][0], OTHER[:50_000]), PARTS[2]]
+    for files in ([ovf, sums, *changed], [ovf, *changed, sums]):
+        await refused(pack(*files), out, "mismatch", ChecksumError, threads=2)
+    for files in ([ovf, sums, *PARTS, README], [ovf, *PARTS, sums]):
+        assert await imported(pack(*files), out, member="a", threads=2) == DATA
 
 
 @each_archive
