@@ -102,7 +102,9 @@ async def _disk_size(request: Upload, image: Image) -> int:
     # A compressed raw disk has to be read through to be measured, which --size spares.
     with anyio.move_on_after(_MEASURE_SECONDS if request.size else None):
         if image.path:
-            needed = await images.virtual_size(image.path, archive=request.archive, verbatim=request.verbatim)
+            needed = await images.virtual_size(
+                image.path, archive=request.archive, verbatim=request.verbatim, member=request.member or None
+            )
     if request.size and request.size < needed:
         raise UserError(f"The disk in {image.name} does not fit. Use --size {sizes.readable(needed)} or more.")
     return sizes.round_up(request.size or needed or 1)
@@ -132,7 +134,7 @@ class _Transfer:
         self._say, self._on_progress, self._shown = say, on_progress, 0.0
         metadata = {"checksum": request.checksum, "member": request.member}
         self._resumable = ResumableSender(proxy, image, metadata, say, self._show)
-        self._whole_attempts = 0
+        self._whole_attempts = self._turned_away = 0
 
     async def deliver(self) -> PodState:
         """Send the image, for as long as that gets anywhere. Returns the pod's state from before the last attempt."""
@@ -146,7 +148,7 @@ class _Transfer:
                     failures, stuck_since, stuck_at = 0, time.monotonic(), self._resumable.state
                 failures += 1
                 out_of_time = failures >= _ATTEMPTS and time.monotonic() - stuck_since > self._request.wait_seconds
-                if out_of_time or self._whole_attempts == _ATTEMPTS:
+                if out_of_time or self._whole_attempts - self._turned_away == _ATTEMPTS:
                     raise UserError(f"The upload failed {failures} times: {error} Run the command again.") from error
                 if failures == 1 or str(error) != told:
                     self._say(f"Trying again: {(told := str(error))}")
@@ -189,6 +191,8 @@ class _Transfer:
         checksums = {parse_checksum(each) for each in (self._request.checksum, state.checksum) if each}
         headers = {} if self._image.length is None else {"Content-Length": str(self._image.length)}
         answer = await self._proxy.request("POST", "/v1beta1/upload-async", headers, self._verified(checksums))
+        if answer.status == 503:  # Such a pod stays busy with a dropped link for up to two minutes.
+            self._turned_away += 1
         if answer.status != 200:
             raise self._proxy.refusal(answer)
 

@@ -31,6 +31,15 @@ class Answer(NamedTuple):
     text: str
     headers: Mapping[str, str]
 
+    @property
+    def is_retryable(self) -> bool:
+        # An Ingress that buffers a request can hold it for longer than its token lasts.
+        return self.status in _RETRYABLE or (self.status == 401 and "expired" in self.text)
+
+    @property
+    def interruption(self) -> InterruptionError:
+        return InterruptionError(f"{self.text.rstrip('.') or self.status}.")
+
 
 async def request_token(client: Client, key: Key) -> str:
     kind = TOKEN_REQUESTS
@@ -82,9 +91,8 @@ class ProxyClient:
 
     def refusal(self, answer: Answer) -> UserError:
         """The error for an answer that was not the one hoped for."""
-        # An Ingress that buffers a request can hold it for longer than its token lasts.
-        if answer.status in _RETRYABLE or (answer.status == 401 and "expired" in answer.text):
-            return InterruptionError(f"{answer.text.rstrip('.') or answer.status}.")
+        if answer.is_retryable:
+            return answer.interruption
         text = answer.text
         if answer.status == 413:
             text = "Something in front of the proxy limits the size of a request. Lift that limit on the Ingress."

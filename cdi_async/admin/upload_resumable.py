@@ -95,7 +95,7 @@ class ResumableSender:
     ) -> None:
         self._proxy, self._image, self._metadata, self._say, self._show = proxy, image, dict(metadata), say, show
         self._size = RequestSize(image.request_bytes)
-        self._starts = 0
+        self._starts, self._knows_tus = 0, False
         self._read_to = self._request_bytes = 0  # Of the latest request: where in the image it got to, and its size.
         self.state: _State | None = None
 
@@ -113,13 +113,19 @@ class ResumableSender:
         self, method: str, path: str, headers: Mapping[str, str], body: AsyncIterator[bytes] | None = None
     ) -> Answer:
         headers = {tus.RESUMABLE: tus.VERSION, **headers}
-        return await self._proxy.request(method, path, headers, body, stall_seconds=STALL_SECONDS)
+        answer = await self._proxy.request(method, path, headers, body, stall_seconds=STALL_SECONDS)
+        is_tus = tus.RESUMABLE in answer.headers
+        self._knows_tus |= is_tus
+        if answer.status == 501 or not (self._knows_tus or answer.status >= 500 or answer.is_retryable):
+            raise NotResumableError
+        # A bad image gets a 4xx. A 404 without the header is an Ingress's that is reloading, or an older replica's.
+        if answer.status >= 500 or (answer.status == 404 and not is_tus):
+            raise answer.interruption
+        return answer
 
     async def _find(self) -> _State | None:
         """The upload to continue: ours, or at first that of an earlier run. It must hold exactly this image's start."""
         answer = await self._request("GET", self.state.path if self.state else RESUMABLE_PATH, {})
-        if answer.status == 501 or (answer.status < 500 and tus.RESUMABLE not in answer.headers):
-            raise NotResumableError
         if answer.status not in (200, 204, 404, 410):
             raise self._proxy.refusal(answer)
         if answer.status != 200:

@@ -1,4 +1,4 @@
-"""Resumable uploads through a real nginx as ingress. The proxy and the pod run in this process, so no node is needed."""
+"""Resumable uploads through a real nginx as ingress. The proxy and the pod run in this process, with no node."""
 
 import asyncio
 import io

@@ -3,11 +3,20 @@
 import socket
 import subprocess
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
 
 from tests.e2e.harness.cluster import eventually
 from tests.e2e.harness.node import CACHE
 
-STREAMING = "client_max_body_size 0; proxy_request_buffering off;"  # What the chart's annotations ask for.
+_VALUES = yaml.safe_load((Path(__file__).parents[3] / "charts/cdi-async/values.yaml").read_text())
+_DIRECTIVES = {"proxy-body-size": "client_max_body_size", "proxy-request-buffering": "proxy_request_buffering"}
+# What ingress-nginx makes of the chart's annotations.
+STREAMING = " ".join(
+    f"{directive} {_VALUES['uploadProxy']['ingress']['annotations'][f'nginx.ingress.kubernetes.io/{name}']};"
+    for name, directive in _DIRECTIVES.items()
+)
 
 _CONFIGURATION = """
 daemon off; master_process off; pid nginx.pid; error_log error.log; events {{}}

@@ -1,6 +1,7 @@
 """`cdi-async upload` over links that break, from pipes, and to servers that cannot resume."""
 
 import asyncio
+import gzip
 import os
 import random
 import shlex
@@ -18,10 +19,12 @@ from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from cdi_async.errors import UserError
 from cdi_async.protocol import routes
+from cdi_async.runtime import Key
 from cdi_async.servers import upload_pods
 from cdi_async.workers import upload as upload_worker
 from cdi_async.workers import upload_attempts
-from tests.support.disks import allocated, converted
+from tests.support.archives import ova, zipped
+from tests.support.disks import allocated, converted, tar
 from tests.support.link import link_to
 from tests.support.program import CDI_ASYNC, run
 from tests.support.uploads import MIB, Uploads, in_own_task, receiving, sha256
@@ -108,6 +111,73 @@ async def test_a_link_that_falls_silent_is_given_up_for_a_new_one(uploads, link,
         await send()
     assert uploads.disk().read_bytes() == DISK
     assert link.carried <= 1.2 * len(DISK)
+
+
+def answer_instead(monkeypatch, statuses):
+    """The requests with these numbers, from 0, get a bare status as from an Ingress. Returns every request's path."""
+    paths, request = [], upload_requests.ProxyClient.request
+
+    async def intercepted(self, method, path, *arguments, **options):
+        paths.append(path)
+        if status := statuses.get(len(paths) - 1):
+            return upload_requests.Answer(status, "", {})
+        return await request(self, method, path, *arguments, **options)
+
+    monkeypatch.setattr(upload_requests.ProxyClient, "request", intercepted)
+    monkeypatch.setattr("cdi_async.admin.upload._FIRST_PAUSE_SECONDS", 0)
+    return paths
+
+
+async def test_an_ingress_that_fails_for_a_while_does_not_end_resuming(uploads, send, monkeypatch):
+    paths = answer_instead(monkeypatch, {0: 429, 2: 404, 5: 500, 6: 404, 7: 408, 8: 522})
+    async with uploads.pod():
+        await send()
+    assert uploads.disk().read_bytes() == DISK
+    assert all(path.startswith(routes.RESUMABLE_PATH) for path in paths)
+
+
+async def test_a_server_that_cannot_resume_is_waited_for_while_it_is_busy(uploads, send, monkeypatch):
+    paths = answer_instead(monkeypatch, dict(enumerate([404, 503] * 6 + [404])))
+    async with uploads.pod():
+        await send()
+    assert (uploads.disk().read_bytes() == DISK, paths.count("/v1beta1/upload-async")) == (True, 7)
+
+
+async def test_a_pod_that_stops_during_a_request_is_followed_by_the_next(uploads, send, monkeypatch):
+    monkeypatch.setattr(upload_pods, "CONNECT_SECONDS", 0)
+    read, resume = upload_image._File._read, asyncio.Event()
+
+    async def held(self, offset, size):
+        if offset >= 6 * MIB:
+            await resume.wait()
+        return await read(self, offset, size)
+
+    monkeypatch.setattr(upload_image._File, "_read", held)
+    async with uploads.pod() as pod:
+        sending = asyncio.create_task(send())
+        await receiving(pod, 5 * MIB)
+    resume.set()
+    async with uploads.pod(make_claim=False):
+        await sending
+    assert uploads.disk().read_bytes() == DISK
+    assert any(line.startswith("Starting over") for line in send.said)
+
+
+@pytest.mark.parametrize("kind", ["ova", "zip", "tar.gz"])
+async def test_a_member_arrives_through_cuts_and_the_receipt_is_of_the_archive(uploads, link, send, tmp_path, kind):
+    wanted = converted(tmp_path, DISK[: 2 * MIB], "vmdk" if kind == "ova" else "qcow2").read_bytes()
+    disks = ("a.img", DISK[-MIB:]), ("b.img", wanted), ("c.img", DISK[-2 * MIB :])
+    archive = {"ova": ova(*disks), "zip": zipped(*disks, streamed=True), "tar.gz": gzip.compress(tar(*disks), 0)}[kind]
+    send.path.write_bytes(archive)
+    with pytest.raises(UserError, match=r"a\.img.*b\.img.*--member"):
+        await send()
+    assert await uploads.kube.get(Claim, "disk") is None
+    link.faults = dict.fromkeys((link.carried + 2 * MIB, link.carried + 4 * MIB), link.reset)
+    pod = asyncio.create_task(uploads.run_pod(size=2 * MIB))
+    await send(member="b.img", checksum=sha256(archive))
+    assert uploads.disk().read_bytes() == DISK[: 2 * MIB]
+    assert ((await pod).receipt.digest, link.faults) == (sha256(archive), {})
+    assert (await uploads.kube.client.get(Claim, Key(uploads.kube.namespace, "disk"))).spec.requested_bytes < 3 * MIB
 
 
 async def test_a_link_that_stays_down_ends_the_command(uploads, link, send):

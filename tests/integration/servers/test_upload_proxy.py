@@ -103,17 +103,15 @@ async def test_only_a_good_upload_token_gets_through(uploads):
         assert (await uploads.send(b"x", headers={"Authorization": f"bEARER {uploads.token()}"}))[0] == 200
 
 
-async def test_an_upload_outlasts_its_token_and_a_later_one_is_told_that_it_expired(uploads, kube):
-    async def refusal():
-        answer = await uploads.send(b"x", token=token)
-        return answer[0] != 503 and answer  # Until then, the pod is busy with the first.
-
-    async with uploads.aggregated_api(token_lifetime=timedelta(seconds=1)), uploads.pod() as pod:
+async def test_an_upload_outlasts_its_token_and_a_later_one_is_told_that_it_expired(uploads, kube, monkeypatch):
+    verify = tokens.verify
+    async with uploads.aggregated_api(token_lifetime=timedelta(minutes=1)), uploads.pod() as pod:
         token = await request_token(kube.client, kube.namespace)
         running = await begin(uploads.port, uploads.public.trust(), "/v1beta1/upload", len(DISK), token)
         running[1].write(DISK[:MIB])
         await receiving(pod)
-        assert await eventually(refusal) == (401, "The token has expired. Request a new one.")
+        monkeypatch.setattr(tokens, "verify", lambda token, keys, now: verify(token, keys, now + timedelta(minutes=2)))
+        assert await uploads.send(b"x", token=token) == (401, "The token has expired. Request a new one.")
         running[1].write(DISK[MIB:])
         assert await status_of(*running) == 200
     assert uploads.disk().read_bytes() == GROWN

@@ -99,6 +99,7 @@ async def test_bad_uploads_are_explained_and_the_next_one_works(pods):
 
 async def test_one_upload_at_a_time_and_the_deadline_lets_it_finish(pods, monkeypatch):
     monkeypatch.setattr(upload_attempts, "WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(upload_attempts, "SILENCE_SECONDS", PATIENCE)
     async with upload.upload_server(pods.job(deadline=datetime.now(UTC))) as server, half_sent(pods, server) as first:
         outcome = asyncio.create_task(server.outcome())
         assert (await send(pods, server.port, b"other"))[0] == 503

@@ -360,13 +360,12 @@ async def test_a_dry_run_creates_nothing(volumes, caplog):
     caplog.set_level("INFO", "cdi_async")
     await volumes.kube.claim("disk", annotations=ASKS)
     before = await volumes.versions(Claim, Pod, Service, Secret)
-    async with volumes.running(upload, dry_run=True) as manager:
-        await idle(manager)
+    mine = f"{volumes.kube.namespace}/{POD}"
+
+    def announced():
+        return {record.kind for record in caplog.records if getattr(record, "object", "") == mine}
+
+    async with volumes.running(upload, dry_run=True):  # It is never idle: other tests' claims wait for pods too.
+        await eventually(lambda: announced() == {"Pod", "Service", "Secret"})
     assert await volumes.versions(Claim, Pod, Service, Secret) == before
     assert await volumes.home.list(Secret) == []
-    mine = f"{volumes.kube.namespace}/{POD}"
-    assert {record.kind for record in caplog.records if getattr(record, "object", "") == mine} == {
-        "Pod",
-        "Service",
-        "Secret",
-    }
