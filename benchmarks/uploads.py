@@ -3,6 +3,7 @@
 The many are sent in two sizes, to show whether memory follows the bytes.
 The disks are random bytes, so that nothing is skipped. A time runs from curl's start to its answer, which comes after
 the worker has synced the volume. Workers have their default limit of 750m CPU. Memory is the proxy's high-water mark.
+Before that come the parts of upload_links.py, which need no node.
 """
 
 import argparse
@@ -12,6 +13,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import uvloop
+
+from benchmarks import upload_links
 from benchmarks.install import memory_mib
 from tests.e2e.harness.node import running_node
 from tests.e2e.harness.release import Release
@@ -19,6 +23,7 @@ from tests.e2e.harness.uploads import Uploads
 from tests.e2e.harness.volumes import LocalVolumes
 
 MIB = 1 << 20
+PARTS = ("cuts", "sparse", "nginx", "node")
 # At the default request, twenty workers do not fit on two cores at once.
 SMALL_REQUESTS = {"cdi": {"spec": {"config": {"podResourceRequirements": {"requests": {"cpu": "25m"}}}}}}
 
@@ -68,11 +73,7 @@ def send_all(release, volumes, disk, count, mib):
     return seconds
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=1024, help="the large disk; the many are 1/32 and 1/8 of it")
-    parser.add_argument("--count", type=int, default=20)
-    options = parser.parse_args()
+def on_node(options):
     with running_node() as node, tempfile.TemporaryDirectory() as folder:
         release, volumes = Release(node, node.build()), LocalVolumes(node)
         release.install(SMALL_REQUESTS)
@@ -88,6 +89,18 @@ def main():
                 print(f"{count} x {mib} MiB: {seconds:.1f} s, {rate:.0f} MB/s, proxy {peak:.0f} MiB", flush=True)
         finally:
             volumes.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mib", type=int, default=1024, help="the large disk; the many are 1/32 and 1/8 of it")
+    parser.add_argument("--count", type=int, default=20)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
+    if set(options.only) != {"node"}:
+        uvloop.run(upload_links.measure(options.only, options.mib))
+    if "node" in options.only:
+        on_node(options)
 
 
 if __name__ == "__main__":
