@@ -4,11 +4,9 @@ Workers import this module, so it must not import `runtime`.
 """
 
 import logging
-import re
 import ssl
 import warnings
 from collections.abc import Callable
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -51,18 +49,6 @@ class Reloading(Generic[T]):
 
 def reloading_file(path: Path, parse: Callable[[bytes], T]) -> Reloading[T]:
     return Reloading(str(path), path.read_bytes, lambda: parse(path.read_bytes()))
-
-
-def reloading_key(path: Path, label: str, parse: Callable[[bytes], T]) -> Callable[[], T]:
-    """As `reloading_file`, for PEM with this `label`, such as PUBLIC KEY. It is parsed only when it is first used."""
-
-    def whole(pem: bytes) -> bytes:
-        if not re.search(f"-----END (RSA )?{label}-----".encode(), pem):
-            raise ValueError(f"it holds no {label.lower()}")
-        return pem
-
-    current, parsed = reloading_file(path, whole), lru_cache(maxsize=1)(parse)
-    return lambda: parsed(current())
 
 
 class _ReloadingContext(ssl.SSLContext):

@@ -1,22 +1,19 @@
-"""Signed, short-lived permissions to upload into one claim, or to clone one source into one target.
-
-The libraries that sign take 8 MiB, so a server loads them with its first token.
-"""
-
-from __future__ import annotations
+"""Signed, short-lived permissions to upload into one claim, or to clone one source into one target."""
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+import jwt
 import msgspec
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 from cdi_async.errors import UserError
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric import rsa
+from cdi_async.pki.certificates import read_key
 
 LIFETIME = timedelta(minutes=5)
 UPLOAD = "Upload"
@@ -57,13 +54,13 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     params: dict[str, str] = {}
 
     @classmethod
-    def upload(cls, namespace: str, claim: str) -> Grant:
+    def upload(cls, namespace: str, claim: str) -> "Grant":
         return cls(operation=UPLOAD, namespace=namespace, name=claim, resource=CLAIMS)
 
     @classmethod
     def clone(
         cls, resource: GroupVersionResource, namespace: str, name: str, *, target_namespace: str, target_name: str
-    ) -> Grant:
+    ) -> "Grant":
         params = {"targetNamespace": target_namespace, "targetName": target_name}
         return cls(operation=CLONE, namespace=namespace, name=name, resource=resource, params=params)
 
@@ -80,8 +77,6 @@ class _Validity(msgspec.Struct, frozen=True):
 
 
 def sign(grant: Grant, key: rsa.RSAPrivateKey, now: datetime, lifetime: timedelta = LIFETIME) -> str:
-    import jwt
-
     start = int(now.timestamp())
     validity = {"iss": _ISSUER, "iat": start, "nbf": start, "exp": int((now + lifetime).timestamp())}
     return jwt.encode(msgspec.to_builtins(grant) | validity, key, algorithm=_ALGORITHM)
@@ -94,8 +89,6 @@ def verify(token: str, keys: rsa.RSAPublicKey | Sequence[PublicKey], at: datetim
 
 def verify_with_signer(token: str, keys: Sequence[PublicKey], at: datetime) -> tuple[Grant, rsa.RSAPublicKey]:
     """As `verify`, and also which of the keys signed it."""
-    import jwt
-
     for key, valid_until in keys:
         if not valid_until or at <= valid_until:
             with suppress(jwt.PyJWTError, UnicodeError):
@@ -119,10 +112,6 @@ def _grant_in(payload: bytes, at: datetime) -> Grant:
 
 
 def read_signing_key(pem: bytes) -> rsa.RSAPrivateKey:
-    from cryptography.hazmat.primitives.asymmetric import rsa
-
-    from cdi_async.pki.certificates import read_key
-
     key = read_key(pem)
     if not isinstance(key, rsa.RSAPrivateKey):
         raise UserError("The signing key is not an RSA private key in PEM. Use id_rsa of Secret cdi-api-signing-key.")
@@ -142,10 +131,6 @@ def read_public_keys(pem: bytes) -> tuple[PublicKey, ...]:
 
 
 def read_public_key(pem: bytes) -> rsa.RSAPublicKey:
-    from cryptography.exceptions import UnsupportedAlgorithm
-    from cryptography.hazmat.primitives import serialization
-    from cryptography.hazmat.primitives.asymmetric import rsa
-
     try:
         key = serialization.load_pem_public_key(pem)
     except (ValueError, UnsupportedAlgorithm):

@@ -102,7 +102,7 @@ async def api_server(
     kubeconfig: Kubeconfig = None,
 ) -> AsyncIterator[int]:
     """Serve while the block runs, and yield the port."""
-    key = tls.reloading_key(signing_key, "PRIVATE KEY", tokens.read_signing_key)
+    key = tls.reloading_file(signing_key, tokens.read_signing_key)
     where = front_proxy.SETTINGS
     watched = Source(ConfigMap, namespace=where.namespace, fields=f"metadata.name={where.name}")
     async with open_cluster(kubeconfig, watched) as cluster:
