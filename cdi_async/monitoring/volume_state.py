@@ -24,10 +24,13 @@ BLOCKING_REASONS = frozenset(
         *("StorageProfilePending", "UnsupportedSource"),
         # What it asks for.
         *("ErrAlreadyPopulated", "ErrConflictingRequests", "ErrRequestEdited", "ErrRequestRemoved"),
-        *("ErrCreatingPVCPrime", "ErrVolumeNotPopulated", "PopulatorSourceNotFound"),
+        *("ErrCreatingPVCPrime", "ErrVolumeNotPopulated", "PopulatorSourceNotFound", "SourceChangedTooLate"),
         # The worker.
         *("ChecksumError", "Error", "ErrStartingPod", "Evicted", "FailedMount", "ImagePullFailed", "OOMKilled"),
         *("ImportTargetInUse", "UploadTargetInUse", "Unschedulable"),
+        # A migration.
+        *("AwaitingVDDK", "CertificateNotTrusted", "ChangeTrackingOff", "CheckpointMismatch", "CheckpointNotFound"),
+        *("ErrCheckpointNotValid", "LoginRefused", "SourceDiskNotFound", "VDDKFailed"),
         # A clone.
         *("CloneNotAuthorized", "CloneSourceInUse", "CloneValidationFailed", "CloneWithoutSource"),
         *("DataSourceNotFound", "DataSourceNotReady", "ErrCloning", "ErrIncompatiblePVC", "ErrSnapshotFailed"),

@@ -1,3 +1,4 @@
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -81,6 +82,10 @@ def test_the_standing_of_a_claim(annotations, state, reason):
     assert of_claim(claim, StorageClass(volume_binding_mode="WaitForFirstConsumer"), NOW) == (state, reason)
 
 
-def test_whoever_is_alerted_can_look_the_reason_up():
+def test_an_alert_names_the_same_reasons_as_the_manual():
     manual = (Path(__file__).parents[3] / "docs/troubleshooting.md").read_text()
-    assert {reason for reason in BLOCKING_REASONS if f"`{reason}`" not in manual} == set()
+    about_volumes = manual[manual.index("### Condition `Bound`") : manual.index("### DataSources")]
+    first_cells = re.findall(r"^\| (`\w+`(?:, `\w+`)*) \|", about_volumes, re.MULTILINE)
+    listed = set(re.findall(r"\w+", " ".join(first_cells)))
+    harmless = {"Bound", "Pending", "CloneQueued", "CloneSourceNotReady", "SizeDetectionInProgress"}
+    assert listed - harmless == BLOCKING_REASONS - {"Evicted"}  # That one is the kubelet's.
