@@ -1,22 +1,25 @@
 """`cdi-async import` against curl, then the format's standard tool, then sync.
 
-    python -m benchmarks.images [--size 2Gi] [--runs 3] [--only qcow2,gzip] [--directory DIR] [--hashing]
+    python -m benchmarks.images [--size 2Gi] [--files 200000] [--runs 3] [--only qcow2,gzip] [--directory DIR] [--hashing]
 
 The disk is half empty. Its data is a mix of random and repetitive bytes that packs to about half. Both sides fetch it
 from a server on loopback, and both results are compared with the disk. A time is the best of the runs, includes the
 start of each program, and ends when the disk is synced. A ratio under 1 means that cdi-async is faster.
 
+The last row unpacks a tar archive of files under 2 KiB, a hundred in each directory, with --archive.
+
 With --hashing, the import with --digest, as a worker runs it, is compared with the same import without.
 """
 
 import argparse
-import filecmp
 import functools
 import http.server
+import io
 import os
 import random
 import subprocess
 import sys
+import tarfile
 import tempfile
 import threading
 import time
@@ -35,6 +38,8 @@ class Case(NamedTuple):
     make: str  # From `disk` to `image`.
     unpack: str  # From `download` to `out`.
     goal: float = 1.0
+    flags: tuple[str, ...] = ()
+    check: str = "cmp disk out"
 
 
 def by_qemu(driver, options="", goal=1.0):
@@ -61,6 +66,13 @@ CASES = {
     "vhdx": by_qemu("vhdx", goal=1.25),
     "tar.gz": Case("tar -Sc disk | gzip -1 >image", "tar -xzf download --transform=s/disk/out/"),
     "zip": Case("zip -q1 - disk >image", "unzip -p download >out"),
+    "small files": Case(
+        "ln files.tar image",
+        "mkdir out && tar -xf download -C out --no-same-owner",
+        goal=10,
+        flags=("--archive",),
+        check="tar -df image -C out",
+    ),
 }
 
 
@@ -83,6 +95,16 @@ def make_disk(path, size):
                 file.write(rng.randbytes(3072) + text[start : start + 5120])
 
 
+def make_archive(path, count):
+    rng = random.Random(1)
+    with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as archive:
+        for number in range(count):
+            entry, data = tarfile.TarInfo(f"{number // 100}/{number}"), rng.randbytes(rng.randrange(2048))
+            entry.size, entry.uid, entry.gid = len(data), os.getuid(), os.getgid()
+            archive.addfile(entry, io.BytesIO(data))
+            archive.members.clear()  # A program's peak memory starts from that of its parent.
+
+
 class Handler(http.server.SimpleHTTPRequestHandler):
     def copyfile(self, source, _):
         self.connection.sendfile(source)
@@ -101,7 +123,7 @@ def serving(directory):
             server.shutdown()
 
 
-def measure(command, directory):
+def measure(command, check, directory):
     # As in an installed package, modules are compiled only once.
     environment = {**os.environ, "no_proxy": "*", "PYTHONPYCACHEPREFIX": str(directory / "compiled")}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -109,28 +131,27 @@ def measure(command, directory):
     with subprocess.Popen(command, cwd=directory, env=environment, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - started
-    if status or not filecmp.cmp(directory / "disk", directory / "out", shallow=False):
+    if status or subprocess.run(check, shell=True, cwd=directory, check=False).returncode:
         sys.exit(f"{command} failed, or wrote the wrong bytes")
-    for name in ("out", "download"):
-        (directory / name).unlink(missing_ok=True)
-    subprocess.run(["sync", "-f", directory], check=True)
+    subprocess.run("rm -rf out download && sync -f .", shell=True, cwd=directory, check=True)
     return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
 def compare(case, directory, url, runs, hashing=False):
     (directory / "image").unlink(missing_ok=True)
     subprocess.run(f"{case.make} && sync -f .", shell=True, cwd=directory, check=True)
-    ours = [sys.executable, "-m", "cdi_async", "import", f"{url}/image", "out"]
+    ours = [sys.executable, "-m", "cdi_async", "import", f"{url}/image", "out", *case.flags]
     theirs = ["sh", "-c", f"curl -fsS -o download {url}/image && {case.unpack} && sync -f out"]
     if hashing:
         ours, theirs = [*ours, "--digest"], ours
-    pairs = [(measure(ours, directory), measure(theirs, directory)) for _ in range(runs)]
+    pairs = [(measure(ours, case.check, directory), measure(theirs, case.check, directory)) for _ in range(runs)]
     return [min(costs) for costs in zip(*pairs, strict=True)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", type=quantity.to_bytes, default="2Gi")
+    parser.add_argument("--files", type=int, default=200_000, help="in the archive of small files")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", default="", help="starts of case names, with commas between")
     parser.add_argument("--directory", help="on the storage to measure; default: the temporary directory")
@@ -146,6 +167,8 @@ def main():
         make_disk(directory / "disk", options.size)
         for name, case in CASES.items():
             if name.startswith(tuple(options.only.split(","))):
+                if "--archive" in case.flags:
+                    make_archive(directory / "files.tar", options.files)
                 ours, theirs = compare(case, directory, url, options.runs, options.hashing)
                 ratio, goal = ours.seconds / theirs.seconds, HASHING_GOAL if options.hashing else case.goal
                 print(

@@ -4,7 +4,7 @@ import fcntl
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from cdi_async.images.chunks import Chunk
@@ -19,6 +19,8 @@ _MODE_BITS = 0o1777  # No set-user-ID or set-group-ID: owners are not kept, so t
 _MAX_DEPTH = 256
 _REMEMBERED_PARENTS = 1000
 _MAX_LOCKED_NAME_BYTES = 16 << 20
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL  # It follows no link.
+_NAME_CLASHES = (FileExistsError, NotADirectoryError, IsADirectoryError)
 
 
 def _remove(path: Path) -> None:
@@ -74,27 +76,37 @@ class Tree:
                 return Path(parent, own_name)
         raise _leads_outside(name)
 
-    def _place(self, name: str, *, directory: bool = False) -> str:
-        """The path for an entry, after removing an earlier entry of that name."""
+    def _path(self, name: str) -> str:
+        """The path for an entry, after making its directory."""
         parent, own_name = _split(name)
         self._count(PAGE)
+        if parent not in self._parents:
+            if len(self._parents) == _REMEMBERED_PARENTS:
+                self._parents.clear()
+            resolved = self._resolve(name).parent if own_name else self._staging
+            resolved.mkdir(parents=True, exist_ok=True)
+            self._parents[parent] = str(resolved)
+        return f"{self._parents[parent]}/{own_name}"
+
+    def _place(self, name: str, *, directory: bool = False) -> str:
+        """The path for an entry, after removing an earlier entry of that name."""
         try:
-            if parent not in self._parents:
-                if len(self._parents) == _REMEMBERED_PARENTS:
-                    self._parents.clear()
-                resolved = self._resolve(name).parent if own_name else self._staging
-                resolved.mkdir(parents=True, exist_ok=True)
-                self._parents[parent] = str(resolved)
-            path = f"{self._parents[parent]}/{own_name}"
+            path = self._path(name)
             with suppress(FileNotFoundError):
                 mode = os.lstat(path).st_mode
                 if stat.S_ISLNK(mode):
                     self._parents.clear()
                 if not (directory and stat.S_ISDIR(mode)):
                     os.unlink(path)
-        except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+        except _NAME_CLASHES as error:
             raise InvalidImageError(f"The archive uses a name in {name[:200]!r} for a file and a directory.") from error
         return path
+
+    def _create(self, name: str) -> int:
+        try:
+            return os.open(self._path(name), _NEW_FILE, 0o600)
+        except _NAME_CLASHES:
+            return os.open(self._place(name), _NEW_FILE, 0o600)
 
     def _count(self, written: int) -> None:
         self._unflushed += written
@@ -106,15 +118,21 @@ class Tree:
         self.size += size
         if self.size > self.room:
             raise TooLargeError(self.size, self.room, exact=False)
-        with writing(self._root), open(self._place(name), "xb", 0) as file, closing(Writer(file.fileno())) as writer:
-            for offset, data in pieces:
-                writer.write_sparse(offset, data)
-            writer.wait()
-            if writer.written < size:
-                file.truncate(size)
-            os.fchmod(writer.fd, mode & _MODE_BITS)
-            with suppress(OverflowError, ValueError):
-                os.utime(writer.fd, (mtime, mtime))
+        with writing(self._root):
+            writer = Writer(self._create(name))
+            try:
+                write = writer.write_sparse if size > PAGE else writer.write
+                for offset, data in pieces:
+                    write(offset, data)
+                writer.wait()
+                if writer.written < size:
+                    os.ftruncate(writer.fd, size)
+                os.fchmod(writer.fd, mode & _MODE_BITS)
+                with suppress(OverflowError, ValueError):
+                    os.utime(writer.fd, (mtime, mtime))
+            finally:
+                writer.close()
+                os.close(writer.fd)
             self._count(writer.written)
 
     def add_directory(self, name: str, mode: int) -> None:
