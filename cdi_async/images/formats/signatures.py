@@ -155,6 +155,7 @@ _TRAILERS = {
     rb"koly\0\0\0\x04\0\0\x02\0": DMG,
     rb".{504}cdsaencr": Signature("encrypted dmg", Kind.ENCRYPTED),
     rb".{500}MACRIUM_FILE": Signature("Macrium Reflect", Kind.BACKUP),
+    rb".*PK\x05\x06(?!\0\0).{16}\0\0\Z": Signature("end of a split zip", Kind.PART),
 }
 
 # Partitioning and formatting leave a disk's first bytes alone, so these outrank what was there before.

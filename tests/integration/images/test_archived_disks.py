@@ -201,6 +201,13 @@ async def test_a_refusal_names_its_cause(out, cause, archive):
     assert not [thread for thread in set(threading.enumerate()) - before if thread.name.startswith(("image", "hash"))]
 
 
+async def test_neither_end_of_a_split_zip_is_a_disk(tmp_path, out):
+    (tmp_path / "disk.raw").write_bytes(random.Random(0).randbytes(100_000))
+    tool("zip", "-qj", "-s", "64k", tmp_path / "vm.zip", tmp_path / "disk.raw")
+    await refused(FileSource(tmp_path / "vm.z01"), out, "truncated")
+    await refused(FileSource(tmp_path / "vm.zip"), out, "end of a split zip.* Join the parts")
+
+
 async def test_a_compressed_disk_may_lie_in_an_ova_in_a_compressed_archive(out):
     inner = ova(("disk.raw.gz", gzip.compress(DATA) + b"# not signed\n"))
     for archive in (zipped(README, ("vm.ova", inner)), gzip.compress(tar(("vm.ova", inner), README))):
