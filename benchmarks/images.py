@@ -1,6 +1,7 @@
 """`cdi-async import` against curl, then the format's standard tool, then sync.
 
-    python -m benchmarks.images [--size 2Gi] [--files 200000] [--runs 3] [--only qcow2,gzip] [--directory DIR] [--hashing]
+    python -m benchmarks.images [--size 2Gi] [--files 200000] [--runs 3] [--only qcow2,gzip]
+        [--directory DIR] [--hashing]
 
 The disk is half empty. Its data is a mix of random and repetitive bytes that packs to about half. Both sides fetch it
 from a server on loopback, and both results are compared with the disk. A time is the best of the runs, includes the
