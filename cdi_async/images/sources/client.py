@@ -230,7 +230,7 @@ class Client:
             raise _connection_failure(error, url, proxy) from None
         except ValueError:
             raise SettingError(f"A header or credential for {url.origin()} holds a forbidden character.") from None
-        if is_patient and response.connection and (protocol := response.connection.protocol):
+        if is_patient and response.connection and (protocol := response.connection.protocol) is not None:
             protocol.read_timeout = stall
             protocol.start_timeout()
         return response
