@@ -24,6 +24,7 @@ class Wanted(msgspec.Struct, frozen=True, kw_only=True):
     member: str | None = None
     room: int  # For the disk.
     manifest_algorithms: frozenset[str] = frozenset()  # From a LateManifestError.
+    can_start_over: bool = False  # After such an error.
 
 
 def uncompressed(content: Content, threads: ThreadPool) -> Content:

@@ -264,8 +264,12 @@ class _Transfer:
                 return None
             file, encodings = opened
             may_read_at = self._stream.read_at and len(self._readers) == 1
-            algorithms = self._request.history.manifest_algorithms
-            wanted = Wanted(member=self._request.member, room=disk.room, manifest_algorithms=algorithms)
+            wanted = Wanted(
+                member=self._request.member,
+                room=disk.room,
+                manifest_algorithms=self._request.history.manifest_algorithms,
+                can_start_over=bool(self._stream.read_at),
+            )
             content = Content(file) if target.verbatim else unwrapped(file, wanted, self._threads, self._stream.secrets)
             reader = self._enter(content.reader)
             job = Job(

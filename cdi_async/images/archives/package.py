@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from cdi_async.images.archives.member import normalized, quoted
 from cdi_async.images.checksum import Digest, algorithm_of, checksum_line
 from cdi_async.images.chunks import MIB, Chunk, Reader
+from cdi_async.images.content import Wanted
 from cdi_async.images.errors import ChecksumError, InvalidImageError, LateManifestError
 from cdi_async.images.formats import text
 from cdi_async.images.threads import ThreadPool
@@ -16,7 +17,8 @@ from cdi_async.images.threads import ThreadPool
 _MAX_DOCUMENT = MIB
 _MAX_NAMES = 10_000
 _SMALL_FILE = 32 * MIB  # Cheap enough to hash in case a manifest follows.
-_STANDARD_ALGORITHMS = frozenset({"sha1", "sha256", "sha512"})
+_USUAL_ALGORITHMS = frozenset({"sha1", "sha256"})
+_STANDARD_ALGORITHMS = _USUAL_ALGORITHMS | {"sha512"}  # It is rare, and slower than the other two together.
 
 
 class _NoDoctype(ElementTree.TreeBuilder):
@@ -49,16 +51,14 @@ def _whole_size(path: str, file: dict[str, str]) -> int:
 
 
 class Package:
-    """Watches the files of one archive, in their order. Most archives turn out to have neither document.
+    """Watches the files of one archive, in their order. Most archives turn out to have neither document."""
 
-    algorithms: those that a late manifest is known to use, from an earlier pass over the archive.
-    """
-
-    def __init__(self, threads: ThreadPool, algorithms: frozenset[str]) -> None:
+    def __init__(self, wanted: Wanted, threads: ThreadPool) -> None:
         self.disks: list[str] = []  # By the descriptor.
         self.attachments: set[str] = set()  # The other files that it names, such as a CD.
         self.split_sizes: dict[str, int] = {}  # The whole sizes of the files that it says are in parts.
-        self._threads, self._algorithms = threads, algorithms
+        self._threads, self._algorithms = threads, wanted.manifest_algorithms
+        self._can_start_over = wanted.can_start_over
         self._has_descriptor = False
         self._unreadable: str | None = None
         self._expected: dict[str, dict[str, str]] = {}  # The manifest's checksums, by name and algorithm.
@@ -104,7 +104,8 @@ class Package:
         checked only if it is small.
         """
         asked = frozenset(self._expected.get(name, ()))
-        algorithms = asked or self._algorithms or _STANDARD_ALGORITHMS
+        is_worth_a_guess = self._can_start_over and (file.length or 0) > _SMALL_FILE
+        algorithms = asked or self._algorithms or (_USUAL_ALGORITHMS if is_worth_a_guess else _STANDARD_ALGORITHMS)
         awaits_manifest = not self._expected and (self._has_descriptor or is_vmdk)
         is_needed = is_taken and bool(asked or self._algorithms or awaits_manifest)
         pools = [self._threads.pool(1) if is_needed and self._threads.size > 1 else None for _ in algorithms]

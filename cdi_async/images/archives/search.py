@@ -60,7 +60,7 @@ class _Search:
             members = zip_members(archive.reader, self._threads)
         else:
             members = tar_members(archive.reader)
-        package = Package(self._threads, self._wanted.manifest_algorithms)
+        package = Package(self._wanted, self._threads)
         for member in joined(map(self._counted, members), package):
             if member.content:
                 yield from self._visit(archive, package, member, member.content, depth)

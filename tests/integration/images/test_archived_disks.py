@@ -294,6 +294,15 @@ async def test_an_unannounced_manifest_after_a_large_disk_costs_a_second_pass(tm
         assert await imported(announced, out) == DATA
 
 
+@pytest.mark.parametrize(("algorithm", "passes"), [("sha1", 1), ("sha256", 1), ("sha512", 2)])
+async def test_only_a_source_that_is_read_once_is_hashed_in_every_way(tmp_path, out, monkeypatch, algorithm, passes):
+    monkeypatch.setattr(package, "_SMALL_FILE", KIB)
+    (path := tmp_path / "vm.ova").write_bytes(tar(descriptor("disk.raw"), DISK, manifest(DISK, algorithm=algorithm)))
+    assert await imported(path.read_bytes(), out) == DATA
+    result = await import_image(FileSource(path), FileTarget(out / "disk"))
+    assert ((out / "disk").read_bytes(), result.received_bytes) == (DATA, passes * path.stat().st_size)
+
+
 METHODS = {"stored": 0, "deflate": 8, "bzip2": 12, "lzma": 14}
 
 
