@@ -20,7 +20,8 @@ from cdi_async.api.common import Resources
 from cdi_async.api.storage import ClaimSpec
 from cdi_async.errors import UserError
 from cdi_async.images.checksum import Digest, parse_checksum
-from cdi_async.images.chunks import Chunk
+from cdi_async.images.chunks import Chunk, Reader
+from cdi_async.images.formats import sniff
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Client, Key
 from cdi_async.storage.config import CONFIG_KEY, Config
@@ -180,9 +181,9 @@ class _Transfer:
 
     async def _send_whole(self, state: PodState) -> None:
         """The way that CDI knows, and our earlier releases."""
-        if self._request.member or state.member:
+        if lack := await self._beyond_old_servers(state):
             raise UserError(
-                f"The upload server of {self._key} cannot take a disk out of an archive. Unpack it and send the disk. "
+                f"The upload server of {self._key} cannot {lack} "
                 "If cdi-async has been upgraded since that pod started, delete the pod instead."
             )
         if not self._whole_attempts:
@@ -195,6 +196,18 @@ class _Transfer:
             self._turned_away += 1
         if answer.status != 200:
             raise self._proxy.refusal(answer)
+
+    async def _beyond_old_servers(self, state: PodState) -> str:
+        """What such a server cannot do for this upload, if anything. It would write the wrong bytes and answer 200."""
+        if self._request.archive:
+            return ""
+        if self._request.verbatim or state.verbatim:
+            head = await self._image.head()
+            name = sniff.compression_of(Reader([head])) or sniff.converted_format_of(Reader([head]))
+            return f"write a file as it is, and would unpack this {name}. Upgrade it." if name else ""
+        if self._request.member or state.member or await self._image.is_archive():
+            return "take a disk out of an archive. Unpack it and send the disk."
+        return ""
 
     async def _verified(self, checksums: set[str]) -> AsyncIterator[Chunk]:
         """The image. Such a server checks nothing, so it gets the last chunk only if the checksums match."""

@@ -33,6 +33,7 @@ class PodState:
     digest: str = ""  # Of the file that filled the claim.
     checksum: str = ""
     member: str = ""
+    verbatim: bool = False
 
     @classmethod
     def of(cls, claim: Claim) -> "PodState":
@@ -51,6 +52,7 @@ class PodState:
             digest=annotations.get(names.SOURCE_DIGEST, ""),
             checksum=annotations.get(names.IMPORT_CHECKSUM, "").strip(),
             member=import_source.archive_member(annotations),
+            verbatim=import_source.image_format(annotations) == "raw",
         )
 
 

@@ -6,16 +6,22 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio
 
 from cdi_async.errors import UserError
-from cdi_async.images.chunks import CHUNK, MIB, ZEROS, Chunk
+from cdi_async.images.chunks import CHUNK, MIB, ZEROS, Chunk, Reader
+from cdi_async.images.errors import ImageError
+from cdi_async.images.formats import sniff
+from cdi_async.images.formats.compression import decompressed
+from cdi_async.images.threads import ThreadPool
 
 STANDARD_INPUT = Path("-")
 KEPT_CHUNKS = 64  # Of a pipe.
+
+_SNIFFED_BYTES = 8 * MIB  # More than any decompressor takes before it yields its first chunk.
 
 
 class Image(ABC):
@@ -46,6 +52,16 @@ class Image(ABC):
             return await self._read(offset, min(size, CHUNK)) if size else b""
         except OSError as error:
             raise UserError(f"Cannot read {self.name}: {error.strerror}.") from error
+
+    async def head(self) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks(0, MIB)])
+
+    async def is_archive(self) -> bool:
+        """Whether it is a tar or a zip, compressed or not."""
+        start = [chunk async for chunk in self.chunks(0, _SNIFFED_BYTES)]
+        with suppress(ImageError):  # A damaged image is the server's to refuse.
+            return bool(sniff.archive_of(decompressed(Reader(start), ThreadPool(1))[0]))
+        return False
 
     async def digest(self, end: int | None = None) -> str:
         """Of the bytes before `end`. It goes on from the last call, so a rising `end` costs one pass in all."""

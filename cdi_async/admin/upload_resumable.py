@@ -102,8 +102,7 @@ class ResumableSender:
     async def send(self) -> None:
         """Send what the pod lacks. After an `InterruptionError`, call it again."""
         if "start" not in self._metadata:  # It spares reading a pipe far to find that it holds another image.
-            start = b"".join([chunk async for chunk in self._image.chunks(0, MIB)])
-            self._metadata["start"] = hashlib.sha256(start).hexdigest()
+            self._metadata["start"] = hashlib.sha256(await self._image.head()).hexdigest()
         self.state = await self._find() or await self._create()
         while self.state.offset != self.state.length:
             self.state = await self._append(self.state)

@@ -44,6 +44,7 @@ async def with_zeros(records: AsyncIterable[bytes]) -> AsyncIterator[Chunk]:
                 (hole_bytes, data_bytes), head = tus.RECORD.unpack(head), b""
                 for zero_chunk in zeros(hole_bytes):
                     yield zero_chunk
+                    await anyio.lowlevel.checkpoint()  # Hashing a long hole must not keep the probes waiting.
 
 
 class ResumableStream:

@@ -1,7 +1,9 @@
 """`cdi-async upload` over links that break, from pipes, and to servers that cannot resume."""
 
 import asyncio
+import bz2
 import gzip
+import lzma
 import os
 import random
 import shlex
@@ -24,7 +26,7 @@ from cdi_async.servers import upload_pods
 from cdi_async.workers import upload as upload_worker
 from cdi_async.workers import upload_attempts
 from tests.support.archives import ova, zipped
-from tests.support.disks import allocated, converted, tar
+from tests.support.disks import allocated, converted, tar, tool
 from tests.support.link import link_to
 from tests.support.program import CDI_ASYNC, run
 from tests.support.uploads import MIB, Uploads, in_own_task, receiving, sha256
@@ -141,6 +143,27 @@ async def test_a_server_that_cannot_resume_is_waited_for_while_it_is_busy(upload
     async with uploads.pod():
         await send()
     assert (uploads.disk().read_bytes() == DISK, paths.count("/v1beta1/upload-async")) == (True, 7)
+
+
+async def test_a_server_that_cannot_resume_gets_nothing_that_it_would_write_wrongly(uploads, send, kube, monkeypatch):
+    paths = answer_instead(monkeypatch, dict.fromkeys(range(9), 404))
+    archive = tar(("disk.img", DISK + DISK[:MIB][::-1]))
+    async with uploads.pod():
+        for image in (
+            archive,
+            zipped(("disk.img", DISK[:MIB])),
+            gzip.compress(archive, 1),
+            bz2.compress(archive[: 2 * MIB]),
+            lzma.compress(archive[: 2 * MIB], preset=0),
+            tool("zstd", stdin=archive),
+        ):
+            send.path.write_bytes(image)
+            with pytest.raises(UserError, match="Unpack it"):
+                await send()
+        await kube.annotate(Claim, "disk", {names.IMPORT_FORMAT: "raw"})
+        with pytest.raises(UserError, match="would unpack this zstd"):
+            await send(verbatim=True)
+    assert set(paths) == {routes.RESUMABLE_PATH}
 
 
 async def test_a_pod_that_stops_during_a_request_is_followed_by_the_next(uploads, send, monkeypatch):

@@ -1,7 +1,10 @@
+import asyncio
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cdi_async.admin.upload_resumable import RequestSize, without_zeros
+from cdi_async.protocol import tus
 from cdi_async.workers.upload_stream import with_zeros
 
 MB = 1_000_000
@@ -43,3 +46,12 @@ def test_a_limit_on_the_way_is_kept_to_and_a_tiny_one_is_given_up_on():
     size.sent(500 * MB)
     assert size.current == MB
     assert [size.refused(size.current) for _ in range(5)] == [True, True, True, True, False]
+
+
+async def test_a_long_hole_leaves_the_event_loop_its_turns():
+    async def one_record():
+        yield tus.RECORD.pack(1 << 30, 0)
+
+    other = asyncio.create_task(asyncio.Event().wait())
+    other.cancel()
+    assert [other.done() async for _ in with_zeros(one_record())][1]
