@@ -94,8 +94,8 @@ class ResumableStream:
         if not (self._request or self.is_whole) and time.monotonic() - self._heard >= silent_seconds:
             self.abandon("Another upload took the place of one that was silent")
 
-    def abandon(self, reason: str) -> None:
-        self._abandoned = self._abandoned or reason
+    def abandon(self, cause: str) -> None:
+        self._abandoned = self._abandoned or cause
         self.displace_request(0)
         self._woken.set()
 
