@@ -7,7 +7,7 @@ PATH=$PATH:/usr/sbin:/sbin:$CACHE/tools/bin
 
 missing=()
 for package in buildah containerd containernetworking-plugins curl e2fsprogs gcc iproute2 iptables libc6-dev \
-  mmdebstrap qemu-utils runc; do
+  libnbd0 mmdebstrap nbdkit qemu-utils runc; do
   [ "$(dpkg-query -W -f '${db:Status-Status}' $package 2>/dev/null)" = installed ] || missing+=("$package")
 done
 if [ ${#missing[@]} -gt 0 ]; then

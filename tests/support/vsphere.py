@@ -72,7 +72,7 @@ class Vsphere:
         self.snapshots, self.thumbprint = snapshots, thumbprint
         self.url = ""
         self.oldest = 0
-        self.tracks_changes = self.may_read_changes = True
+        self.tracks_changes = self.may_read_changes = self.may_read_machine = True
         self.sessions, self.requests = set(), 0
 
     async def handle(self, request):
@@ -81,7 +81,7 @@ class Vsphere:
             return web.Response(text=_VERSIONS)
         call = ElementTree.fromstring(await request.read()).find("{*}Body/*")
         name = call.tag.partition("}")[2]
-        arguments = {each.tag.partition("}")[2]: each.text for each in call}
+        arguments = {each.tag.partition("}")[2]: each.text for each in call.iterfind(".//*")}
         response = web.Response(content_type="text/xml")
         try:
             result = self._call(name, arguments, request.cookies.get("vmware_soap_session"), response)
@@ -100,7 +100,8 @@ class Vsphere:
         match name:
             case "RetrieveServiceContent":
                 sessions = '<sessionManager type="SessionManager">s</sessionManager>'
-                return f'<returnval>{sessions}<searchIndex type="SearchIndex">i</searchIndex></returnval>'
+                collector = '<propertyCollector type="PropertyCollector">p</propertyCollector>'
+                return f'<returnval>{collector}{sessions}<searchIndex type="SearchIndex">i</searchIndex></returnval>'
             case "Login" if (arguments["userName"], arguments["password"]) == (USER, PASSWORD):
                 self.sessions.add(session := uuid.uuid4().hex)
                 response.set_cookie("vmware_soap_session", session)
@@ -115,16 +116,25 @@ class Vsphere:
             case "FindByUuid":
                 found = arguments["uuid"] == (INSTANCE_UUID if arguments["instanceUuid"] == "true" else BIOS_UUID)
                 return '<returnval type="VirtualMachine">vm-7</returnval>' if found else ""
-            case "Fetch" if arguments["prop"] == "snapshot":
-                tree = self._tree("rootSnapshotList", self.oldest)
-                return f'<returnval xsi:type="VirtualMachineSnapshotInfo">{tree}</returnval>' if tree else ""
-            case "Fetch":
-                number = len(self.snapshots) - 1 if arguments["_this"] == "vm-7" else _number(arguments["_this"])
-                hardware = f"<hardware>{self._disks(number)}</hardware>"
-                return f'<returnval xsi:type="VirtualMachineConfigInfo">{hardware}</returnval>'
+            case "RetrievePropertiesEx":
+                owner = f'<obj type="{arguments["type"]}">{arguments["obj"]}</obj>'
+                found = self._property(arguments["obj"], arguments["pathSet"])
+                return f"<returnval><objects>{owner}{found}</objects></returnval>"
             case "QueryChangedDiskAreas":
                 return self._changes(**arguments)
         raise AssertionError(name)
+
+    def _property(self, owner, path):
+        if not self.may_read_machine:
+            denial = '<fault xsi:type="NoPermission"><privilegeId>System.Read</privilegeId></fault>'
+            return f"<missingSet><path>{path}</path><fault>{denial}</fault></missingSet>"
+        if path == "snapshot":
+            kind, value = "VirtualMachineSnapshotInfo", self._tree("rootSnapshotList", self.oldest)
+        else:
+            assert path == "config.hardware.device"
+            number = len(self.snapshots) - 1 if owner == "vm-7" else _number(owner)
+            kind, value = "ArrayOfVirtualDevice", self._disks(number)
+        return f'<propSet><name>{path}</name><val xsi:type="{kind}">{value}</val></propSet>' if value else ""
 
     def _tree(self, tag, number):
         if number >= len(self.snapshots):
@@ -143,9 +153,9 @@ class Vsphere:
             '<backing xsi:type="VirtualDiskFlatVer2BackingInfo"><fileName>[data store] other.vmdk</fileName></backing>'
         )
         size = self.snapshots[number].flat.stat().st_size
-        return '<device xsi:type="VirtualCdrom"><key>3000</key></device>' + "".join(
-            f'<device xsi:type="VirtualDisk"><key>{key}</key>{backing}<capacityInBytes>{size}</capacityInBytes>'
-            f"<diskObjectId>7-{key}</diskObjectId></device>"
+        return '<VirtualDevice xsi:type="VirtualCdrom"><key>3000</key></VirtualDevice>' + "".join(
+            f'<VirtualDevice xsi:type="VirtualDisk"><key>{key}</key>{backing}'
+            f"<capacityInBytes>{size}</capacityInBytes><diskObjectId>7-{key}</diskObjectId></VirtualDevice>"
             for key, backing in ((2000, other), (2001, self._backing("backing", number)))
         )
 

@@ -106,6 +106,12 @@ async def test_a_delta_reads_only_the_changed_data(copy, server, chain, path, vd
     assert (settings["snapshot"], settings["file"]) == ("snapshot-1", "[data store] vm/snapshot-1.vmdk")
 
 
+async def test_a_machine_without_snapshots_is_copied(copy, server, chain, path):
+    server.oldest = len(chain.snapshots)
+    await copy(backing_file="[data store] vm/snapshot-1.vmdk")
+    assert holds(path, chain["snapshot-1"])
+
+
 async def test_what_the_server_cannot_tell_about_is_read(copy, chain, path, vddk):
     vsphere.stand_in_for_vddk(vddk, chain.directory, ["error"], ["error-extents-rate=1"])
     assert (await copy()).received_bytes == 6 * MIB
@@ -190,3 +196,6 @@ async def test_a_missing_privilege_is_named(copy, server):
     server.may_read_changes = False
     with pytest.raises(errors.LoginError, match="DiskRandomRead"):
         await copy(**SECOND)
+    server.may_read_machine = False
+    with pytest.raises(errors.LoginError, match=r"System\.Read"):
+        await copy()

@@ -107,11 +107,6 @@ def _snapshots(trees: Iterable[Any], parent: str = "") -> Iterator[tuple[str, An
         yield from _snapshots(tree.childSnapshotList, f"{path}/")
 
 
-def _disks(machine_or_snapshot: Any) -> list[Any]:
-    config = machine_or_snapshot.config
-    return [each for each in (config.hardware.device if config else ()) if isinstance(each, vim.vm.device.VirtualDisk)]
-
-
 def _files(disk: Any) -> Iterator[str]:
     """The disk's file, and those that it is a delta of."""
     backing = disk.backing
@@ -122,15 +117,33 @@ def _files(disk: Any) -> Iterator[str]:
 
 class Machine:
     def __init__(self, content: Any, uuid: str) -> None:
-        search = content.searchIndex
+        search, self._collector = content.searchIndex, content.propertyCollector
         self._machine = search.FindByUuid(None, uuid, True, True) or search.FindByUuid(None, uuid, True, False)
         if not self._machine:
             raise UnknownDiskError(
                 f"vSphere shows this user no machine with the instance or BIOS UUID {uuid[:100]!r}. "
                 "Check uuid, and the user's rights."
             )
-        info = self._machine.snapshot
+        info = self._property(self._machine, "snapshot")
         self._snapshots = list(_snapshots(info.rootSnapshotList if info else ()))
+
+    def _property(self, owner: Any, path: str) -> Any:
+        """None if it is unset. pyVmomi's attributes use an undocumented call, which vcsim answers wrongly then."""
+        query = vmodl.query.PropertyCollector
+        wanted = query.FilterSpec(
+            objectSet=[query.ObjectSpec(obj=owner)], propSet=[query.PropertySpec(type=type(owner), pathSet=[path])]
+        )
+        result = self._collector.RetrievePropertiesEx([wanted], query.RetrieveOptions())
+        for found in result.objects if result else ():
+            if found.missingSet:
+                raise found.missingSet[0].fault
+            if found.propSet:
+                return found.propSet[0].val
+        return None
+
+    def _disks(self, machine_or_snapshot: Any) -> list[Any]:
+        devices = self._property(machine_or_snapshot, "config.hardware.device") or ()
+        return [each for each in devices if isinstance(each, vim.vm.device.VirtualDisk)]
 
     def locate(self, file: str, current: str, previous: str) -> Location:
         """Find the disk that has or had this file: as it is, or at the snapshot `current`."""
@@ -144,7 +157,7 @@ class Machine:
     def _disk_with(self, file: str) -> Any:
         known: list[str] = []
         for holder in (self._machine, *(tree.snapshot for _, tree in self._snapshots)):
-            disks = _disks(holder)
+            disks = self._disks(holder)
             # Two disks may be deltas of one file, so a disk's own file counts first.
             for disk in sorted(disks, key=lambda each: next(_files(each), "") != file):
                 if file in _files(disk):
@@ -162,7 +175,7 @@ class Machine:
                 f"The machine has {len(found) or 'no'} snapshots called {name!r}. Name a checkpoint by its snapshot's "
                 "ID, as in snapshot-42, and keep that snapshot until it has been copied."
             )
-        for other in _disks(found[0].snapshot):
+        for other in self._disks(found[0].snapshot):
             if other.diskObjectId == disk.diskObjectId if disk.diskObjectId else other.key == disk.key:
                 return found[0].snapshot, other
         raise UnknownCheckpointError(f"The snapshot {name!r} does not include this disk. Take a new snapshot.")
