@@ -141,7 +141,7 @@ def soak(session: nox.Session) -> None:
     session.run("pytest", "tests/faults/test_chaos.py", "--capture=no", env={"SOAK_MINUTES": minutes})
 
 
-BENCHMARKS = ("datasources", "scale", "volumes", "images")
+BENCHMARKS = ("datasources", "scale", "volumes", "images", "migration")
 NODE_BENCHMARKS = ("install", "imports", "uploads")
 
 
@@ -149,7 +149,7 @@ NODE_BENCHMARKS = ("install", "imports", "uploads")
 def bench(session: nox.Session) -> None:
     """The benchmarks of docs/performance.md. After --: one's name and its options. Those on a node need root."""
     install(session, "kopf")
-    need_programs(session, {"qemu-img": "qemu-utils", "curl": "curl", "xz": "xz-utils", "zstd": "zstd"})
+    need_programs(session, TEST_PROGRAMS | {"curl": "curl", "nbdcopy": "libnbd-bin", "xz": "xz-utils", "zstd": "zstd"})
     everything = BENCHMARKS + (NODE_BENCHMARKS if os.geteuid() == 0 else ())
     chosen = session.posargs[:1] if session.posargs and not session.posargs[0].startswith("-") else everything
     options = session.posargs[1:] if chosen is not everything else session.posargs
