@@ -15,6 +15,7 @@ import re
 import sys
 import tempfile
 from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -50,8 +51,9 @@ async def costs_for(size, origin, theirs, directory, runs):
     job = ImportJob(origin=origin, volume=Volume(path=".", requested_bytes=size))
     variables = (f"{JOB_VARIABLE}={msgspec.json.encode(job).decode()}", f"PATH={directory}/vddk:{os.environ['PATH']}")
     ours = ["env", *variables, sys.executable, "-c", WORKER, "worker", "import", "--log-level=warning"]
+    cost_of = partial(measure, check="cmp disk out", directory=directory)
     async with theirs() as command:
-        pairs = [[await asyncio.to_thread(measure, each, directory) for each in (ours, command)] for _ in range(runs)]
+        pairs = [[await asyncio.to_thread(cost_of, each) for each in (ours, command)] for _ in range(runs)]
     return [min(costs) for costs in zip(*pairs, strict=True)]
 
 
