@@ -13,6 +13,7 @@ from cdi_async.protocol import sizes
 from cdi_async.runtime import UnreadableError, find_condition
 from cdi_async.storage import stages
 from cdi_async.storage.claim_state import condition_of, running_reason
+from cdi_async.storage.prime import BEING_FILLED
 from cdi_async.storage.requests import is_filled, populator_request
 from cdi_async.transfer.pod_status import RUNNING, is_trouble
 from cdi_async.transfer.worker_log import Attempt
@@ -112,7 +113,8 @@ def _reported(volume: DataVolume, claim: Claim | None) -> Problem | None:
     bound, running = _reason(status.conditions, "Bound"), _reason(status.conditions, "Running")
     # While a driver clones or a populator works, the claim is unbound and nothing is wrong.
     filling = status.phase.endswith("InProgress") or _is_pending_by_design(claim)
-    found = _first(Reason() if filling and bound.message == f"PVC {volume.name} Pending" else bound, running)
+    routine = bound.message == f"PVC {volume.name} Pending" or bound.message.endswith(BEING_FILLED)
+    found = _first(Reason() if filling and routine else bound, running)
     if not found or "anew" in found.message:
         return found
     if found.part is Part.IMPORT_SOURCE and status.phase.startswith(("Import", "Failed")):

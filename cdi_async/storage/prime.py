@@ -5,6 +5,8 @@ from cdi_async.api.storage import Claim, ClaimSpec, FullClaimSpec, PersistentVol
 from cdi_async.runtime import Cache, Client, Key
 from cdi_async.storage.requests import Request, populator_request
 
+BEING_FILLED = "is being filled for it"  # Ends the message of a target that is Pending with nothing wrong.
+
 
 def prime_name(target: Claim) -> str:
     prefix = "tmp-pvc" if populator_request(target) is Request.CLONE else "prime"

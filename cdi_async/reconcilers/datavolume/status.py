@@ -17,7 +17,7 @@ from cdi_async.storage import stages
 from cdi_async.storage.claim_state import condition_of, running_reason, waits_for_binding
 from cdi_async.storage.config import Config
 from cdi_async.storage.data_volume_request import source_changed, was_made_for
-from cdi_async.storage.prime import waits_for_node
+from cdi_async.storage.prime import BEING_FILLED, waits_for_node
 from cdi_async.storage.requests import (
     Request,
     count,
@@ -189,7 +189,7 @@ def _unbound_cause(observed: Observed, phase: str) -> str:
     populated = populator_request(observed.claim)
     if populated and not waits_for_node(observed.claim, observed.storage_class):
         prime = observed.claim.annotations.get(names.PRIME_NAME)
-        usual = f"[{prime}] is being filled for it" if prime else ""
+        usual = f"[{prime}] {BEING_FILLED}" if prime else ""
         return condition_of(observed.claim, names.BOUND_CONDITION).message or usual
     if populated or (
         phase == "WaitForFirstConsumer" and "first consumer" in (observed.event_message or "first consumer")
