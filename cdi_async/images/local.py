@@ -36,6 +36,7 @@ class LocalImport(msgspec.Struct, frozen=True, kw_only=True):
     auth_file: Path | None = None
     endpoint: str | None = None
     architecture: str | None = None
+    connections: int | None = None
 
 
 def _read(path: Path | str) -> str:
@@ -66,6 +67,8 @@ def source_of(request: LocalImport, variables: Mapping[str, str]) -> ImageSource
     from cdi_async.images.remote import GcsSource, HttpSource, Login, Network, RegistrySource, S3Source
 
     network = Network(ca_paths=request.ca_files, insecure=request.insecure, proxy_variables=variables)
+    if request.connections:
+        network = msgspec.structs.replace(network, connections=request.connections)
     login = None
     if request.user:
         user, colon, password = request.user.partition(":")

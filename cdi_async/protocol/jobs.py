@@ -14,7 +14,6 @@ TERMINATION_LOG = "/dev/termination-log"
 UPLOAD_PORT = 8443
 CLONE_PATH = "/v1beta1/clone"
 PROXY_CLIENT_NAME = "client.upload-server.cdi.kubevirt.io"
-
 DATA_DIRECTORY = "/data"
 DISK_FILE = "disk.img"
 BLOCK_DEVICE = "/dev/cdi-block-volume"
@@ -97,6 +96,7 @@ class Origin(Message, frozen=True, kw_only=True):
     disk: str = ""  # oVirt's disk ID, or vSphere's backing file.
     machine_uuid: str = ""
     thumbprint: str = ""
+    connections: int = 0  # The most that a download uses. 0: the default.
 
 
 class Checkpoint(Message, frozen=True, kw_only=True):

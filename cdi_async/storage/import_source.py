@@ -67,12 +67,24 @@ def archive_member(annotations: Mapping[str, str]) -> str:
     return annotations.get(names.IMPORT_MEMBER, "").strip()[:4096]
 
 
+def connections(annotations: Mapping[str, str]) -> int | None:
+    """The user's cap on a download's connections. 0 if there is none, and None if it is not valid."""
+    if not (text := annotations.get(names.IMPORT_CONNECTIONS, "").lstrip("\ufeff").strip()):
+        return 0
+    return next((number for number in range(1, names.MAX_CONNECTIONS + 1) if text == str(number)), None)
+
+
 def unsupported(annotations: Mapping[str, str]) -> str | None:
     """Why this import cannot be done, if it cannot."""
     kind = origin_kind(annotations)
     if kind in ("registry", "node") and annotations.get(names.IMPORT_ENDPOINT, "").startswith("oci-archive:"):
         return (
             "An oci-archive is not supported yet. Push the image to a registry, and name it as docker://REGISTRY/IMAGE."
+        )
+    if connections(annotations) is None:
+        return (
+            f"The annotation {names.IMPORT_CONNECTIONS} cannot be {annotations[names.IMPORT_CONNECTIONS][:40]!r}. "
+            f"Set it to a whole number from 1 to {names.MAX_CONNECTIONS}."
         )
     return None
 

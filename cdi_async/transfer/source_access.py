@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cdi_async.api import names
 from cdi_async.protocol import jobs
 from cdi_async.storage.config import Config
-from cdi_async.storage.import_source import WITHOUT_NETWORK, numbered, origin_kind
+from cdi_async.storage.import_source import WITHOUT_NETWORK, connections, numbered, origin_kind
 from cdi_async.storage.requests import is_true
 from cdi_async.transfer.pod import Mount
 
@@ -46,6 +46,7 @@ def access(annotations: Mapping[str, str], config: Config, cluster_authorities: 
         machine_uuid=annotations.get(names.VDDK_MACHINE, ""),
         thumbprint=annotations.get(names.VDDK_THUMBPRINT, ""),
         architecture=annotations.get(names.REGISTRY_ARCHITECTURE, ""),
+        connections=connections(annotations) or 0,
         insecure=is_true(annotations.get(names.IMPORT_INSECURE)),
         insecure_registries=config.spec.insecure_registries if kind == "registry" else (),
         secret_directory=mount("credentials", "secret", "secretName", secret) if secret else "",

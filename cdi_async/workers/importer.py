@@ -82,7 +82,7 @@ async def _import(job: ImportJob) -> Outcome:
     environment = None
     if origin.kind == "node":
         urls, environment = await _pulled_image(Path(SHARED_DIRECTORY))
-        direct = Network(proxy_variables={})
+        direct = Network(proxy_variables={}, connections=1)
         source = await container_disk.disk_among({path: HttpSource(url, network=direct) for path, url in urls.items()})
     else:
         source = source_of(origin)

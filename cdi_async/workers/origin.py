@@ -4,6 +4,7 @@ from pathlib import Path
 
 from cdi_async.images import SettingError
 from cdi_async.images.remote import GcsSource, HttpSource, Login, Network, RegistrySource, S3Source
+from cdi_async.images.sources.network import DEFAULT_CONNECTIONS
 from cdi_async.protocol.jobs import Origin
 
 Remote = HttpSource | S3Source | GcsSource | RegistrySource
@@ -43,7 +44,11 @@ def required_login(origin: Origin) -> Login:
 
 
 def network_of(origin: Origin) -> Network:
-    return Network(ca_paths=tuple(map(Path, origin.authority_directories)), insecure=origin.insecure)
+    return Network(
+        ca_paths=tuple(map(Path, origin.authority_directories)),
+        insecure=origin.insecure,
+        connections=origin.connections or DEFAULT_CONNECTIONS,
+    )
 
 
 def source_of(origin: Origin) -> Remote:

@@ -76,7 +76,7 @@ async def test_an_image_of_three_times_the_limit_reaches_a_slow_target(tmp_path,
     with cgroup("memory", {"limit_in_bytes": LIMIT}) as memory, cgroup("blkio", throttle) as blkio:
         async with serving() as server:
             job = {
-                "origin": {"kind": "http", "url": server.add("/disk", image)},
+                "origin": {"kind": "http", "url": server.add("/disk", image), "connections": 1},  # However slow it is.
                 "volume": {"path": str(directory), "requestedBytes": SIZE},
                 "scratch": {"path": str(tmp_path)},
             }

@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cdi_async.images.remote import Network
 from cdi_async.pki.certificates import bundle_pem, key_pem
 
-QUICK = Network(proxy_variables={}, first_pause_seconds=0.001, attempts=3)
+# One connection, so that no count of requests depends on the speed of the machine.
+QUICK = Network(proxy_variables={}, first_pause_seconds=0.001, attempts=3, connections=1)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from cdi_async.api.names import MAX_CONNECTIONS
 from cdi_async.cli import logs, process
 from cdi_async.cli.logs import Level
 from cdi_async.cli.options import LogLevel, parse_size
@@ -75,6 +76,12 @@ def import_disk(
     digest: Annotated[
         bool, typer.Option("--digest", help="Also print SOURCE's SHA-256, as a volume's receipt would record it.")
     ] = False,
+    connections: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=MAX_CONNECTIONS, help="The most connections that a download may use. Default: 8."
+        ),
+    ] = None,
     log_level: LogLevel = Level.WARNING,
 ) -> None:
     """Convert a disk image to a raw file or onto a block device. It needs no cluster."""
@@ -102,6 +109,7 @@ def import_disk(
         auth_file=auth_file,
         endpoint=endpoint,
         architecture=arch,
+        connections=connections,
     )
     with progress_bar() as show:
         imported = process.run(lambda: import_locally(request, show))

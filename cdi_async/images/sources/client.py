@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import aiohttp
 import tenacity
+from anyio.abc import TaskGroup
 from yarl import URL
 
 from cdi_async.images.chunks import KIB, MIB
@@ -26,6 +27,7 @@ from cdi_async.images.errors import (
     VersionGoneError,
 )
 from cdi_async.images.sources.network import Network, may_share_credentials, parse_url, proxy_for, shown, split_login
+from cdi_async.tasks import background
 from cdi_async.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -180,8 +182,9 @@ def _connection_failure(error: Exception, url: URL, proxy: URL | None) -> Source
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, network: Network) -> None:
+    def __init__(self, session: aiohttp.ClientSession, network: Network, tasks: TaskGroup) -> None:
         self.network = network
+        self.tasks = tasks  # For requests that run beside their caller. They end with the client.
         self._session = session
         self._authorities = _read_authorities(network)
 
@@ -290,12 +293,15 @@ class Client:
 @asynccontextmanager
 async def connect(network: Network) -> AsyncIterator[Client]:
     # No `trust_env`: aiohttp would take credentials from ~/.netrc.
-    async with aiohttp.ClientSession(
-        headers={"User-Agent": f"cdi-async/{__version__}", "Accept-Encoding": "identity"},
-        cookie_jar=aiohttp.CookieJar(unsafe=True, quote_cookie=False),  # `unsafe` admits hosts named by address.
-        auto_decompress=False,
-        read_bufsize=MIB,
-        max_line_size=64 * KIB,
-        max_field_size=64 * KIB,
-    ) as session:
-        yield Client(session, network)
+    async with (
+        aiohttp.ClientSession(
+            headers={"User-Agent": f"cdi-async/{__version__}", "Accept-Encoding": "identity"},
+            cookie_jar=aiohttp.CookieJar(unsafe=True, quote_cookie=False),  # `unsafe` admits hosts named by address.
+            auto_decompress=False,
+            read_bufsize=MIB,
+            max_line_size=64 * KIB,
+            max_field_size=64 * KIB,
+        ) as session,
+        background() as tasks,
+    ):
+        yield Client(session, network, tasks)

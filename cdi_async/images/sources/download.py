@@ -1,11 +1,12 @@
-"""Downloads one URL, resuming after breaks and stalls, and never joins bytes from two versions."""
+"""Downloads one URL, in parallel where that helps. It resumes after breaks, and never joins two versions."""
 
 import hashlib
 import logging
 import re
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from functools import partial
+from time import monotonic
 from typing import cast
 
 import aiohttp
@@ -24,6 +25,8 @@ from cdi_async.images.errors import (
 from cdi_async.images.sources.base import Stream, Version
 from cdi_async.images.sources.client import BROKEN, Access, Client, Headers, Response, read_small
 from cdi_async.images.sources.network import shown
+from cdi_async.images.sources.read_ahead import WINDOW, ReadAhead
+from cdi_async.images.sources.reserve import Reserve
 
 logger = logging.getLogger(__name__)
 
@@ -114,9 +117,11 @@ async def _body(response: Response) -> AsyncIterator[bytes]:
         async for chunk, _ in response.content.iter_chunks():  # Unlike iter_any, it does not join what is waiting.
             if chunk:
                 yield chunk
-    except BROKEN:
+    except BROKEN as error:
         response.content.set_exception(cast(BaseException, None))  # aiohttp puts the error before the waiting bytes.
-        if rest := response.content.read_nowait():
+        rest = response.content.read_nowait()
+        response.content.set_exception(error)
+        if rest:
             yield rest
         raise
     _require_clean_close(response)
@@ -143,6 +148,8 @@ class Download:
         self._validator: tuple[str, str] | None = None  # The header that names the version, and its value.
         self._length: int | None = None
         self._encodings: tuple[str, ...] = ()
+        self._ahead: ReadAhead | None = None
+        self._reserve: Reserve | None = None
 
     async def _start(self) -> Response:
         response = self._response = await self._client.retrying(
@@ -157,22 +164,38 @@ class Download:
         self._validator = (name, response.headers[name]) if name in response.headers else None
         return response
 
-    async def _range(self, start: int, last: int | None = None) -> Response | None:
-        """Request a byte range of the same version. None if the server sends anything else."""
+    async def _request_again(self, headers: Headers) -> Response | None:
+        """Ask where the redirects ended, and else where they began. None if the server takes no such request."""
+        if self._final_url != self._url:
+            with suppress(SourceError):  # A signed link may have expired, or a mirror died.
+                return await self._client.request("GET", self._final_url, self._access, headers)
+        try:
+            return await self._client.request("GET", self._url, self._access, headers)
+        except HttpStatusError as error:
+            if error.status in (400, 416, 501):
+                return None
+            raise
+
+    def _is_same_version(self, response: Response, *, is_optional: bool) -> bool:
+        if not self._validator:
+            return True
+        name, value = self._validator
+        if name in response.headers:
+            return response.headers[name] == value
+        return self._is_verified or not is_optional
+
+    async def _range(self, start: int, last: int | None = None, *, is_optional: bool = False) -> Response | None:
+        """Request a byte range of the same version. None if the server sends anything else.
+
+        is_optional: the download can do without it, so the answer must name its version, not just honour If-Range.
+        """
         headers = [*self._headers, ("Range", f"bytes={start}-{'' if last is None else last}")]
         if self._validator:
             headers.append(("If-Range", self._validator[1]))
-        try:
-            response = await self._client.request("GET", self._final_url, self._access, headers)
-        except SourceError as error:
-            if isinstance(error, HttpStatusError) and error.status in (400, 416, 501) and self._final_url == self._url:
-                return None
-            self._final_url, failed = self._url, self._final_url
-            if failed == self._url:
-                raise
-            return await self._range(start, last)  # A signed link may have expired, or a mirror died.
+        if not (response := await self._request_again(headers)):
+            return None
         span = re.fullmatch(r"bytes (\d{1,19})-\d+/(\d{1,19}|\*)", response.headers.get("Content-Range", "").strip())
-        same = not self._validator or response.headers.get(self._validator[0], self._validator[1]) == self._validator[1]
+        same = self._is_same_version(response, is_optional=is_optional)
         if response.status == 206 and same and span and int(span[1]) == start:
             total = self._length if span[2] == "*" else int(span[2])
             if self._length in (None, total) and _encodings(response) == self._encodings:
@@ -186,18 +209,23 @@ class Download:
 
         None after any failure, since many servers allow each client only one connection.
         """
-        final_url = self._final_url
         with suppress(SourceError):
             if response := await self._range(offset, offset + size - 1):
                 if response.content_length in (None, size):
                     return await read_small(response, size)
                 response.close()
-        self._final_url = final_url
         return None
+
+    async def _fetch(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        if response := await self._range(start, end - 1, is_optional=True):
+            with closing(response), suppress(*BROKEN):
+                async for chunk in _body(response):
+                    yield chunk
 
     async def _resume(self, position: int) -> tuple[bytes, AsyncIterator[bytes]]:
         """Resume, and return the first chunk and the rest. A response without data counts as a failed attempt."""
-        self.close()
+        if self._response:
+            self._response.close()
         self._response = await self._range(position) if self._validator or self._is_verified else None
         if not self._response:
             raise RestartError(
@@ -212,15 +240,17 @@ class Download:
             "Check the server and the network."
         )
 
-    async def chunks(self) -> AsyncIterator[Chunk]:
-        body, position = _body(self._response or await self._start()), 0
+    async def _stream(self, position: int) -> AsyncGenerator[bytes, None]:
+        """The rest of the file over one connection. The response, if there is one, stands at `position`."""
+        body = _body(self._response) if self._response else None
         while True:
-            with suppress(*BROKEN):
-                async for chunk in body:
-                    position += len(chunk)
-                    yield chunk
-                if self._length is None:
-                    return
+            if body:
+                with suppress(*BROKEN):
+                    async for chunk in body:
+                        position += len(chunk)
+                        yield chunk
+                    if self._length is None:
+                        return
             if position == self._length:
                 return
             if self._length is not None and position > self._length:
@@ -230,9 +260,60 @@ class Download:
             position += len(chunk)
             yield chunk
 
+    def _allows_ranges(self, response: Response) -> bool:
+        if response.headers.get("Accept-Ranges", "").lower() == "none":
+            return False
+        # A file that was written in this very second may change again and keep its date.
+        return self._is_verified or self._validator not in (None, ("Last-Modified", response.headers.get("Date")))
+
+    async def _rejoin(self, reserve: Reserve) -> Response | None:
+        """A response that stands where the ranges have stopped, if there is one to be had."""
+        if reserve.lag > WINDOW:
+            # It starts a byte early, to prove that it has a body before the reserve is given up.
+            with suppress(SourceError):
+                if fresh := await self._client.retrying(partial(self._range, reserve.goal - 1, is_optional=True)):
+                    with suppress(*BROKEN):
+                        if await fresh.content.read(1):
+                            reserve.close()
+                            return fresh
+                    fresh.close()
+        return await reserve.catch_up()
+
+    async def _in_parallel(self, length: int) -> AsyncIterator[Chunk]:
+        """Alternate between the stream and the ranges, as the read-ahead decides."""
+        # The stream is one of the connections. Of only two, neither can be spared for it.
+        allowed, position = self._client.network.connections, 0
+        ahead = self._ahead = ReadAhead(self._fetch, length, max(2, allowed - 1), self._client.tasks)
+        while position < length:
+            async with aclosing(self._stream(position)) as stream:
+                since = monotonic()
+                async for chunk in stream:
+                    waited = monotonic() - since
+                    position += len(chunk)
+                    yield chunk
+                    if ahead.passed(len(chunk), waited):
+                        break
+                    since = monotonic()
+            reserve = self._reserve = Reserve(self._response, position, self._client.tasks)
+            if allowed == 2:
+                reserve.close()
+            while chunk := await ahead.take():
+                reserve.goal = position = position + len(chunk)
+                yield chunk
+            if position < length:
+                self._response = await self._rejoin(reserve)
+        self.close()
+
+    async def chunks(self) -> AsyncIterator[Chunk]:
+        response = self._response or await self._start()
+        may_split = self._client.network.connections > 1 and self._allows_ranges(response)
+        async for chunk in self._in_parallel(self._length) if may_split and self._length else self._stream(0):
+            yield chunk
+
     def close(self) -> None:
-        if self._response:
-            self._response.close()
+        for each in (self._ahead, self._reserve, self._response):
+            if each:
+                each.close()
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Stream]:

@@ -13,17 +13,20 @@ from yarl import URL
 from cdi_async.images.errors import SettingError
 from cdi_async.net.proxies import proxy_setting
 
+DEFAULT_CONNECTIONS = 8
+
 _HEADER = re.compile(r"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:[ \t]*([^\x00-\x08\x0a-\x1f\x7f]*)")
 _OUR_HEADERS = frozenset({"range", "if-range", "accept-encoding", "content-length", "transfer-encoding"})
 
 
 class Network(msgspec.Struct, frozen=True, kw_only=True):
-    """TLS trust, proxy, timeout and retry settings."""
+    """TLS trust, proxy, connection, timeout and retry settings."""
 
     ca_paths: tuple[Path, ...] = ()  # PEM files, or directories of them, trusted beside the system's roots.
     insecure: bool = False  # Do not check certificates.
     # http_proxy, https_proxy and no_proxy, in either case. None: the process's environment.
     proxy_variables: Mapping[str, str] | None = None
+    connections: int = DEFAULT_CONNECTIONS  # The most that one download uses.
     stall_seconds: float = 45
     first_byte_seconds: float = 600  # A proxy that scans for viruses is silent until it has the whole file.
     attempts: int = 5  # In a row, without a byte of progress.

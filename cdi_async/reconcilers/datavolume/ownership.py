@@ -102,7 +102,8 @@ def claim_patch(volume: DataVolume, claim: Claim) -> Json:
         annotations = {names.STATIC_VOLUMES: None, names.POPULATED_FOR: volume.name}
     if is_unfinished(claim):
         uploaded = volume.spec.source and volume.spec.source.upload is not None
-        for key in (names.IMPORT_FORMAT, names.IMPORT_MEMBER, *([names.IMPORT_CHECKSUM] if uploaded else [])):
+        settings = (names.IMPORT_FORMAT, names.IMPORT_MEMBER, names.IMPORT_CONNECTIONS)
+        for key in (*settings, *([names.IMPORT_CHECKSUM] if uploaded else [])):
             if key in volume.annotations and is_passed_on(key, volume, populated=is_own_target(volume, claim)):
                 annotations[key] = volume.annotations[key]
     if volume.status.phase == "Succeeded":

@@ -20,6 +20,7 @@ _TO_PRIME = (
     names.POD_SERVICE_ACCOUNT,
     names.IMPORT_FORMAT,
     names.IMPORT_MEMBER,
+    names.IMPORT_CONNECTIONS,
     names.SPOOL_LIMIT,
     *NETWORK_ANNOTATIONS,
 )

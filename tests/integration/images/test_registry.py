@@ -1,7 +1,6 @@
 """containerDisks, from a scripted registry."""
 
 import gzip
-import hashlib
 import json
 import tarfile
 
@@ -23,27 +22,10 @@ from cdi_async.images.remote import Login, RegistrySource
 from tests.support.archives import ova, zipped
 from tests.support.disks import KIB, converted, disk, entry, imported, tar
 from tests.support.image_server import QUICK, File, answer, self_signed, serving
+from tests.support.registry import blob_path, push, put
 
 DATA, OTHER = disk(256 * KIB), disk(256 * KIB, seed=1)
 LAYER = gzip.compress(tar(entry("disk", tarfile.DIRTYPE), ("disk/a.img", DATA)))
-
-
-def put(server, kind, content, tag=None):
-    body = content if isinstance(content, bytes) else json.dumps(content).encode()
-    digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
-    for name in filter(None, (digest, tag)):
-        server.add(f"/v2/os/{kind}/{name}", File(body, {}))
-    return {"digest": digest, "size": len(body)}
-
-
-def push(server, *layers, architecture="amd64", tag="latest", **settings):
-    config = put(server, "blobs", {"architecture": architecture, "config": settings})
-    manifest = {"config": config, "layers": [put(server, "blobs", layer) for layer in layers]}
-    return {**put(server, "manifests", manifest, tag), "platform": {"architecture": architecture, "os": "linux"}}
-
-
-def blob_path(layer):
-    return f"/v2/os/blobs/sha256:{hashlib.sha256(layer).hexdigest()}"
 
 
 def source(server, **options):
