@@ -47,6 +47,11 @@ async def select(context: Context, target: Claim, content: Content | None) -> Cl
     return prime
 
 
+def serves(prime: Claim, target: Claim, content: Content) -> bool:
+    """Whether `select` chooses this claim, once the cache's index has it."""
+    return target_key(prime) == target.key and _is_prime_of(target, prime, content)
+
+
 def _is_prime_of(target: Claim, prime: Claim, content: Content | None) -> bool:
     """Outside the target's namespace, only the clone source's namespace may hold its prime."""
     if prime.name != prime_name(target):

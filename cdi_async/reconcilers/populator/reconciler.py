@@ -95,7 +95,10 @@ async def _create_prime(context: WorkerContext, target: Claim, content: Content)
         try:
             await blockers.create(context.client, Claim, body, "ErrCreatingPVCPrime")
         except AlreadyExistsError:
-            raise blockers.taken(Claim, Key(body["metadata"]["namespace"], prime_name(target))) from None
+            key = Key(body["metadata"]["namespace"], prime_name(target))
+            if (found := context.cache.get(Claim, key)) and not primes.serves(found, target, content):
+                raise blockers.taken(Claim, key) from None
+            return look_again(target, context.now())  # The index of primes is behind.
     except BlockedError as blocked:
         return await record_blocker(context, clone.owner if clone else target, blocked)
     created = f"[{prime_name(target)}] : PVC Prime created successfully"

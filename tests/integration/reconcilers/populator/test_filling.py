@@ -7,10 +7,13 @@ from cdi_async.api.core import Pod
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.populators import VolumeImportSource, VolumeUploadSource
 from cdi_async.api.storage import Claim, PersistentVolume
+from cdi_async.reconcilers import populator
 from cdi_async.runtime import Key
 from tests.support.clones import storage
-from tests.support.kube import annotations, idle
+from tests.support.gateway import gateway_to
+from tests.support.kube import annotations, idle, total
 from tests.support.volumes import HTTP, job_of, size, uid
+from tests.support.waiting import eventually
 
 
 def naming(kind, name, class_name):
@@ -144,6 +147,22 @@ async def test_a_claim_with_the_primes_name_is_no_prime(site):
     for where in (kube, site.images):
         volume = await kube.client.get(PersistentVolume, Key("", (await where.get(Claim, name))["spec"]["volumeName"]))
         assert volume.spec.claim_ref.name == name
+
+
+async def test_a_prime_that_the_watch_has_not_shown_yet_is_not_called_a_strangers(site):
+    kube, fast = site.kube, await site.driver.storage_class("copy")
+    await kube.claim("disk", spec=naming(VolumeImportSource, "image", fast))
+    async with gateway_to(kube.sandbox) as gateway:
+        kubeconfig = gateway.kubeconfig_like(site.volumes.kubeconfig)
+        async with kube.running(populator.controller(site.volumes.settings), kubeconfig=kubeconfig) as manager:
+            await kube.event("disk", "PopulatorSourceNotFound")
+            gateway.hold(Claim.kind.plural)
+            await kube.create(VolumeImportSource, "image", spec={"source": HTTP})
+            await kube.event("disk", "CreatedPVCPrimeSuccessfully")
+            await kube.label(VolumeImportSource, "image", {"reconcile": "again"})
+            await eventually(lambda: total(manager, "rest_client_requests_total", method="POST", code="409"))
+            await idle(manager)
+            assert "ErrResourceExists" not in annotations(await kube.get(Claim, "disk")).values()
 
 
 async def test_a_prime_that_was_made_much_larger_than_its_target_is_not_handed_over(site):
