@@ -4,6 +4,7 @@ from tests.e2e.harness.cluster import eventually
 from tests.e2e.harness.disks import make_disk
 from tests.e2e.harness.imports import condition, container_disk, http
 from tests.e2e.harness.sources import LOGIN
+from tests.support.archives import zipped
 
 CDI = "cdi.kubevirt.io"
 CLASS = "golden"  # Of these volumes only, so that no other claim takes one.
@@ -13,12 +14,14 @@ class Crons:
     def __init__(self, imports, cluster, namespace, volumes):
         self._imports, self._cluster, self._namespace, self._volumes = imports, cluster, namespace, volumes
 
-    def manifest(self, name, source, versions=2):
+    def manifest(self, name, source, versions=2, member=None):
         for _ in range(versions):
             self._volumes.add(mib=24, storage_class=CLASS)
         size = {"requests": {"storage": "16Mi"}}
         storage = {"storageClassName": CLASS, "accessModes": ["ReadWriteOnce"], "resources": size}
         template = {"spec": {"source": source, "storage": storage}}
+        if member:
+            template["metadata"] = {"annotations": {f"{CDI}/storage.import.member": member}}
         spec = {"schedule": "@every 24h", "managedDataSource": name, "importsToKeep": 1, "template": template}
         return self._imports.manifest("DataImportCron", name, f"{CDI}/v1beta1", spec=spec)
 
@@ -52,20 +55,22 @@ def test_golden_images_follow_their_sources(
     trusted = {"secretRef": "login", "certConfigMap": "ca"}
     sources = {
         "pod": container_disk(f"{registry.secure}/golden/disk:latest", **trusted),
-        "web": http(web.url("private/golden.qcow2"), secretRef="login"),
+        "web": http(web.url("private/golden.zip"), secretRef="login"),
         "s3": {"s3": {"url": object_store.url("golden"), "secretRef": "login"}},
     }
 
+    members = {"web": "boot.qcow2"}
+
     def publish(seed):
         path, raw = make_disk(tmp_path, "qcow2", mib=4, seed=seed)
-        web.put("private/golden.qcow2", path.read_bytes())
+        web.put("private/golden.zip", zipped(("data.img", bytes(512)), ("boot.qcow2", path.read_bytes())))
         object_store.put("golden", path.read_bytes())
         return registry.push("golden/disk:latest", path.read_bytes()).removeprefix("sha256:")[:12], raw
 
     digest, first = publish(seed=71)
     cluster.apply(
         imports.secret("login", LOGIN),
-        *(crons.manifest(name, source) for name, source in sources.items()),
+        *(crons.manifest(name, source, member=members.get(name)) for name, source in sources.items()),
         crons.manifest("node", container_disk(f"{registry.local}/golden/disk", pullMethod="node"), versions=1),
         crons.manifest("lost", http(web.url("absent.qcow2")), versions=0),
     )
