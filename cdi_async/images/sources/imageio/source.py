@@ -82,10 +82,11 @@ class ImageioSource(msgspec.Struct, frozen=True, kw_only=True):
             await anyio.sleep(self.pauses.locked)
 
     async def _until_ready(self, engine: Engine, transfer: Transfer) -> Transfer:
+        pause = self.pauses.phase / 16  # Short at first: the machine is down while its last delta waits.
         with anyio.move_on_after(_START_SECONDS):
             while transfer.phase in _STARTING:
-                await anyio.sleep(self.pauses.phase)
-                transfer = await engine.refresh(transfer)
+                await anyio.sleep(pause)
+                transfer, pause = await engine.refresh(transfer), min(2 * pause, self.pauses.phase)
         if transfer.phase != "transferring" or not transfer.urls:
             raise SourceError(
                 f"oVirt has not started the transfer: its phase is {transfer.phase[:50]!r}. "
