@@ -141,7 +141,7 @@ def soak(session: nox.Session) -> None:
     session.run("pytest", "tests/faults/test_chaos.py", "--capture=no", env={"SOAK_MINUTES": minutes})
 
 
-BENCHMARKS = ("datasources", "scale", "volumes", "images", "migration")
+BENCHMARKS = ("datasources", "scale", "volumes", "images", "downloads", "migration")
 NODE_BENCHMARKS = ("install", "imports", "uploads")
 
 

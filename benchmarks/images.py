@@ -25,6 +25,7 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,7 +109,8 @@ def make_archive(path, count):
 
 class Handler(http.server.SimpleHTTPRequestHandler):
     def copyfile(self, source, _):
-        self.connection.sendfile(source)
+        with suppress(ConnectionError):  # An importer hangs up on an answer that ignores its range.
+            self.connection.sendfile(source)
 
     def log_message(self, *_):
         pass

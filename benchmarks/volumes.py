@@ -30,7 +30,12 @@ from tests.support.stand_in import StandIn
 
 OURS = [sys.executable, "-m", "cdi_async", "run", "--health-address=127.0.0.1:0"]
 COUNTED = ("datavolumes", "persistentvolumeclaims", "pods", "events", "services", "secrets", "configmaps")
-THE_BENCHMARKS_OWN = {("POST", "datavolumes"), ("PATCH", "pods/status"), ("PATCH", "persistentvolumeclaims/status")}
+THE_BENCHMARKS_OWN = {
+    ("POST", "datavolumes"),
+    ("POST", "pods/binding"),
+    ("PATCH", "pods/status"),
+    ("PATCH", "persistentvolumeclaims/status"),
+}
 READS = ("GET", "LIST")
 SPEC = {
     "source": {"http": {"url": "https://images.example.com/disk.qcow2"}},
