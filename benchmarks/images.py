@@ -24,8 +24,7 @@ import tarfile
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
