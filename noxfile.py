@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 import nox
 
@@ -27,14 +29,20 @@ TEST_PROGRAMS = {
 
 
 def install(session: nox.Session, *more: str) -> None:
+    # The tests' ovirt-imageio has no wheel, and a module in C.
+    need_programs(session, {"gcc": "build-essential"})
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        install_packages(session, ["python3-dev"])
     session.install("--editable", ".[dev]", *more)
 
 
 def need_programs(session: nox.Session, packages: dict[str, str]) -> None:
-    """Install the Debian package of each program that is missing, if we may; otherwise name it."""
-    missing = [package for program, package in packages.items() if not shutil.which(program)]
-    if not missing:
-        return
+    if missing := [package for program, package in packages.items() if not shutil.which(program)]:
+        install_packages(session, missing)
+
+
+def install_packages(session: nox.Session, missing: list[str]) -> None:
+    """Install Debian packages if we may; otherwise name them."""
     sudo = [] if os.geteuid() == 0 else ["sudo", "-n"]
     allowed = not sudo or (shutil.which("sudo") and os.system("sudo -n true 2>/dev/null") == 0)
     if not (allowed and shutil.which("apt-get")):
