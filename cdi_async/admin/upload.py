@@ -205,8 +205,11 @@ class _Transfer:
             head = await self._image.head()
             name = sniff.compression_of(Reader([head])) or sniff.converted_format_of(Reader([head]))
             return f"write a file as it is, and would unpack this {name}. Upgrade it." if name else ""
-        if self._request.member or state.member or await self._image.is_archive():
+        compressions, archive = await self._image.wrapping()
+        if self._request.member or state.member or archive:
             return "take a disk out of an archive. Unpack it and send the disk."
+        if "bzip2" in compressions:  # CDI takes it for a raw disk, and its answers are like our first release's.
+            return "be relied on to read bzip2. Unpack it and send the disk."
         return ""
 
     async def _verified(self, checksums: set[str]) -> AsyncIterator[Chunk]:

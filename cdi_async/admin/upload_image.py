@@ -56,12 +56,13 @@ class Image(ABC):
     async def head(self) -> bytes:
         return b"".join([chunk async for chunk in self.chunks(0, MIB)])
 
-    async def is_archive(self) -> bool:
-        """Whether it is a tar or a zip, compressed or not."""
+    async def wrapping(self) -> tuple[list[str], str | None]:
+        """Its compressions, and the format of the tar or zip inside them, if there is one."""
         start = [chunk async for chunk in self.chunks(0, _SNIFFED_BYTES)]
         with suppress(ImageError):  # A damaged image is the server's to refuse.
-            return bool(sniff.archive_of(decompressed(Reader(start), ThreadPool(1))[0]))
-        return False
+            content, compressions = decompressed(Reader(start), ThreadPool(1))
+            return compressions, sniff.archive_of(content)
+        return list(filter(None, [sniff.compression_of(Reader(start))])), None
 
     async def digest(self, end: int | None = None) -> str:
         """Of the bytes before `end`. It goes on from the last call, so a rising `end` costs one pass in all."""

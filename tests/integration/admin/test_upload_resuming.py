@@ -155,6 +155,8 @@ async def test_a_server_that_cannot_resume_gets_nothing_that_it_would_write_wron
             gzip.compress(archive, 1),
             bz2.compress(archive[: 2 * MIB]),
             lzma.compress(archive[: 2 * MIB], preset=0),
+            bz2.compress(DISK[:MIB]),
+            gzip.compress(bz2.compress(DISK[:MIB])),
             tool("zstd", stdin=archive),
         ):
             send.path.write_bytes(image)
