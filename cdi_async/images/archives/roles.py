@@ -7,10 +7,8 @@ from typing import NamedTuple
 from cdi_async.images.chunks import MIB, SECTOR, Reader
 from cdi_async.images.errors import InvalidImageError
 from cdi_async.images.formats import signatures, sniff, text
-from cdi_async.images.formats.compression import decompressed
+from cdi_async.images.formats.compression import HEAD_BYTES, decompressed
 from cdi_async.images.threads import ThreadPool
-
-HEAD_BYTES = 2 * MIB  # More than a block of bzip2.
 
 # Only their names give these away: macOS's metadata, firmware and its variables, saved memory, floppies and kernels.
 _COMPANION = re.compile(

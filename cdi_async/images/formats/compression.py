@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from cdi_async.images.chunks import KIB, Chunk, Reader
+from cdi_async.images.chunks import KIB, MIB, Chunk, Reader
 from cdi_async.images.errors import InvalidImageError
 from cdi_async.images.formats.decoding import damaged, decode
 from cdi_async.images.formats.sniff import compression_of
 from cdi_async.images.threads import ThreadPool
+
+HEAD_BYTES = 2 * MIB  # Enough of a file to see what it holds: more than a block of bzip2.
 
 _MAX_NESTING = 2
 _MAX_TRAILER = 64 * KIB

@@ -8,12 +8,11 @@ import anyio
 from cdi_async.images.chunks import MIB, SECTOR, Reader
 from cdi_async.images.errors import InvalidImageError
 from cdi_async.images.formats import sniff, text
-from cdi_async.images.formats.compression import decompressed
+from cdi_async.images.formats.compression import HEAD_BYTES, decompressed
 from cdi_async.images.formats.signatures import DISK_KINDS
 from cdi_async.images.sources.base import ImageSource
 from cdi_async.images.threads import ThreadPool
 
-HEAD_BYTES = 2 * MIB  # More than a block of bzip2.
 MAX_FILES = 1000
 NO_DISK = "Failed to find VM disk image file in the container image."
 

@@ -6,7 +6,7 @@ from tarfile import TarInfo
 from typing import NamedTuple
 
 from cdi_async.images.chunks import MIB, Chunk, Reader, is_zero
-from cdi_async.images.formats import sniff, tar
+from cdi_async.images.formats import compression, sniff, tar
 from cdi_async.images.sources import container_disk
 from cdi_async.images.sources.container_disk import Likeness
 
@@ -99,7 +99,7 @@ class DiskFinder:
 
     def _is_disk(self, path: str, file: Reader) -> bool:
         """Record a file. A second disk, in any layer, raises an error."""
-        likeness = container_disk.likeness(file.peek(container_disk.HEAD_BYTES))
+        likeness = container_disk.likeness(file.peek(compression.HEAD_BYTES))
         if path in self.files:  # Of two entries with one name the later counts, but the first may be written.
             path += " (again)"
         self.files[path] = Likeness.DISK if path == self._wanted else likeness
