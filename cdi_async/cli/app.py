@@ -1,9 +1,11 @@
 """Gathers the subcommands, and turns errors into one line and an exit status.
 
-Every module under `commands/` has a `register(app)`. Each is imported on every start, so it imports what is heavy
-inside its functions: a worker pod must not pay for the controller, nor the controller for a decompressor.
+Every module under `commands/` has a `register(app)`. The help imports them all, so each imports what is heavy inside
+its functions. A command imports only its own module: a worker pod must not pay for the controller.
 """
 
+import atexit
+import gc
 import importlib
 import sys
 from typing import Annotated
@@ -27,11 +29,22 @@ def _root(
     """Import, upload and clone virtual machine disks into Kubernetes volumes."""
 
 
-# In the order of the help: commands for people, then those that the chart and the pods run.
-_MODULES = ("explain", "upload", "import_disk", "run", "crds", "install", "operator", "serve", "worker")
+# Each module and its commands, in the order of the help: those for people, then those that the chart and the pods run.
+_MODULES = {
+    "explain": ("explain", "status"),
+    "upload": ("upload",),
+    "import_disk": ("import",),
+    "run": ("run",),
+    "crds": ("crds",),
+    "install": ("deploy", "undeploy", "takeover"),
+    "operator": ("operator",),
+    "serve": ("serve",),
+    "worker": ("worker",),
+}
 
 
-def build() -> typer.Typer:
+def build(command: str = "") -> typer.Typer:
+    """The application with the module of this command, or with all if there is no such command."""
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=False,
@@ -40,14 +53,16 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_root)
-    for module in _MODULES:
+    for module in [module for module, names in _MODULES.items() if command in names] or _MODULES:
         importlib.import_module(f"{commands.__name__}.{module}").register(app)
     return app
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or Python would take every module apart on its way out: a fifth of a short run.
     try:
-        build()(cdi_flags.translate(sys.argv[1:]), prog_name="cdi-async")
+        arguments = cdi_flags.translate(sys.argv[1:])
+        build(*arguments[:1])(arguments, prog_name="cdi-async")
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

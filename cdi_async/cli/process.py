@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import importlib
-import os
 import signal
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -28,22 +26,6 @@ def serve(main: Callable[[], Awaitable[None]]) -> None:
         await main()
 
     _run(with_trimming, stopping_is_normal=True)
-
-
-def import_aiohttp_without_ca_bundle() -> None:
-    """For a program that gives each connection its own TLS context. Call it before anything imports aiohttp.
-
-    On import, aiohttp parses the system's CAs into two default contexts, and keeps them: 2 MiB.
-    """
-    bundle = os.environ.get("SSL_CERT_FILE")
-    os.environ["SSL_CERT_FILE"] = os.devnull
-    try:
-        importlib.import_module("aiohttp")
-    finally:
-        if bundle is None:
-            del os.environ["SSL_CERT_FILE"]
-        else:
-            os.environ["SSL_CERT_FILE"] = bundle
 
 
 def _trim_memory() -> None:

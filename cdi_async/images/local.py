@@ -13,6 +13,7 @@ from cdi_async.images.pipeline import Imported, Progress, import_image
 from cdi_async.images.sources.base import FileSource, ImageSource
 from cdi_async.images.spool import Spool
 from cdi_async.images.targets.spec import DeviceTarget, DirectoryTarget, Existing, FileTarget, Target
+from cdi_async.net import footprint
 
 
 class LocalImport(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,6 +65,7 @@ def source_of(request: LocalImport, variables: Mapping[str, str]) -> ImageSource
     text = request.source
     if not (scheme := re.match(r"\s*([A-Za-z][\w+.-]*)://", text)):
         return FileSource(Path("/dev/stdin" if text == "-" else text))
+    footprint.import_aiohttp()
     from cdi_async.images.remote import GcsSource, HttpSource, Login, Network, RegistrySource, S3Source
 
     network = Network(ca_paths=request.ca_files, insecure=request.insecure, proxy_variables=variables)

@@ -40,8 +40,6 @@ from cdi_async.runtime.errors import (
 )
 from cdi_async.runtime.events import Recorder
 from cdi_async.runtime.finalizers import finalizer
-from cdi_async.runtime.leader_election import Lease
-from cdi_async.runtime.manager import Manager
 from cdi_async.runtime.objects import (
     Json,
     Key,
@@ -57,12 +55,16 @@ from cdi_async.runtime.objects import (
 
 if TYPE_CHECKING:
     from cdi_async.runtime.crd.definition import Column, crd_for
+    from cdi_async.runtime.leader_election import Lease
+    from cdi_async.runtime.manager import Manager
     from cdi_async.runtime.testing import eventually
     from cdi_async.runtime.webhooks import AdmissionRequest, Verdict, Webhook
 else:
     # Loaded on first use, so that a pod does not pay for what it never calls.
     _LAZY = {
         "crd.definition": ("Column", "crd_for"),
+        "leader_election": ("Lease",),
+        "manager": ("Manager",),
         "testing": ("eventually",),
         "webhooks": ("AdmissionRequest", "Verdict", "Webhook"),
     }

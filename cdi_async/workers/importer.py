@@ -1,9 +1,7 @@
 """The importer: one image, from its origin onto a volume."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from http import HTTPStatus
 from pathlib import Path
 
@@ -12,11 +10,11 @@ import msgspec
 
 from cdi_async import images
 from cdi_async.images.sources import container_disk
+from cdi_async.net import footprint
 from cdi_async.protocol.jobs import NODE_PULL_ADDRESS, SHARED_DIRECTORY, ImportJob
 from cdi_async.protocol.outcomes import Outcome, Result
 from cdi_async.workers import job as common
 
-_ROOTS = "SSL_CERT_FILE"
 _MARK = "KUBEVIRT_IO_"
 _HYPERVISORS = ("imageio", "vddk")
 
@@ -50,22 +48,10 @@ def _unreadable(kind: str, error: images.SourceError) -> Outcome:
     return Outcome(result=Result.RETRY, message=f"Unable to connect to {kind} data source: {answer}{error}")
 
 
-@contextmanager
-def _without_system_roots() -> Iterator[None]:
-    """Hide the system's CA roots while aiohttp loads: it would parse them twice, for contexts that we never use."""
-    roots = os.environ.get(_ROOTS)
-    os.environ[_ROOTS] = os.devnull
-    try:
-        yield
-    finally:
-        del os.environ[_ROOTS]
-        if roots is not None:
-            os.environ[_ROOTS] = roots
-
-
 async def _migrate(job: ImportJob) -> Outcome:
-    with _without_system_roots():
-        from cdi_async.workers.migration import migrate
+    footprint.import_aiohttp()
+    from cdi_async.workers.migration import migrate
+
     return await migrate(job)
 
 
@@ -75,9 +61,9 @@ async def _import(job: ImportJob) -> Outcome:
         raise images.SettingError("Only imageio and vddk sources have deltas. Remove the checkpoints.")
     if origin.kind == "none":
         return common.complete("Import Complete", await images.create_blank(common.disk_target(volume)))
-    with _without_system_roots():
-        from cdi_async.images.remote import HttpSource, Network
-        from cdi_async.workers.origin import source_of
+    footprint.import_aiohttp()
+    from cdi_async.images.remote import HttpSource, Network
+    from cdi_async.workers.origin import source_of
 
     environment = None
     if origin.kind == "node":

@@ -85,7 +85,7 @@ def import_disk(
     log_level: LogLevel = Level.WARNING,
 ) -> None:
     """Convert a disk image to a raw file or onto a block device. It needs no cluster."""
-    gc.freeze()  # Spares the collector a scan of all loaded modules: 0.1 s, here and at exit.
+    gc.freeze()  # Spares the collector a scan of all loaded modules.
     from cdi_async.images.local import LocalImport, import_locally
     from cdi_async.images.terminal import progress_bar, summary
 
@@ -113,7 +113,6 @@ def import_disk(
     )
     with progress_bar() as show:
         imported = process.run(lambda: import_locally(request, show))
-    gc.freeze()
     print(summary(imported, dest))
     if digest:
         print(imported.digest)

@@ -18,6 +18,7 @@ from cdi_async.cli.options import (
     check_metrics_options,
     choice_option,
 )
+from cdi_async.net import footprint
 from cdi_async.reconcilers import PullPolicy
 from cdi_async.transfer.settings import DEFAULT_NAMESPACE
 
@@ -54,7 +55,7 @@ def operator(
 
     It installs the CRDs, and the components that the CDI resource asks for. The Helm chart runs this.
     """
-    process.import_aiohttp_without_ca_bundle()
+    footprint.import_aiohttp()
     import msgspec
 
     from cdi_async.cli.listening import MetricsLogin, probes

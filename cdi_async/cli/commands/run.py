@@ -23,6 +23,7 @@ from cdi_async.cli.options import (
     checked_by,
     choice_option,
 )
+from cdi_async.net import footprint
 from cdi_async.reconcilers import PullPolicy
 from cdi_async.transfer.settings import DEFAULT_NAMESPACE, DEFAULT_PULL_POLICY, DEFAULT_WORKER_IMAGE
 
@@ -113,7 +114,7 @@ def run(
                 remedy = "Install the CRDs: cdi-async crds | kubectl apply --server-side -f -"
                 raise MissingApiError(error.kind, remedy=remedy) from error
 
-    process.import_aiohttp_without_ca_bundle()
+    footprint.import_aiohttp()
     gc.set_threshold(20_000)  # At Python's 700, the collector keeps walking modules and caches that hold no garbage.
     process.serve(main)
 

@@ -11,6 +11,7 @@ import typer
 from cdi_async.cli import logs, process
 from cdi_async.cli.cdi_flags import LONGEST_TOKEN
 from cdi_async.cli.options import Kubeconfig, LogLevel, MetricsAuthenticated, address_option, host_and_port
+from cdi_async.net import footprint
 
 serve = typer.Typer(no_args_is_help=True, help="Run one of the installation's servers.")
 
@@ -29,7 +30,7 @@ def apiserver(
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Serve upload tokens and the admission webhooks."""
-    process.import_aiohttp_without_ca_bundle()
+    footprint.import_aiohttp()
     from cdi_async.servers.apiserver import api_server
 
     server = api_server(
@@ -55,7 +56,7 @@ def uploadproxy(
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Pass uploads on to the pods of their claims."""
-    process.import_aiohttp_without_ca_bundle()
+    footprint.import_aiohttp()
     from cdi_async.servers.upload_proxy import upload_proxy
 
     server = upload_proxy(

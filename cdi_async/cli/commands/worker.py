@@ -7,6 +7,7 @@ import typer
 
 from cdi_async.cli import logs, process
 from cdi_async.cli.options import LogLevel
+from cdi_async.net import footprint
 
 worker = typer.Typer(no_args_is_help=True, help="Do one job in a worker pod. The job is in $CDI_JOB.")
 
@@ -17,6 +18,7 @@ _TERMINATION_LOG = Path("/dev/termination-log")
 @worker.command()
 def upload(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel = logs.Level.INFO) -> None:
     """Receive one upload into a volume."""
+    footprint.import_aiohttp()
     from cdi_async.protocol.jobs import UploadJob
     from cdi_async.workers.job import finish, read_job
     from cdi_async.workers.upload import receive
@@ -42,6 +44,7 @@ def import_(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLe
 @worker.command()
 def send(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel = logs.Level.INFO) -> None:
     """Send a volume's content to its clone."""
+    footprint.import_aiohttp()
     from cdi_async.protocol.jobs import SendJob
     from cdi_async.workers.clone.sender import send_copy
     from cdi_async.workers.job import finish, read_job
@@ -64,6 +67,7 @@ def measure(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLe
 @worker.command()
 def poll(termination_log: TerminationLog = _TERMINATION_LOG, log_level: LogLevel = logs.Level.INFO) -> None:
     """Find out which version of an image its source has now."""
+    footprint.import_aiohttp()
     from cdi_async.protocol.jobs import PollJob
     from cdi_async.workers.job import finish, read_job
     from cdi_async.workers.poller import look_up

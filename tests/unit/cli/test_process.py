@@ -4,6 +4,8 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from cdi_async.cli.process import report_loop_error
 from cdi_async.pki.certificates import issue_authority, new_ec_key
 
@@ -42,9 +44,9 @@ def test_a_server_frees_cycles_that_python_would_never_look_at():
 
 COUNT_AUTHORITIES = """
 import ssl
-from cdi_async.cli import process
+from cdi_async.net import footprint
 
-process.import_aiohttp_without_ca_bundle()
+footprint.import_aiohttp()
 from aiohttp.connector import _SSL_CONTEXT_VERIFIED
 print(len(_SSL_CONTEXT_VERIFIED.get_ca_certs()), len(ssl.create_default_context().get_ca_certs()))
 """
@@ -55,6 +57,25 @@ def test_aiohttp_keeps_no_authorities_but_our_own_contexts_still_find_them(tmp_p
     (tmp_path / "bundle").write_bytes(authority.files()["tls.crt"])
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "bundle"))
     assert subprocess.check_output([sys.executable, "-c", COUNT_AUTHORITIES], text=True, timeout=60) == "0 1\n"
+
+
+AUTHORITIES_AT_EXIT = """
+import atexit, sys
+from cdi_async.cli import main
+
+atexit.register(lambda: print(len(sys.modules["aiohttp.connector"]._SSL_CONTEXT_VERIFIED.get_ca_certs())))
+main()
+"""
+
+
+@pytest.mark.parametrize("line", ["worker upload", "worker send", "worker poll", "import http:// disk"])
+def test_a_short_lived_command_does_not_wait_for_authorities_that_it_never_uses(line, tmp_path, monkeypatch):
+    authority = issue_authority("ours", new_ec_key(), timedelta(days=1), datetime.now(UTC))
+    (tmp_path / "bundle").write_bytes(authority.files()["tls.crt"])
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "bundle"))
+    arguments = [*line.split(), *(["--termination-log=outcome"] if line.startswith("worker") else [])]
+    ended = subprocess.run([sys.executable, "-c", AUTHORITIES_AT_EXIT, *arguments], cwd=tmp_path, capture_output=True)
+    assert ended.stdout == b"0\n", ended.stderr
 
 
 # As in the image, which starts the command with SIGTERM blocked.

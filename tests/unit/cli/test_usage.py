@@ -1,4 +1,5 @@
 import pytest
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from cdi_async.cli.app import build
@@ -43,3 +44,12 @@ def test_no_summary_of_a_command_is_cut_short(line):
     result = CliRunner().invoke(build(), line.split(), terminal_width=80)
     assert result.exit_code == 0
     assert "..." not in result.output.partition("Commands:")[2]
+
+
+def test_a_command_is_built_without_the_commands_of_other_modules():
+    everything = get_command(build()).commands
+    for name in everything:
+        alone = get_command(build(name)).commands
+        assert name in alone
+        assert len(alone) < len(everything)
+    assert get_command(build("mistyped")).commands.keys() == everything.keys()
