@@ -1,6 +1,7 @@
 """The context of the controllers that run worker pods."""
 
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,22 +10,27 @@ import anyio
 from cdi_async.api.core import Event, Pod
 from cdi_async.api.storage import PersistentVolume, StorageClass
 from cdi_async.api.storageprofile import StorageProfile
-from cdi_async.runtime import Cache, Context, Key, Requeue, Resource
+from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource, UnreadableError
 from cdi_async.storage.config import Config
 from cdi_async.storage.rendering import Storage
 from cdi_async.transfer.event_lookup import EventLookup
 from cdi_async.transfer.pod_status import PodReport, report
 from cdi_async.transfer.settings import Settings
 
+_by_phase = Index(PersistentVolume, lambda volume: (volume.status.phase,))
 
-class _LazyVolumes:
-    """Lists PersistentVolumes only when iterated: there may be many, and few DataVolumes need them."""
+
+class _AvailableVolumes:
+    """Looks them up only when iterated, and without a scan: every filled claim has a PersistentVolume."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
     def __iter__(self) -> Iterator[PersistentVolume]:
-        return iter(self._cache.list(PersistentVolume, skip_unreadable=True))
+        for key in sorted(self._cache.lookup(_by_phase, "Available")):
+            with suppress(UnreadableError):
+                if volume := self._cache.get(PersistentVolume, key):
+                    yield volume
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +49,8 @@ class WorkerContext(Context):
     def storage(self) -> Storage:
         """For a controller that also caches StorageClasses, StorageProfiles and PersistentVolumes."""
         profiles = self.cache.list(StorageProfile, skip_unreadable=True)  # Without its profile, a claim waits.
-        return Storage(self.cache.list(StorageClass), profiles, _LazyVolumes(self.cache), self.config, can_wait=True)
+        volumes = _AvailableVolumes(self.cache)
+        return Storage(self.cache.list(StorageClass), profiles, volumes, self.config, can_wait=True)
 
     async def latest_event(self, item: Resource) -> Event | None:
         return await self.event_lookup.about(item, self.client, self.now())
