@@ -18,6 +18,8 @@ from cdi_async.transfer.worker_log import read_progress
 
 _INTERVAL_SECONDS = 2.0
 _SLOW_INTERVAL_SECONDS = 15.0
+_LONGEST_INTERVAL_SECONDS = 60.0
+_READS_PER_SECOND = 20
 _FAILURES_BEFORE_WARNING = 3
 _DISK_LOCKED = "DiskLocked"  # The one reason taken from a log, which a tenant can write to.
 
@@ -29,6 +31,11 @@ def is_moving(volume: DataVolume) -> bool:
 
 def _is_being_populated(claim: Claim) -> bool:
     return names.POPULATOR_PROGRESS in claim.annotations and is_true(claim.annotations.get(names.RUNNING_CONDITION))
+
+
+def interval(transfers: int) -> float:
+    """The seconds between two reads of one log. Each read takes the API server to a kubelet, so they share a budget."""
+    return min(max(_INTERVAL_SECONDS, transfers / _READS_PER_SECOND), _LONGEST_INTERVAL_SECONDS)
 
 
 @dataclass
@@ -48,10 +55,10 @@ class Reader:
         if not (claim and (volume or _is_being_populated(claim))):
             self._readings.pop(key, None)
             return None
-        now = time.monotonic()
-        reading = self._readings.setdefault(key, _Reading(now + _INTERVAL_SECONDS))
+        now, pause = time.monotonic(), interval(len(self._readings))
+        reading = self._readings.setdefault(key, _Reading(now + pause))
         if now >= reading.due:
-            reading.due = now + _INTERVAL_SECONDS
+            reading.due = now + pause
             await self._read(context, volume, claim, reading)
         return Requeue(max(reading.due - time.monotonic(), 0.1))
 
@@ -66,7 +73,7 @@ class Reader:
                 )
                 context.events.warning(volume or claim, "ProgressUnavailable", message)
             if reading.failures >= _FAILURES_BEFORE_WARNING:
-                reading.due = time.monotonic() + _SLOW_INTERVAL_SECONDS
+                reading.due = max(reading.due, time.monotonic() + _SLOW_INTERVAL_SECONDS)
             return
         reading.failures = 0
         waiting_for = line.waiting_message[:1000] if line and line.waiting_reason == _DISK_LOCKED else ""

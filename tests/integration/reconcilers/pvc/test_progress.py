@@ -1,8 +1,15 @@
+import pytest
+
 from cdi_async.api.core import Event
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.protocol.outcomes import Progress
 from cdi_async.reconcilers import datavolume
 from cdi_async.reconcilers.pvc import imports, progress
+
+
+@pytest.mark.parametrize(("transfers", "seconds"), [(1, 2), (40, 2), (400, 20), (10_000, 60)])
+def test_the_more_transfers_run_the_less_often_each_log_is_read(transfers, seconds):
+    assert progress.interval(transfers) == seconds
 
 
 async def test_a_worker_that_waits_for_a_locked_disk_is_reported_once(volumes, monkeypatch):
