@@ -56,6 +56,8 @@ class Store(Generic[R]):
         return self._objects.get(key)
 
     def readable(self) -> list[R]:
+        if not (self.unreadable or self._own_writes):
+            return list(self._objects.values())
         return [found for key in self._objects if key not in self.unreadable and (found := self.get(key))]
 
     def lookup(self, index: Index[R], value: Hashable) -> Collection[Key]:

@@ -69,7 +69,9 @@ class WorkerPool:
         try:
             if watch.on and old and new and old.metadata.uid == new.metadata.uid and watch.on(old) == watch.on(new):
                 return ()
-            return {key: None for state in (old, new) if state for key in watch.wakes(self._context.cache, state)}
+            cache = self._context.cache
+            keys = [*(watch.wakes(cache, old) if old else ()), *(watch.wakes(cache, new) if new else ())]
+            return keys and dict.fromkeys(keys)
         except Exception as error:
             self._report("A trigger failed", next(state.key for state in (new, old) if state), error)
             return ()
