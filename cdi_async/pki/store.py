@@ -32,7 +32,7 @@ from cdi_async.pki.certificates import (
 )
 from cdi_async.pki.rotation import Authority, Lifetime, Lifetimes, leaf_renewal_time, next_bundle, renewal_time
 from cdi_async.pki.signing_key import SigningKeys, is_usable
-from cdi_async.runtime import Client, ConflictError, Json, Key, Resource, metadata_patch
+from cdi_async.runtime import Client, ConflictError, Json, Key, Resource, metadata_patch, timestamp
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,9 @@ BUNDLE_KEY = "ca-bundle.crt"
 _TLS = "kubernetes.io/tls"
 _PREVIOUS = "previous"
 _KEY_GENERATION = f"{names.GROUP}/tokenKeyGeneration"  # For people: that of the key which signs now.
+# CDI's names, from OpenShift. They copy the certificate's dates, and a past end asks for a renewal.
+_NOT_BEFORE = "auth.openshift.io/certificate-not-before"
+_NOT_AFTER = "auth.openshift.io/certificate-not-after"
 
 _retry_on_conflict = tenacity.retry(
     retry=tenacity.retry_if_exception_type(ConflictError), stop=tenacity.stop_after_attempt(8), reraise=True
@@ -93,13 +96,13 @@ class CertificateStore:
         """Create or renew a TLS Secret. Returns when to call again."""
         lifetime = self.lifetimes.server if identity.hosts else self.lifetimes.client
         secret = await self._get(name)
-        leaf = KeyPair.load(secret.data) if secret and not _settings_changed(secret, lifetime) else None
+        leaf = KeyPair.load(secret.data) if secret and not _renewal_requested(secret, lifetime, now) else None
         files: dict[str, bytes] = {}
         if not leaf or now >= leaf_renewal_time(leaf, identity, authority, lifetime, now):
             key = await to_thread.run_sync(new_rsa_key)
             leaf = issue_leaf(identity, key, authority.signer, lifetime.duration, now)
             files = leaf.files()
-        await self._write_pair(name, secret, files, lifetime)
+        await self._write_pair(name, secret, leaf, files, lifetime)
         return leaf_renewal_time(leaf, identity, authority, lifetime, now)
 
     async def ensure_signing_key(self) -> rsa.RSAPrivateKey:
@@ -135,11 +138,12 @@ class CertificateStore:
         if signer and not (signer.valid_at(now) and is_authority(signer.certificate)):
             signer = None
         files: dict[str, bytes] = {}
-        if not (signer and secret) or _settings_changed(secret, lifetime) or now >= renewal_time(signer, lifetime):
+        requested = secret and _renewal_requested(secret, lifetime, now)
+        if not signer or requested or now >= renewal_time(signer, lifetime):
             key = await to_thread.run_sync(new_rsa_key)
             previous, signer = signer, issue_authority(name, key, lifetime.duration, now)
             files = signer.files() | (previous.files(_PREVIOUS) if previous else {})
-        await self._write_pair(name, secret, files, lifetime)
+        await self._write_pair(name, secret, signer, files, lifetime)
 
         config_map = await self.client.get(ConfigMap, Key(self.namespace, bundle_name(name)))
         # With the previous signer, a bundle that was lost still covers the leaves that are in use.
@@ -152,9 +156,15 @@ class CertificateStore:
     async def _get(self, name: str) -> Secret | None:
         return await self.client.get(Secret, Key(self.namespace, name))
 
-    async def _write_pair(self, name: str, old: Secret | None, files: Mapping[str, bytes], lifetime: Lifetime) -> None:
+    async def _write_pair(
+        self, name: str, old: Secret | None, pair: KeyPair, files: Mapping[str, bytes], lifetime: Lifetime
+    ) -> None:
         settings = {"lifetime": format_duration(lifetime.duration), "refresh": format_duration(lifetime.renew_after)}
-        annotations = {names.CERT_CONFIG: msgspec.json.encode(settings).decode()}
+        annotations = {
+            names.CERT_CONFIG: msgspec.json.encode(settings).decode(),
+            _NOT_BEFORE: timestamp(pair.issued_at),
+            _NOT_AFTER: timestamp(pair.expires_at),
+        }
         await self._write(Secret, name, old, files, annotations=annotations, secret_type=_TLS)
         if files:
             log.info("Issued a certificate", extra={"secret": f"{self.namespace}/{name}"})
@@ -206,5 +216,11 @@ def _recorded_lifetime(secret: Secret) -> Lifetime | None:
         return None
 
 
-def _settings_changed(secret: Secret, lifetime: Lifetime) -> bool:
-    return _recorded_lifetime(secret) not in (None, lifetime)
+def _renewal_requested(secret: Secret, lifetime: Lifetime, now: datetime) -> bool:
+    """Whether an administrator has changed the lifetime, or has annotated the certificate as ended."""
+    if _recorded_lifetime(secret) not in (None, lifetime):
+        return True
+    try:
+        return datetime.fromisoformat(secret.annotations[_NOT_AFTER]).astimezone(UTC) <= now
+    except (KeyError, ValueError, OverflowError):
+        return False

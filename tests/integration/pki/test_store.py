@@ -78,6 +78,26 @@ async def test_new_settings_renew_at_once(operator):
     assert old.signer.certificate in new.bundle
 
 
+@pytest.mark.parametrize("name", ["signer", "leaf"])
+@pytest.mark.parametrize(
+    ("end", "renewed"), [("2030-01-01T00:00:01Z", True), ("2020-01-01", True), ("2099-01-01", False), ("soon", False)]
+)
+async def test_annotations_give_the_dates_and_a_past_end_renews(operator, kube, name, end, renewed):
+    not_before, not_after = (f"auth.openshift.io/certificate-not-{each}" for each in ("before", "after"))
+    _, old_leaf, _ = await keep(operator, START)
+    old = await read(operator, name)
+    await kube.client.patch(old, {"metadata": {"annotations": {not_after: end}}})
+
+    authority, leaf, _ = await keep(operator, START + HOUR)
+
+    new = await read(operator, name)
+    assert (new.data["tls.key"] != old.data["tls.key"]) == renewed
+    assert new.annotations[not_before] == ("2030-01-01T01:00:00Z" if renewed else "2030-01-01T00:00:00Z")
+    assert datetime.fromisoformat(new.annotations[not_after]) == KeyPair.load(new.data).expires_at
+    assert signed_by_any(old_leaf, authority.bundle)
+    assert signed_by_any(leaf, authority.bundle)
+
+
 async def test_unreadable_content_is_renewed_and_other_keys_survive(store, kube):
     await keep(store, START)
     await store.ensure_signing_key()
