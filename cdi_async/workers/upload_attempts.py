@@ -104,8 +104,9 @@ class Attempts:
                 send(500, self._outcome.message)
             send()
         except UserError as error:
-            log.warning("The upload failed: %s", error)
-            status, text = _failure(error)
+            status, cause = _failure(error)
+            log.warning("The upload failed: %s", cause)
+            text = cause if isinstance(error, form.FormError) else f"Saving stream failed: {cause}"
             # The sender cannot fix a lack of space. Ending the pod reports it on the DataVolume.
             if isinstance(error, images.OutOfSpaceError):
                 self._outcome = too_small(error, self._job.volume)
@@ -130,6 +131,5 @@ def _failure(error: UserError) -> tuple[int, str]:
         case form.FormError():
             return 400, str(error)
         case images.TooLargeError() | images.OutOfSpaceError():
-            lead = "Saving stream failed: effective image size is larger than the reported available storage"
-            return 400, f"{lead}: {error} ({TOO_SMALL})"
-    return 500, f"Saving stream failed: {error}"
+            return 400, f"effective image size is larger than the reported available storage: {error} ({TOO_SMALL})"
+    return 500, str(error)

@@ -74,7 +74,7 @@ async def test_only_the_named_client_may_send(pods, tmp_path):
     assert not pods.disk().exists()
 
 
-async def test_bad_uploads_are_explained_and_the_next_one_works(pods):
+async def test_bad_uploads_are_explained_and_the_next_one_works(pods, caplog):
     lost = pods.disk().with_name("lost+found")
     job = pods.job()
     lost.mkdir(mode=0)
@@ -89,6 +89,7 @@ async def test_bad_uploads_are_explained_and_the_next_one_works(pods):
             answer = await send(pods, server.port, data, f"/v1beta1/{route}")
             assert answer[0] == status, answer
             assert re.search(words, answer[1]), answer
+            assert f"The upload failed: {answer[1].removeprefix('Saving stream failed: ')}" in caplog.messages
             assert not pods.disk().exists()
         assert await send(pods, server.port, DISK) == (200, "")
         assert (await send(pods, server.port, b"other"))[0] == 409
