@@ -7,6 +7,8 @@ until nginx receives the request. Each volume's bytes are checked.
 
 Then the small disk goes to dynamically provisioned volumes of an Immediate class, directly and through a populator in
 turn. Those times include the provisioning.
+
+Last, a raw disk of 512 MiB is imported and then cloned by copy, both to `local` volumes.
 """
 
 import argparse
@@ -16,17 +18,20 @@ import statistics
 import tempfile
 import time
 import uuid
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+from cdi_async.api import names
 from tests.e2e.harness.cluster import run
-from tests.e2e.harness.imports import Imports, backing, http
+from tests.e2e.harness.imports import Imports, backing, http, pvc
 from tests.e2e.harness.node import running_node
 from tests.e2e.harness.release import Release
 from tests.e2e.harness.sources import Authority, Web
 from tests.e2e.harness.volumes import IMMEDIATE, MIB, DynamicVolumes, LocalVolumes
 
 RETAIN_POD = {"cdi.kubevirt.io/storage.pod.retainAfterCompletion": "true"}  # For its log.
+CLONE_CONTAINERS = (names.UPLOAD_SERVER_ROLE, names.CLONE_SOURCE_ROLE)
 
 
 def write_disk(path, mib):
@@ -47,45 +52,69 @@ def make_images(directory, large_mib):
     return {small: small, directory / "large.qcow2": large, directory / "large.raw.gz": large}
 
 
-def measure(release, web, image, raw):
-    node, namespace, size = release.cluster, f"bench-{uuid.uuid4().hex[:8]}", raw.stat().st_size
-    volumes = LocalVolumes(node)
-    imports = Imports(release, namespace, volumes)
+@contextmanager
+def new_namespace(node):
+    namespace = f"bench-{uuid.uuid4().hex[:8]}"
     node.kubectl("create", "namespace", namespace)
     try:
-        volume = imports.data_volume("disk", http(web.put(namespace, image)), mib=size // MIB, annotations=RETAIN_POD)
-        node.wait("pv", backing(volume), namespace, ".status.phase", "Available")
-        began = time.time()
-        node.apply(volume)
-        imports.succeed("disk", timeout=280)
-        seconds = time.time() - began
-        node.run("cmp", f"--bytes={size}", raw, f"{volumes.path(backing(volume))}/disk.img")
-        (log,) = node.directory.glob(f"log/pods/{namespace}_*/importer/0.log")
-        started = float(run("stat", "--format=%.3W", log).stdout)
-        return seconds, started - began, min(web.requests(namespace)) - started
+        yield namespace
     finally:
         node.kubectl("delete", "namespace", namespace, "--wait=false")
-        volumes.close()
+
+
+def fill(release, namespace, volumes, name, source, raw):
+    """Fill a `local` volume and compare it with `raw`. Returns when that began, and how long it took."""
+    node, imports, size = release.cluster, Imports(release, namespace, volumes), raw.stat().st_size
+    volume = imports.data_volume(name, source, mib=size // MIB, annotations=RETAIN_POD)
+    node.wait("pv", backing(volume), namespace, ".status.phase", "Available")
+    began = time.time()
+    node.apply(volume)
+    imports.succeed(name, timeout=280)
+    seconds = time.time() - began
+    node.run("cmp", f"--bytes={size}", raw, f"{volumes.path(backing(volume))}/disk.img")
+    return began, seconds
+
+
+def container_start(node, namespace, container):
+    (log,) = node.directory.glob(f"log/pods/{namespace}_*/{container}/0.log")
+    return float(run("stat", "--format=%.3W", log).stdout)
+
+
+def measure(release, web, image, raw):
+    node = release.cluster
+    with closing(LocalVolumes(node)) as volumes, new_namespace(node) as namespace:
+        began, seconds = fill(release, namespace, volumes, "disk", http(web.put(namespace, image)), raw)
+        started = container_start(node, namespace, "importer")
+        return seconds, started - began, min(web.requests(namespace)) - started
 
 
 def measure_provisioned(release, volumes, url, content, *, populator):
-    node, namespace = release.cluster, f"bench-{uuid.uuid4().hex[:8]}"
-    imports = Imports(release, namespace, volumes)
-    node.kubectl("create", "namespace", namespace)
-    try:
+    with new_namespace(release.cluster) as namespace:
+        imports = Imports(release, namespace, volumes)
         mode = {"cdi.kubevirt.io/storage.usePopulator": str(populator).lower()}
         volume = imports.data_volume(
             "disk", http(url), mib=len(content) // MIB, storage_class=IMMEDIATE, annotations=mode
         )
         began = time.time()
-        node.apply(volume)
+        release.cluster.apply(volume)
         imports.succeed("disk")
         seconds = time.time() - began
         imports.holds("disk", content)
         assert ("dataSourceRef" in imports.get("disk", "pvc")["spec"]) == populator, "it took the other way"
         return seconds
-    finally:
-        node.kubectl("delete", "namespace", namespace, "--wait=false")
+
+
+def compare_with_a_clone(release, web, raw, runs):
+    node, url, ratios = release.cluster, web.put("original.raw", raw), []
+    for _ in range(runs):
+        with closing(LocalVolumes(node)) as volumes, new_namespace(node) as namespace:
+            _, imported = fill(release, namespace, volumes, "original", http(url), raw)
+            began, cloned = fill(release, namespace, volumes, "copy", pvc(namespace, "original"), raw)
+            target, source = (container_start(node, namespace, role) - began for role in CLONE_CONTAINERS)
+        steps = f"the target's container after {target:.1f} s, the source's after {source:.1f} s"
+        print(f"{raw.stat().st_size // MIB} MiB: imported in {imported:.1f} s, cloned in {cloned:.1f} s ({steps})")
+        ratios.append(cloned / imported)
+    print(f"A clone takes {statistics.median(ratios):.2f} times as long (the median; the target is 1.5)")
 
 
 def compare_with_a_populator(release, web, raw, runs):
@@ -112,6 +141,7 @@ def benchmark(release, runs, large_mib):
                     steps = f"container after {started:.1f} s, first request {first:.2f} s later"
                     print(f"{what}: Succeeded in {seconds:.1f} s ({steps})", flush=True)
             compare_with_a_populator(release, web, directory / "small.raw", runs)
+            compare_with_a_clone(release, web, write_disk(directory / "original.raw", 512), runs)
 
 
 def main():
