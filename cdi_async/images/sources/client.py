@@ -38,6 +38,8 @@ Headers = list[tuple[str, str]]
 Body = Mapping[str, str] | bytes  # A form's fields, or a document.
 BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
+# CDI's name comes first, so that a proxy's rules for its importer still match after a takeover.
+_USER_AGENT = f"cdi-golang-importer cdi-async/{__version__}"
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _TRANSIENT = (408, 425, 429, 500, 502, 503, 504)
@@ -295,7 +297,7 @@ async def connect(network: Network) -> AsyncIterator[Client]:
     # No `trust_env`: aiohttp would take credentials from ~/.netrc.
     async with (
         aiohttp.ClientSession(
-            headers={"User-Agent": f"cdi-async/{__version__}", "Accept-Encoding": "identity"},
+            headers={"User-Agent": _USER_AGENT, "Accept-Encoding": "identity"},
             cookie_jar=aiohttp.CookieJar(unsafe=True, quote_cookie=False),  # `unsafe` admits hosts named by address.
             auto_decompress=False,
             read_bufsize=MIB,

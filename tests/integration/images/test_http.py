@@ -238,6 +238,7 @@ async def test_https_is_tunnelled_through_the_proxy(tmp_path, out):
         assert await imported(source(server.add("/disk", DATA), network, login=Login("u", "p")), out) == DATA
         proxy.close()
     assert asked[0].startswith(f"CONNECT {server.host} ".encode())
+    assert b"\r\nUser-Agent: cdi-golang-importer cdi-async/" in asked[0]
     assert b"dTpw" not in asked[0]
 
 
