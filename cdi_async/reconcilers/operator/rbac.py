@@ -117,7 +117,9 @@ _COMPONENTS = (
 )
 
 # Kinds that we do not serve are here too: after a takeover their CRDs stay, and users must be able to clear them.
-_VOLUMES = "datavolumes dataimportcrons datasources volumeimportsources volumeuploadsources volumeclonesources"
+_SOURCES = "volumeimportsources volumeuploadsources volumeclonesources"
+_VOLUMES = f"datavolumes dataimportcrons datasources {_SOURCES}"
+_VIEWED = f"cdiconfigs dataimportcrons datasources datavolumes objecttransfers storageprofiles {_SOURCES}"
 _POPULATORS = (f"forklift.{_CDI}", "ovirtvolumepopulators openstackvolumepopulators")
 _CLONE_SOURCE = rule(_CDI, "datavolumes/source", "create")
 _EDIT = (
@@ -129,7 +131,7 @@ _EDIT = (
 _USER_ROLES = {
     "admin": _EDIT,
     "edit": _EDIT,
-    "view": (rule(_CDI, f"{_VOLUMES} cdiconfigs storageprofiles objecttransfers", READ), rule(*_POPULATORS, READ)),
+    "view": (rule(_CDI, _VIEWED, READ), rule(*_POPULATORS, READ)),
     "clone-sourcer": (_CLONE_SOURCE,),
     "config-reader": (rule(_CDI, "cdiconfigs storageprofiles", READ),),
 }
