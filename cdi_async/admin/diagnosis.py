@@ -12,8 +12,7 @@ from cdi_async.api.storage import Claim
 from cdi_async.protocol import sizes
 from cdi_async.runtime import UnreadableError, find_condition
 from cdi_async.storage import stages
-from cdi_async.storage.claim_state import condition_of, running_reason
-from cdi_async.storage.prime import BEING_FILLED
+from cdi_async.storage.claim_state import condition_of, is_routinely_pending, running_reason
 from cdi_async.storage.requests import is_filled, populator_request
 from cdi_async.transfer.pod_status import RUNNING, is_trouble
 from cdi_async.transfer.worker_log import Attempt
@@ -113,7 +112,7 @@ def _reported(volume: DataVolume, claim: Claim | None) -> Problem | None:
     bound, running = _reason(status.conditions, "Bound"), _reason(status.conditions, "Running")
     # While a driver clones or a populator works, the claim is unbound and nothing is wrong.
     filling = status.phase.endswith("InProgress") or _is_pending_by_design(claim)
-    routine = bound.message == f"PVC {volume.name} Pending" or bound.message.endswith(BEING_FILLED)
+    routine = is_routinely_pending(volume.name, bound.message)
     found = _first(Reason() if filling and routine else bound, running)
     if not found or "anew" in found.message:
         return found

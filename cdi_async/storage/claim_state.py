@@ -5,6 +5,7 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim
 from cdi_async.storage import receipt
 from cdi_async.storage.config import Config
+from cdi_async.storage.prime import BEING_FILLED
 
 Annotations = dict[str, str | None]
 
@@ -70,3 +71,8 @@ def starting_over() -> Annotations:
     """The annotations that forget how the last worker fared, for a claim that now asks for other data."""
     forgotten = dict.fromkeys((names.FATAL_ERROR, names.POD_REPLACEMENTS, names.SCRATCH_SIZE))
     return {**forgotten, names.POD_PHASE: "Pending", **not_running(Reason())}
+
+
+def is_routinely_pending(name: str, message: str) -> bool:
+    """Whether a DataVolume's Bound condition says only that its claim is Pending, and names no obstacle."""
+    return message == f"PVC {name} Pending" or message.endswith(BEING_FILLED)

@@ -12,6 +12,7 @@ from cdi_async.reconcilers.dataimportcron.imports import Import, Step, desired, 
 from cdi_async.reconcilers.dataimportcron.polls import LONG_AGO, parse_time
 from cdi_async.reconcilers.dataimportcron.queue import QUEUED
 from cdi_async.runtime import find_condition, timestamp
+from cdi_async.storage.claim_state import is_routinely_pending
 from cdi_async.transfer.pod_status import is_trouble
 
 NOT_AUTHORIZED = Reason("NotAuthorized", "Not authorized to create DataVolume")
@@ -111,6 +112,6 @@ def import_problem(import_: Import) -> str:
     running, bound = (find_condition(import_.volume.status.conditions, each) for each in ("Running", "Bound"))
     if running and not running.holds and is_trouble(Reason(running.reason, running.message)):
         return f"DataVolume {name}: {running.message}"
-    if bound and not bound.holds and bound.message not in ("", f"PVC {name} Pending"):
+    if bound and not bound.holds and bound.message and not is_routinely_pending(name, bound.message):
         return f"DataVolume {name}: {bound.message}"
     return ""
