@@ -8,12 +8,14 @@ from typing import Any
 
 from cdi_async.api import names
 from cdi_async.api.conditions import Reason
+from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import receipts, snapshots
 from cdi_async.clone.context import SOURCE_UID, Clone
 from cdi_async.clone.request import CloneRequest, CloneSource, copied_from, is_driver_clone
 from cdi_async.clone.source import NOT_READY, missing, ready_content, requester, require_provisioned
 from cdi_async.clone.strategy import Original
+from cdi_async.clone.temporary_objects import is_temporary
 from cdi_async.runtime import Key, metadata_patch
 from cdi_async.runtime.objects import R
 from cdi_async.storage.claim_state import waits_for_binding
@@ -129,6 +131,11 @@ async def _finish(clone: Clone[Any], claim: Claim) -> tuple[Claim, Reason | None
         return claim, None
     verified: dict[str, str | None] = {SOURCE_UID: None}  # What becomes of the source no longer matters.
     if claim.capacity_bytes >= size:
+        pod = clone.context.cache.get(Pod, _mounting_pod(clone, claim))
+        if pod and is_temporary(pod) and not pod.finished:
+            # If the volume is rebound while the kubelet mounts it, that mount fails for ever and holds up all others.
+            await delete_once(clone.context, pod)
+            return claim, None
         done = verified | {names.POD_PHASE: "Succeeded", names.CLONE_OF: "true", names.CLONE_RECEIPT: None}
         done |= replacing(receipts.of_driver_clone(claim), clone.context.now())
         return await client.patch(claim, metadata_patch(claim, annotations=done)), None
@@ -151,9 +158,12 @@ async def _mount(clone: Clone[Any], claim: Claim) -> Reason | None:
     """Run a pod that only mounts the claim. Late binding and filesystem expansion both need one."""
     role = names.CLONE_PREPARATION_ROLE
     plan = PodPlan(role=role, containers=(Container(name=role, command=("true",), mounts=(claim_mount(claim),)),))
-    key = Key(claim.namespace, f"prep-{clone.owner.metadata.uid}")
-    pod, observed, _ = await clone.run_pod(key, plan, retry_after=0)
+    pod, observed, _ = await clone.run_pod(_mounting_pod(clone, claim), plan, retry_after=0)
     return observed.reason if observed.trouble and not pod.finished else None
+
+
+def _mounting_pod(clone: Clone[Any], claim: Claim) -> Key:
+    return Key(claim.namespace, f"prep-{clone.owner.metadata.uid}")
 
 
 def _data_source(claim: Claim) -> tuple[Key, bool]:

@@ -1,0 +1,31 @@
+"""The pod that mounts a driver's clone, to bind or expand it."""
+
+from cdi_async.api import names
+from cdi_async.api.core import Pod
+from cdi_async.api.storage import Claim
+from tests.support.clones import pvc, storage
+from tests.support.kube import annotations, idle
+from tests.support.volumes import uid
+
+
+async def test_a_volume_is_not_rebound_while_the_kubelet_may_be_mounting_it(site):
+    kube, volumes = site.kube, site.volumes
+    await volumes.configure(featureGates=[names.HONOR_WAIT_FOR_FIRST_CONSUMER])
+    lazy = await site.driver.storage_class("csi-clone", volumeBindingMode="WaitForFirstConsumer")
+    await site.driver.filled_claim(kube, "golden", lazy)
+    async with site.running() as manager:
+        await volumes.data_volume("disk", pvc(kube), storage=storage(None, storageClassName=lazy))
+        await volumes.phase("disk", "PendingPopulation")
+        target = uid(await kube.get(Claim, "disk"))
+        # In place of ours, a pod that never starts, and that lingers when it is deleted.
+        pod, mark = f"prep-{target}", {names.TEMPORARY_FOR: f"{Claim.kind.name}/{kube.namespace}/disk"}
+        await volumes.foreign_pod(pod, "absent", labels={names.APP_LABEL: names.APP, names.OWNER_UID_LABEL: target})
+        await kube.patch(Pod, pod, {"metadata": {"annotations": mark, "finalizers": ["example.com/mounting"]}})
+        await volumes.foreign_pod("machine", claim="disk")
+
+        await kube.until(Pod, pod, lambda it: "deletionTimestamp" in it["metadata"])
+        await idle(manager)
+        assert names.POPULATED_VOLUME not in annotations(await kube.get(Claim, "disk"))
+
+        await kube.patch(Pod, pod, {"metadata": {"finalizers": None}})
+        await volumes.phase("disk", "Succeeded")
