@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume, ImportSource
 from cdi_async.api.populators import SOURCE_KINDS, VolumeCloneSource, VolumeImportSource, VolumeUploadSource
-from cdi_async.api.storage import Claim, ClaimSourceRef, ClaimSpec, CSIDriver, VolumeSnapshot
+from cdi_async.api.storage import Claim, ClaimSourceRef, ClaimSpec, CSIDriver, StorageClass, VolumeSnapshot
 from cdi_async.clone import temporary_objects
 from cdi_async.clone.context import Clone
 from cdi_async.clone.strategy import existing_volume
 from cdi_async.clone.target import TargetPlan
-from cdi_async.runtime import Json, Key, Resource
+from cdi_async.runtime import Cache, Json, Key, Resource
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.data_volume_request import request_hash, was_made_for
 from cdi_async.storage.prime import can_populate
@@ -57,8 +57,11 @@ def _choose(context: WorkerContext, volume: DataVolume) -> bool | None:
     storage_class = storage.storage_class(named) if named else default_class(storage.classes, archive=plain_default)
     if not storage_class:
         return None if given is None else True
-    has_driver = context.cache.get(CSIDriver, Key("", storage_class.provisioner)) is not None
-    return can_populate(storage_class) and (has_driver or given is not None)
+    return can_populate(storage_class) and (has_driver(context.cache, storage_class) or given is not None)
+
+
+def has_driver(cache: Cache, storage_class: StorageClass | None) -> bool:
+    return bool(storage_class and cache.get(CSIDriver, Key("", storage_class.provisioner)))
 
 
 def is_wanted(volume: DataVolume) -> bool:

@@ -163,10 +163,12 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
     event = await context.latest_event(claim) if unbound or growing else None
     if growing and event and event.type == "Warning":
         obstacle = obstacle or Reason(event.reason, event.message)
+    storage_class = storage.storage_class(claim.spec.storage_class_name)
     observed = status.Observed(
         claim=claim,
         config=storage.config,
-        storage_class=storage.storage_class(claim.spec.storage_class_name),
+        storage_class=storage_class,
+        has_driver=populators.has_driver(context.cache, storage_class),
         event_message=event.message if event else "",
         not_grown=not_grown,
         obstacle=obstacle,

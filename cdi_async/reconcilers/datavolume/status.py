@@ -50,6 +50,7 @@ class Observed:
     claim: Claim
     config: Config
     storage_class: StorageClass | None = None
+    has_driver: bool = False  # Whether that class has a CSIDriver.
     event_message: str = ""  # The latest Event about an unbound claim.
     not_grown: Reason | None = None
     obstacle: Reason | None = None  # What blocks the CSI driver's part of a clone.
@@ -126,7 +127,9 @@ def _phase(volume: DataVolume, observed: Observed) -> str:
         left_alone = waits_for_binding(claim, observed.config) or not work
         waits = observed.storage_class and observed.storage_class.waits_for_consumer and left_alone
         if waits:
-            return "WaitForFirstConsumer"
+            # A CSI volume with a data source is bound only when it is filled, so a virtual machine may wait for it.
+            populated = observed.has_driver and not work and (claim.spec.data_source or claim.spec.data_source_ref)
+            return "PendingPopulation" if populated else "WaitForFirstConsumer"
         if not is_driver_clone(claim):
             return "Pending"
         by_claim = claim.spec.data_source and claim.spec.data_source.kind == Claim.kind.name
@@ -191,9 +194,8 @@ def _unbound_cause(observed: Observed, phase: str) -> str:
         prime = observed.claim.annotations.get(names.PRIME_NAME)
         usual = f"[{prime}] {BEING_FILLED}" if prime else ""
         return condition_of(observed.claim, names.BOUND_CONDITION).message or usual
-    if populated or (
-        phase == "WaitForFirstConsumer" and "first consumer" in (observed.event_message or "first consumer")
-    ):
+    waits = phase in ("WaitForFirstConsumer", "PendingPopulation")
+    if populated or (waits and "first consumer" in (observed.event_message or "first consumer")):
         # The annotation binds a claim by starting our worker, so without one it does nothing.
         sooner = (
             f", or bind it now with the annotation {names.BIND_IMMEDIATELY}=true" if work_of(observed.claim) else ""
