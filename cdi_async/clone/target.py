@@ -51,7 +51,9 @@ async def _plan(clone: Clone[Any], *, spec_only: bool) -> TargetPlan:
     source = await find(clone)
     check_content_type(clone, source)
     if spec_only and clone.request.spec.requested_bytes:
-        return TargetPlan(_spec(clone), {})
+        spec = _spec(clone)
+        _check_size_before_late_binding(clone, source, spec)
+        return TargetPlan(spec, {})
     content = None
     if isinstance(source, Claim):
         # Once its snapshot is ready, a source is free to be used.
@@ -96,6 +98,14 @@ def _spec(clone: Clone[Any]) -> ClaimSpec:
     if spec.storage_class_name is None and (default := default_class(storage.classes, archive=True)):
         return replace(spec, storage_class_name=default.name)  # As Kubernetes would.
     return spec
+
+
+def _check_size_before_late_binding(clone: Clone[Any], source: Claim | VolumeSnapshot, spec: ClaimSpec) -> None:
+    """Refuse a target that is smaller than a source device. The populator would only once a virtual machine starts."""
+    storage_class = clone.storage.storage_class(spec.storage_class_name)
+    needed = source.spec.requested_bytes if isinstance(source, Claim) and source.spec.block else 0
+    if storage_class and storage_class.waits_for_consumer and spec.requested_bytes < needed:
+        raise _too_small(clone, spec, needed, measured=False)
 
 
 def _target(clone: Clone[Any], spec: ClaimSpec, *, for_populator: bool) -> Target:

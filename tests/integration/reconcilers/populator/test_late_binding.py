@@ -1,7 +1,8 @@
-"""The pod that mounts a driver's clone, to bind or expand it."""
+"""Clones to a class with late binding."""
 
 from cdi_async.api import names
 from cdi_async.api.core import Pod
+from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.storage import Claim
 from tests.support.clones import pvc, storage
 from tests.support.kube import annotations, idle
@@ -29,3 +30,17 @@ async def test_a_volume_is_not_rebound_while_the_kubelet_may_be_mounting_it(site
 
         await kube.patch(Pod, pod, {"metadata": {"finalizers": None}})
         await volumes.phase("disk", "Succeeded")
+
+
+async def test_a_target_smaller_than_the_device_is_refused_before_a_machine_starts(site):
+    kube, volumes = site.kube, site.volumes
+    await volumes.configure(featureGates=[names.HONOR_WAIT_FOR_FIRST_CONSUMER])
+    lazy = await site.driver.storage_class("csi-clone", volumeBindingMode="WaitForFirstConsumer")
+    await site.driver.filled_claim(kube, "golden", lazy, "Block")
+    async with site.running():
+        await volumes.data_volume(
+            "disk", pvc(kube), storage=storage("512Mi", storageClassName=lazy, volumeMode="Block")
+        )
+        await volumes.says("disk", "Bound", "CloneValidationFailed", "Raise the DataVolume's size to 1Gi")
+        await kube.patch(DataVolume, "disk", {"spec": {"storage": {"resources": {"requests": {"storage": "1Gi"}}}}})
+        await volumes.phase("disk", "PendingPopulation")
