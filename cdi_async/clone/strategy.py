@@ -10,9 +10,8 @@ from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim, ClaimSpec, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Key
+from cdi_async.storage.prime import MAX_ROUNDING
 from cdi_async.storage.rendering import Storage, claim_size, with_size
-
-MAX_ROUNDING = 1 << 30  # What a driver may add to a clone. Any more would pass a large volume off as a small claim's.
 
 # Tools compare the annotation cloneFallbackReason with these phrases, so the cause is added only in the Event.
 _FALLBACK_PHRASES = {

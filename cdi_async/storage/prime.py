@@ -1,11 +1,12 @@
 """Prime claims. A populator has one filled in place of its target, and then hands its volume to the target."""
 
-from cdi_async.api import names
+from cdi_async.api import names, quantity
 from cdi_async.api.storage import Claim, ClaimSpec, FullClaimSpec, PersistentVolume, StorageClass
 from cdi_async.runtime import Cache, Client, Key
 from cdi_async.storage.requests import Request, populator_request
 
 BEING_FILLED = "is being filled for it"  # Ends the message of a target that is Pending with nothing wrong.
+MAX_ROUNDING = 1 << 30  # What a driver may add to a clone. Any more would pass a large volume off as a small claim's.
 
 
 def prime_name(target: Claim) -> str:
@@ -45,6 +46,17 @@ def waits_for_node(target: Claim, storage_class: StorageClass | None) -> bool:
 def can_populate(storage_class: StorageClass) -> bool:
     """Kubernetes' built-in provisioners would give the target an empty volume at once, or give the prime none."""
     return not storage_class.provisioner.startswith("kubernetes.io/")
+
+
+async def fits(client: Client, prime: Claim, target: Claim) -> bool:
+    """Whether the target may have the prime's volume, and would be bound to it. `rebind` notices one that has gone."""
+    ours, wanted = prime.spec, target.spec
+    same = (ours.storage_class_name, ours.block) == (wanted.storage_class_name, wanted.block)
+    if not (same and ours.volume_name) or ours.requested_bytes > wanted.requested_bytes + MAX_ROUNDING:
+        return False
+    # Kubernetes never binds a claim to a smaller volume, and does not say why. What the prime asks for may be more.
+    volume = await client.get(PersistentVolume, Key("", ours.volume_name))
+    return not volume or quantity.to_bytes(volume.spec.capacity.get("storage", 0)) >= wanted.requested_bytes
 
 
 async def rebind(client: Client, prime: Claim, target: Claim) -> bool:

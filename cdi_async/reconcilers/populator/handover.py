@@ -4,13 +4,12 @@ from cdi_async.api import names
 from cdi_async.api.conditions import Reason
 from cdi_async.api.storage import Claim, PersistentVolume
 from cdi_async.clone import authorization
-from cdi_async.clone.strategy import MAX_ROUNDING
 from cdi_async.reconcilers.populator import manifests
 from cdi_async.reconcilers.populator.primes import CDI_OWNER_LABEL
 from cdi_async.reconcilers.populator.reporting import annotate
 from cdi_async.reconcilers.populator.sources import Content
 from cdi_async.runtime import Key
-from cdi_async.storage.prime import rebind
+from cdi_async.storage.prime import fits, rebind
 from cdi_async.storage.requests import Request, is_filled, populator_request
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_updates import acceptable_labels
@@ -42,11 +41,7 @@ async def hand_over(context: WorkerContext, target: Claim, prime: Claim, content
 async def _require_fit(context: WorkerContext, target: Claim, prime: Claim, content: Content | None) -> None:
     if content and content.clone and content.clone.named and prime.namespace != target.namespace:
         await authorization.require(context.client, content.clone, content.clone.named, context.settings.namespace)
-    ours, wanted = prime.spec, target.spec
-    same = (ours.storage_class_name, ours.block) == (wanted.storage_class_name, wanted.block)
-    # Kubernetes never binds a claim to a smaller volume, and does not say why.
-    too_small = max(ours.requested_bytes, prime.capacity_bytes) < wanted.requested_bytes
-    if not (same and ours.volume_name) or too_small or ours.requested_bytes > wanted.requested_bytes + MAX_ROUNDING:
+    if not await fits(context.client, prime, target):
         message = (
             f"PVC {prime.key} has no volume of the class, volume mode and size of PVC {target.name}. "
             f"Delete PVC {prime.key}, and the work starts over."

@@ -4,7 +4,7 @@ from cdi_async.api import names
 from cdi_async.api.datasource import DataSource
 from cdi_async.api.datavolume import DataVolume
 from cdi_async.api.populators import VolumeCloneSource, VolumeImportSource
-from cdi_async.api.storage import Claim
+from cdi_async.api.storage import Claim, PersistentVolume
 from cdi_async.reconcilers import datavolume, populator
 from tests.integration.reconcilers.populator.test_cloning import GOLDEN
 from tests.integration.reconcilers.populator.test_filling import naming
@@ -106,6 +106,23 @@ async def test_a_raised_size_keeps_a_filled_prime_that_the_target_does_not_show_
         await volumes.phase("disk", "Succeeded")
         grown = await kube.until(Claim, "disk", lambda it: it["status"]["capacity"]["storage"] == str(2 << 30))
         assert grown["spec"]["volumeName"] == prime["spec"]["volumeName"]
+
+
+async def test_a_volume_that_is_too_small_for_the_target_is_not_handed_over(site):
+    kube, volumes = site.kube, site.volumes
+    spec = storage("2Gi", storageClassName=await site.driver.storage_class("copy"))
+    async with site.running(kubelet=False):
+        await volumes.data_volume("disk", pvc=spec)
+        name = await site.prime_of("disk")
+        prime = await kube.until(Claim, name, lambda it: it["status"]["phase"] == "Bound")
+        small = prime["spec"]["volumeName"]
+        await kube.patch(PersistentVolume, small, {"spec": {"capacity": {"storage": "1Gi"}}})
+        await volumes.kubelet.finish(f"importer-{name}")
+        await volumes.says("disk", "Running", "ErrClaimNotValid", f"Delete PVC {kube.namespace}/{name}")
+        assert (await kube.get(PersistentVolume, small))["spec"]["claimRef"]["uid"] == uid(prime)
+        await kube.delete(Claim, name)
+    async with site.running():
+        assert (await site.filled("disk"))["spec"]["volumeName"] != small
 
 
 async def test_what_a_release_without_populators_began_is_finished_without_one(site):
