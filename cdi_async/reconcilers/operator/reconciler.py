@@ -125,7 +125,8 @@ class Reconciler:
                 resource = await _write_status(context, resource, replace(resource.status, phase="Deleting"))
             applier = Applier(context, self._settings, resource, self._callbacks, self._live_objects)
             try:
-                await tear_down(context, applier, resource, desired_objects(resource, self._settings))
+                desired = desired_objects(resource, self._settings)
+                await tear_down(context, applier, resource, desired, self._settings.namespace)
             except (ConflictError, LeaseLostError):
                 raise
             except UserError as error:

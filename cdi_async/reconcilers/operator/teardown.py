@@ -13,9 +13,7 @@ from cdi_async.reconcilers.operator.applier import Applier
 from cdi_async.reconcilers.operator.lifecycle import NotYetError, State
 from cdi_async.reconcilers.operator.manifests import KINDS, key_of
 from cdi_async.reconcilers.operator.status import is_ours
-from cdi_async.runtime import Client, Context, Json, Key, Kind, NotFoundError, Resource, metadata_only, metadata_patch
-from cdi_async.storage.prime import filled_name, rebind
-from cdi_async.storage.requests import is_filled
+from cdi_async.runtime import Client, Context, Json, Kind, NotFoundError, Resource, metadata_only
 
 _WORKLOAD_TIMEOUT = timedelta(seconds=60)
 # With the controller gone, nothing else would ever remove these.
@@ -25,8 +23,10 @@ _CONTROLLER_FINALIZERS = frozenset(
 ) | {names.PRIME_FINALIZER}
 
 
-async def tear_down(context: Context, applier: Applier, resource: CDI, desired: list[Json]) -> None:
+async def tear_down(context: Context, applier: Applier, resource: CDI, desired: list[Json], namespace: str) -> None:
     """Remove what garbage collection would leave or be blocked by. Raises `NotYetError` until it is done."""
+    from cdi_async.reconcilers.operator import primes  # An idle operator need not load what clones need.
+
     client = context.client
     # An installation that never came up, and is being rolled back, must not take another's volumes with it.
     if resource.spec.uninstall_strategy == "RemoveWorkloads" and is_ours(resource):
@@ -40,23 +40,9 @@ async def tear_down(context: Context, applier: Applier, resource: CDI, desired: 
     for kind in (DataImportCron.kind, DataVolume.kind, Claim.kind):
         for item in await _list_if_served(client, kind):
             with suppress(NotFoundError):
-                if names.PRIME_FINALIZER in item.metadata.finalizers:
-                    await _hand_over(client, item)
-                await client.remove_finalizer(item, *_CONTROLLER_FINALIZERS)
-
-
-async def _hand_over(client: Client, listed: Resource) -> None:
-    """Give a filled prime's volume to its target, since no finalizer will guard that volume any more."""
-    prime, owner = await client.get(Claim, listed.key), listed.controller
-    target = await client.get(Claim, Key(listed.namespace, owner.name)) if owner else None
-    if not (prime and target and target.controls(prime) and filled_name(target) == prime.name):
-        return
-    have, want = prime.spec, target.spec
-    fits = (have.storage_class_name, have.block) == (want.storage_class_name, want.block)
-    fits = fits and have.requested_bytes <= want.requested_bytes
-    if fits and is_filled(prime) and have.volume_name and not (want.volume_name or target.terminating):
-        await client.patch(target, metadata_patch(target, annotations={names.POPULATED_VOLUME: have.volume_name}))
-        await rebind(client, prime, target)
+                is_prime = kind == Claim.kind and names.PRIME_FINALIZER in item.metadata.finalizers
+                if held := await primes.release(client, item.key, namespace) if is_prime else item:
+                    await client.remove_finalizer(held, *_CONTROLLER_FINALIZERS)
 
 
 async def _remove_workloads(client: Client, deleted_at: str, now: datetime) -> None:

@@ -80,6 +80,10 @@ async def test_uninstalling_ends_the_workers_and_keeps_the_volumes(installation,
     filled = await target_with_prime(tenant, "filled", "Succeeded")
     unfilled = await target_with_prime(tenant, "unfilled", "Running")
     await tenant.delete(Claim, filled)
+    for name, target in (("of-a-clone", "elsewhere/disk"), ("of-nothing", "../%")):
+        await tenant.claim(
+            name, annotations={names.PRIME_TARGET: target}, metadata={"finalizers": [names.PRIME_FINALIZER]}
+        )
     await tenant.create(Pod, "bystander", labels={"cdi.kubevirt.io": "importer"}, spec=POD)
     await kube.create(Pod, "controller", labels={"cdi.kubevirt.io": "cdi-deployment"}, spec=POD)
     async with installation.operator():
@@ -105,6 +109,7 @@ async def test_uninstalling_ends_the_workers_and_keeps_the_volumes(installation,
     assert not await tenant.list(kinds.SERVICE)
     holders = [(await kube.get(PersistentVolume, name))["spec"]["claimRef"]["name"] for name in (filled, unfilled)]
     assert holders == ["filled", unfilled]
+    assert [bool(await tenant.get(Claim, name)) for name in ("of-a-clone", "of-nothing")] == [False, True]
     assert annotations(await tenant.get(Claim, "filled"))[names.POPULATED_VOLUME] == filled
     assert not [claim for claim in await tenant.list(Claim) if "finalizers" in claim["metadata"]]
     for kind, name in (
