@@ -160,14 +160,14 @@ class _Transfer:
         return state
 
     async def _until_ready(self) -> PodState:
-        problem, wait_seconds = "", self._request.wait_seconds
+        problem, told, wait_seconds = "", "", self._request.wait_seconds
         with anyio.move_on_after(wait_seconds):
             async with aclosing(pod_states(self._client, self._key)) as states:
                 async for state in states:
                     if state.ready or state.succeeded:
                         return state
-                    if state.problem not in ("", problem):
-                        self._say(f"Waiting for the upload pod: {(problem := state.problem)}")
+                    if (problem := state.problem) not in ("", told):
+                        self._say(f"Waiting for the upload pod: {(told := problem)}")
         raise UserError(
             f"The upload pod of {self._key} was not ready after {wait_seconds:g} s{problem and f' ({problem})'}. "
             f"See why with `cdi-async explain pvc/{self._key.name} -n {self._key.namespace}`, then run this again."

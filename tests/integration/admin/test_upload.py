@@ -8,6 +8,7 @@ import pytest
 
 from cdi_async.admin.proxy_route import RouteOptions
 from cdi_async.admin.upload import Upload, upload
+from cdi_async.admin.upload_claim import PodState
 from cdi_async.api import names
 from cdi_async.api.core import ConfigMap
 from cdi_async.api.storage import Claim, StorageClass
@@ -45,6 +46,17 @@ def stand_in_kubectl(directory, script):
     (directory / "kubectl").write_text(f"#!/bin/sh\n{script}\n")
     (directory / "kubectl").chmod(0o755)
     return f"{directory}{os.pathsep}{os.environ['PATH']}"
+
+
+async def test_giving_up_names_no_problem_that_has_passed(kube, wish, monkeypatch):
+    async def states(*_):
+        yield PodState(problem="there is no claim yet")
+        yield PodState()
+        await asyncio.Future()
+
+    monkeypatch.setattr("cdi_async.admin.upload.pod_states", states)
+    with pytest.raises(UserError, match=r"was not ready after 0\.1 s\. See why"):
+        await upload(kube.client, replace(wish, wait_seconds=0.1), print)
 
 
 async def test_the_command_needs_only_a_file_and_a_name(uploads, wish, kube, tmp_path):
