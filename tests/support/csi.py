@@ -145,7 +145,8 @@ class Driver:
         if claim.bound:
             await self._notice_loss(context, claim)
             return
-        if storage_class.waits_for_consumer and names.SELECTED_NODE not in claim.annotations:
+        reserved = cache.lookup(_by_holder, claim.metadata.uid)  # The binder waits for no consumer then.
+        if storage_class.waits_for_consumer and names.SELECTED_NODE not in claim.annotations and not reserved:
             if not cache.lookup(by_mounted_claim, key):
                 return
             claim = await client.patch(claim, {"metadata": {"annotations": {names.SELECTED_NODE: "node"}}})
@@ -181,6 +182,8 @@ class Driver:
                 return (await client.patch(spare, {"status": {"phase": "Bound"}}, subresource="status")).name
         if populator_request(claim):
             return None
+        if (name := f"pvc-{claim.metadata.uid}") in self._disks:
+            return name  # The caches are behind. Its disk must not be filled a second time.
         if claim.spec.data_source:
             if not (found := await self._source_of(client, claim)):
                 return None
@@ -190,7 +193,7 @@ class Driver:
             if (size, mode) != (claim.spec.requested_bytes, _mode(claim)):
                 self.ledger.violations.add(f"Claim {claim.key} does not match its source of {size} bytes, {mode}")
             self.ledger.fill(claim, data)
-        name, size = f"pvc-{claim.metadata.uid}", str(claim.spec.requested_bytes)
+        size = str(claim.spec.requested_bytes)
         return (
             await client.create(PersistentVolume, self._volume(name, class_name, _mode(claim), size, **holder))
         ).name

@@ -83,11 +83,11 @@ class StandIn:
 
     async def _run(self, context, key):
         pod = context.cache.get(Pod, key) if key.namespace in self.namespaces else None
-        if not pod or pod.labels.get(names.APP_LABEL) != names.APP or pod.spec.scheduling_gates:
+        if not pod or pod.labels.get(names.APP_LABEL) != names.APP:
             return None
-        if pod.terminating:
+        if pod.terminating:  # Also one without a node whose delete was interrupted, as Kubernetes' PodGC does.
             return await self._stop(context, pod)
-        if pod.finished:
+        if pod.finished or pod.spec.scheduling_gates:
             return None
         mounted = {each.name: self._get(context, Claim, each) for each in claims_of(pod)}
         if pod.status.phase == "Running":  # A real cluster keeps a deleted scratch claim until the pod has ended.
@@ -120,8 +120,10 @@ class StandIn:
             left = self._stopping.setdefault(pod.metadata.uid, time.monotonic()) + _GRACE_SECONDS - time.monotonic()
             if left > 0:
                 return Requeue(left)
-            live = await context.client.get(Pod, pod.key)
-            if live and live.metadata.uid == pod.metadata.uid:  # A forced delete gives up the right to be waited for.
+            live = (await context.client.get_json(Pod.kind, pod.key) or {}).get("metadata", {})
+            # A forced delete gives up the right to be waited for, and so does that of a pod without a node, which
+            # writes nothing. The API server takes two steps for either, and may be slow or interrupted between them.
+            if live.get("uid") == pod.metadata.uid and live["deletionGracePeriodSeconds"]:
                 self.ledger.write(pod, pod.controller.uid)
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.metadata.uid}}
         with suppress(NotFoundError, ConflictError):

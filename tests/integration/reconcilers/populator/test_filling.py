@@ -187,3 +187,11 @@ async def test_a_retained_prime_stays_with_its_pod(site):
             Claim, name, lambda it: it["status"]["phase"] == "Lost" and "finalizers" not in it["metadata"]
         )
         assert await site.kube.get(Pod, f"importer-{name}")
+
+
+async def test_a_target_that_is_to_bind_at_once_needs_no_consumer(site):
+    lazy = await site.driver.storage_class("copy", volumeBindingMode="WaitForFirstConsumer")
+    async with site.running():
+        wish = storage("1Gi", storageClassName=lazy)
+        await site.volumes.data_volume("disk", pvc=wish, annotations={names.BIND_IMMEDIATELY: ""})
+        assert names.SELECTED_NODE not in annotations(await site.filled("disk"))
