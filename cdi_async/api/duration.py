@@ -28,4 +28,4 @@ def parse_duration(text: str) -> timedelta:
 def format_duration(duration: timedelta) -> str:
     minutes, seconds = divmod(duration.total_seconds(), 60)
     hours, minutes = divmod(int(minutes), 60)
-    return f"{hours}h{minutes}m{seconds:f}".rstrip("0").rstrip(".") + "s"
+    return f"{hours}h{minutes}m{seconds:f}".rstrip("0").rstrip(".").removeprefix("0h").removeprefix("0m") + "s"

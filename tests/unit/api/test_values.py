@@ -52,6 +52,11 @@ def test_durations_read_and_write_like_go(text, seconds):
     assert parse_duration(format_duration(timedelta(seconds=seconds))) == timedelta(seconds=seconds)
 
 
+@pytest.mark.parametrize("text", ["48h0m0s", "1h0m30s", "20m0s", "1m1.5s", "45s", "0s"])
+def test_a_duration_is_written_as_go_writes_it(text):
+    assert format_duration(parse_duration(text)) == text
+
+
 @pytest.mark.parametrize("text", ["", "1d", "5", "-1h", "1h 30m", "99999999999999h"])
 def test_what_is_no_duration_is_refused(text):
     with pytest.raises(DurationError):
