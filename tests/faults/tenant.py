@@ -42,7 +42,7 @@ class Tenant:
         self._volumes, self._kube, self._library, self._random = volumes, volumes.kube, library, random
         self._driver, self._ledger = driver, driver.ledger
         self._foreign, self.edits = {}, 0
-        self._key, self._driver_classes, self._kept_data = None, [], set()
+        self._key, self.driver_classes, self._kept_data = None, [], set()
 
     async def move_in(self):
         kube = self._kube
@@ -61,9 +61,9 @@ class Tenant:
 
     async def _stock_the_driver(self):
         for strategy, binding in (("csi-clone", "Immediate"), ("snapshot", "WaitForFirstConsumer")):
-            self._driver_classes.append(await self._driver.storage_class(strategy, volumeBindingMode=binding))
+            self.driver_classes.append(await self._driver.storage_class(strategy, volumeBindingMode=binding))
         for place in (self._kube, self._library):
-            await self._driver.filled_claim(place, "golden", self._driver_classes[0])
+            await self._driver.filled_claim(place, "golden", self.driver_classes[0])
             await self._driver.snapshot(place, "kept", of="golden")
             await place.until(VolumeSnapshot, "kept", lambda it: it["status"]["readyToUse"])
         self._kept_data = set(self._driver.snapshots)
@@ -73,6 +73,17 @@ class Tenant:
             await self._volumes.data_volume(name)
         for name in FINISHED:
             await self._volumes.phase(name, "Succeeded")
+
+    async def everything(self):
+        return [item for _, item in await self._objects()] + await self._kube.list(DataVolume)
+
+    async def start_afresh(self):
+        """After a round that has failed, so that the next can pass."""
+        for kind in (DataImportCron, DataVolume):
+            await self._kube.client.request("DELETE", kind.kind.path(self._kube.namespace))
+        for name in BARE_CLAIMS:
+            await self._kube.delete(Claim, name)
+        self._ledger.violations.clear()
 
     async def _objects(self):
         places = (self._kube, self._library)
@@ -129,13 +140,14 @@ class Tenant:
         choose = self._random.choice
         name, source = choose(CLONES), choose([pvc, snapshot])(choose([self._kube, self._library]))
         mode = choose(["Filesystem", "Filesystem", "Filesystem", "Block"])  # Another than the source's makes it a copy.
-        wish = storage(choose(["1Gi", "2Gi"]), storageClassName=choose(self._driver_classes), volumeMode=mode)
+        wish = storage(choose(["1Gi", "2Gi"]), storageClassName=choose(self.driver_classes), volumeMode=mode)
         marks = clone_token(self._key, source, self._kube, name) | choose([{}, {}, {names.USE_POPULATOR: "false"}])
         source = choose([source, source, source, HTTP, UPLOAD])
+        labels = {FATE: choose(["plain", NEEDS_SCRATCH, ENDLESS])} if source in (HTTP, UPLOAD) else None
         if await self._kube.get(DataVolume, name):
             await self._kube.delete(DataVolume, name)
         else:
-            await self._volumes.data_volume(name, source, annotations=marks, pvc=wish)
+            await self._volumes.data_volume(name, source, annotations=marks, labels=labels, pvc=wish)
 
     async def _delete_temporary(self):
         place, draw = self._random.choice([self._kube, self._library]), self._random.random()

@@ -1,13 +1,17 @@
 """Random edits, while everything between two replicas and the API server fails in turn.
 
 CHAOS_SEED chooses the edits and the order of the faults; timing still differs from run to run. With SOAK_MINUTES,
-rounds go on for that long, and the leader's memory, tasks and descriptors must not grow.
+rounds go on for that long, and the leader's memory, tasks and descriptors must not grow. A round that fails then leaves
+its objects and the replicas' logs in the test's directory, and fails the test only at the end.
 """
 
 import asyncio
+import json
 import os
 import signal
 import time
+import traceback
+from contextlib import suppress
 from random import Random
 
 import aiohttp
@@ -20,6 +24,8 @@ from cdi_async.runtime import Lease, WatchTiming
 from cdi_async.tasks import background
 from tests.faults.replicas import metrics_of, replicas
 from tests.faults.tenant import Tenant
+from tests.faults.transfers import Transfers
+from tests.faults.upload_path import open_upload_path
 from tests.support.csi import open_driver
 from tests.support.gateway import ANSWER_LOST, CUT, EXPIRED, FAILED, STALLED, THROTTLED, gateway_to
 from tests.support.kube import LEASE, NAMESPACE
@@ -30,7 +36,7 @@ from tests.support.waiting import eventually
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 SOAK_SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", "0"))
 FAULT_SECONDS = 1.5
-SETTLING_SECONDS = 180
+SETTLING_SECONDS = 900 if SOAK_SECONDS else 180  # A soak may share its machine.
 FEWEST_SAMPLES = 4  # The first is a warm-up.
 # How much each may rise between the first and the last half of the rounds under one leader.
 ALLOWED_GROWTH = {"process_resident_memory_bytes": 6 << 20, "asyncio_tasks": 5, "process_open_fds": 10}
@@ -123,6 +129,12 @@ async def at_rest(program):
     return figures if figures.get("controller_runtime_reconcile_total") and not busy else None
 
 
+async def leader_at_rest(group):
+    leader = await group.leader()
+    with suppress(aiohttp.ClientError):  # On a starved machine it may lose its lease, and end.
+        return (figures := await at_rest(leader)) and (leader, figures)
+
+
 def assert_no_growth(samples):
     """The lowest figures are compared, because connections and buffers come and go."""
     half = len(samples) // 2
@@ -132,7 +144,15 @@ def assert_no_growth(samples):
         assert min(figures[half:]) - min(figures[1:half]) <= allowed, name
 
 
-@pytest.mark.timeout(900 + SOAK_SECONDS)
+async def keep_evidence(directory, tenant, group):
+    directory.mkdir()
+    (directory / "objects.json").write_text(json.dumps(await tenant.everything(), indent=1))
+    for number, program in enumerate(group.lives):
+        (directory / f"replica-{number}.log").write_text(program.output)
+    print(f"{time.strftime('%X')} This round failed. See {directory}\n{traceback.format_exc()}")
+
+
+@pytest.mark.timeout(5 * SETTLING_SECONDS + SOAK_SECONDS)
 async def test_everything_settles_after_chaos(own_kube, tmp_path, caplog):
     home, began = own_kube, time.monotonic()
     await home.sandbox.install(crds())
@@ -142,6 +162,7 @@ async def test_everything_settles_after_chaos(own_kube, tmp_path, caplog):
         open_volumes(home, tmp_path) as volumes,
         open_driver(volumes, stand_in.ledger, stand_in.namespaces, populators=True) as stand_in.driver,
         gateway_to(home.sandbox) as gateway,
+        open_upload_path(home, tmp_path / "uploads", stand_in) as uploads,
     ):
         stand_in.namespaces.add(volumes.kube.namespace)
         kubeconfig = gateway.kubeconfig_like(volumes.kubeconfig)
@@ -154,33 +175,57 @@ async def test_everything_settles_after_chaos(own_kube, tmp_path, caplog):
                 await faults.strike(chosen)
             await tenant.calm_down()
 
+        async def transfer_and_edit_under(chosen):
+            """A transfer that fails is raised only once the faults have been undone."""
+            transferring = asyncio.create_task(transfers.make_one_of_each())
+            try:
+                await edit_under(chosen)
+                await transferring
+            finally:
+                transferring.cancel()
+
         async def settle():
             await eventually(lambda: stand_in.ledger.violations or tenant.settled(), timeout=SETTLING_SECONDS)
             assert not stand_in.ledger.violations
             await eventually(lambda: nothing_is_due(volumes, caplog), timeout=SETTLING_SECONDS)
             await tenant.assert_nothing_foreign_was_touched()
 
+        async def play_round(chosen):
+            """Returns the leader and its figures at rest."""
+            rounds.append(True)
+            try:
+                await transfer_and_edit_under(chosen)
+                if len(rounds) == 1:
+                    await tenant.assert_the_blocked_say_why()
+                    await tenant.remove_the_blocked()
+                await settle()
+            except Exception:
+                if not SOAK_SECONDS:
+                    raise
+                rounds[-1] = False
+                await keep_evidence(tmp_path / f"round-{len(rounds)}", tenant, group)
+                await tenant.start_afresh()
+            leader, figures = await eventually(lambda: leader_at_rest(group), timeout=SETTLING_SECONDS)
+            print(f"{time.strftime('%X')} round {len(rounds)}: {tenant.edits} edits", *map(figures.get, ALLOWED_GROWTH))
+            return leader, figures
+
         async with node:
             await tenant.move_in()
+            fast, rounds = tenant.driver_classes[0], []
+            transfers = Transfers(volumes, uploads, stand_in.ledger, fast, Random(SEED), SETTLING_SECONDS)
             async with replicas(2, kubeconfig, home.namespace) as group:
                 faults = Faults(home, gateway, group, Random(SEED))
                 await group.leader()
                 await tenant.fill_some()
-                await edit_under(faults.of_the_link + faults.of_processes)
-                await tenant.assert_the_blocked_say_why()
-                await tenant.remove_the_blocked()
-                await settle()
-                while time.monotonic() - began < SOAK_SECONDS / 3:
-                    await edit_under(faults.of_the_link + faults.of_processes)
-                    await settle()
+                while not rounds or time.monotonic() - began < SOAK_SECONDS / 3:
+                    await play_round(faults.of_the_link + faults.of_processes)
                 samples, longest = {}, []
                 # Growth shows only in a process that is left alive.
                 while SOAK_SECONDS and (time.monotonic() - began < SOAK_SECONDS or len(longest) < FEWEST_SAMPLES):
-                    await edit_under(faults.of_the_link)
-                    await settle()
-                    leader = await group.leader()
-                    samples.setdefault(leader, []).append(await eventually(lambda it=leader: at_rest(it)))
+                    leader, figures = await play_round(faults.of_the_link)
+                    samples.setdefault(leader, []).append(figures)
                     longest = max(samples.values(), key=len)
+                print(f"{len(rounds)} rounds, {dict(transfers.counts)}")
                 assert not group.tracebacks()
                 assert tenant.edits >= 10
                 if SOAK_SECONDS:
@@ -192,5 +237,6 @@ async def test_everything_settles_after_chaos(own_kube, tmp_path, caplog):
                     leader = await fresh.leader()
                     await eventually(lambda: at_rest(leader))
                 assert not quiet.writes
-    assert not stand_in.ledger.violations
     print(f"{tenant.edits} edits, {len(gateway.writes)} writes, {len(group.lives)} processes")
+    assert not stand_in.ledger.violations
+    assert all(rounds), f"{rounds.count(False)} rounds failed"

@@ -10,6 +10,8 @@ from cdi_async.api import names
 class Disk:
     writers: list = field(default_factory=list)  # The UIDs of pods, in order.
     checkpoints: list = field(default_factory=list)  # What each of them copied, in a multi-stage import.
+    completed: list = field(default_factory=list)  # The checkpoints of those that got to the end.
+    digest: str = ""  # Of the bytes, if a real worker wrote them.
     whole: bool = False
     finished: bool = False  # Somebody has been told that it may be used.
     origin: str = ""  # If no pod wrote it: the UID of the claim that first had its data.
@@ -52,10 +54,11 @@ class Ledger:
             self.violations.add(f"Pod {pod.key} was still writing when its claim was given to another")
         disk.whole = False
 
-    def complete(self, pod, claim):
+    def complete(self, pod, claim, digest=""):
         disk = self.disks[claim.metadata.uid]
         if disk.writers[-1:] == [pod.metadata.uid]:
-            disk.whole = True
+            disk.whole, disk.digest = True, digest
+            disk.completed.append(pod.annotations.get(names.CURRENT_CHECKPOINT))
 
     def read(self, pod, claim):
         if not self.is_whole(claim):

@@ -17,7 +17,7 @@ from tests.support.garbage_collector import collector
 from tests.support.ledger import Ledger
 
 FATE = "example.com/fate"  # A label, which a worker inherits from its DataVolume or claim.
-NEEDS_SCRATCH, FATAL, ENDLESS = "needs-scratch", "fatal", "endless"
+NEEDS_SCRATCH, FATAL, ENDLESS, REAL = "needs-scratch", "fatal", "endless", "real"
 DIGEST = f"sha256:{'1' * 64}"  # What every poll finds.
 _GRACE_SECONDS = 0.3
 _SOON = Requeue(0.2)
@@ -51,6 +51,7 @@ class StandIn:
     def __init__(self, *namespaces, patience=2.0):
         self.namespaces, self.ledger, self._patience = set(namespaces), Ledger(), patience
         self.driver = None  # A `csi.Driver`, which binds the claims of its own classes.
+        self.real_worker = None  # For the fate REAL: gives a pod's outcome, or None while it runs.
         self._started, self._sent_to, self._stopping = {}, set(), {}
 
     def controllers(self, *, collect=False):
@@ -60,7 +61,7 @@ class StandIn:
         controller = partial(Controller, when=lambda item: item.namespace in self.namespaces)
         collected = (Claim, Pod, Service, Secret, ConfigMap) if collect else (Secret,)
         return [
-            controller(Pod, self._run, name="kubelet", watches=on_node),
+            controller(Pod, self._run, name="kubelet", watches=on_node, reads=[Service] if self.real_worker else []),
             controller(Claim, self._bind, name="binder", watches=[Watch(Pod, of_pod)], reads=[StorageClass]),
             controller(Claim, self._audit, name="auditor", watches=[Watch(DataVolume, same_name)]),
             *(collector(kind, where=self.namespaces.__contains__) for kind in collected),
@@ -146,6 +147,9 @@ class StandIn:
         fate = pod.labels.get(FATE)
         if fate == ENDLESS:
             return None
+        if fate == REAL:
+            outcome = await self.real_worker(context, pod, target)
+            return _ended(pod, **outcome) if outcome else _SOON
         left = self._started.setdefault(pod.metadata.uid, time.monotonic()) + self._patience - time.monotonic()
         if left > 0 and not _says_that_it_runs(context.cache, target):
             return Requeue(left)
