@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from cdi_async.api import names, quantity
 from cdi_async.api.conditions import Reason
-from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, CSIDriver, VolumeSnapshot, VolumeSnapshotContent
+from cdi_async.api.storage import Claim, ClaimSource, ClaimSpec, VolumeSnapshot, VolumeSnapshotContent
 from cdi_async.clone import receipts, size_detection, snapshots
 from cdi_async.clone.context import SOURCE_UID, Clone, invalid
 from cdi_async.clone.request import CloneRequest
@@ -23,6 +23,7 @@ from cdi_async.clone.strategy import (
 )
 from cdi_async.protocol import sizes
 from cdi_async.runtime import Key
+from cdi_async.storage.prime import has_driver
 from cdi_async.storage.rendering import RenderingError, claim_size, default_class, render, with_modes, with_size
 from cdi_async.transfer.blockers import BlockedError
 
@@ -117,7 +118,7 @@ def _target(clone: Clone[Any], spec: ClaimSpec, *, for_populator: bool) -> Targe
         spec=spec,
         binds_at_once=for_populator or not waits or names.BIND_IMMEDIATELY in clone.owner.annotations,
         movable=for_populator,
-        has_csi_driver=bool(storage_class and cache.get(CSIDriver, Key("", storage_class.provisioner))),
+        has_csi_driver=has_driver(cache, storage_class),
         snapshots_served=cache.serves(VolumeSnapshot),
         asks_for=_strategy_asked_for(clone.request),
     )

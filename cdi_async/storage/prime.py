@@ -1,7 +1,7 @@
 """Prime claims. A populator has one filled in place of its target, and then hands its volume to the target."""
 
 from cdi_async.api import names, quantity
-from cdi_async.api.storage import Claim, ClaimSpec, FullClaimSpec, PersistentVolume, StorageClass
+from cdi_async.api.storage import Claim, ClaimSpec, CSIDriver, FullClaimSpec, PersistentVolume, StorageClass
 from cdi_async.runtime import Cache, Client, Key
 from cdi_async.storage.requests import Request, populator_request
 
@@ -46,6 +46,10 @@ def waits_for_node(target: Claim, storage_class: StorageClass | None) -> bool:
 def can_populate(storage_class: StorageClass) -> bool:
     """Kubernetes' built-in provisioners would give the target an empty volume at once, or give the prime none."""
     return not storage_class.provisioner.startswith("kubernetes.io/")
+
+
+def has_driver(cache: Cache, storage_class: StorageClass | None) -> bool:
+    return bool(storage_class and cache.get(CSIDriver, Key("", storage_class.provisioner)))
 
 
 async def fits(client: Client, prime: Claim, target: Claim) -> bool:

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from cdi_async.api import names
 from cdi_async.api.datavolume import DataVolume, ImportSource
 from cdi_async.api.populators import SOURCE_KINDS, VolumeCloneSource, VolumeImportSource, VolumeUploadSource
-from cdi_async.api.storage import Claim, ClaimSourceRef, ClaimSpec, CSIDriver, StorageClass, VolumeSnapshot
+from cdi_async.api.storage import Claim, ClaimSourceRef, ClaimSpec, VolumeSnapshot
 from cdi_async.clone import temporary_objects
 from cdi_async.clone.context import Clone
 from cdi_async.clone.strategy import existing_volume
 from cdi_async.clone.target import TargetPlan
-from cdi_async.runtime import Cache, Json, Key, Resource
+from cdi_async.runtime import Json, Key, Resource
 from cdi_async.storage.claim_state import Annotations
 from cdi_async.storage.data_volume_request import request_hash, was_made_for
-from cdi_async.storage.prime import can_populate
+from cdi_async.storage.prime import can_populate, has_driver
 from cdi_async.storage.rendering import default_class
 from cdi_async.storage.requests import is_true, populator_request
 from cdi_async.transfer.blockers import BlockedError
@@ -58,10 +58,6 @@ def _choose(context: WorkerContext, volume: DataVolume) -> bool | None:
     if not storage_class:
         return None if given is None else True
     return can_populate(storage_class) and (has_driver(context.cache, storage_class) or given is not None)
-
-
-def has_driver(cache: Cache, storage_class: StorageClass | None) -> bool:
-    return bool(storage_class and cache.get(CSIDriver, Key("", storage_class.provisioner)))
 
 
 def is_wanted(volume: DataVolume) -> bool:

@@ -32,6 +32,7 @@ from cdi_async.reconcilers.datavolume.claim import (
 )
 from cdi_async.runtime import Key, Requeue, find_condition
 from cdi_async.storage.data_volume_request import was_made_for
+from cdi_async.storage.prime import has_driver
 from cdi_async.storage.rendering import RenderingError, Storage
 from cdi_async.storage.requests import populator_request
 from cdi_async.transfer import blockers
@@ -168,7 +169,7 @@ async def _follow_claim(clone: Clone[DataVolume], claim: Claim) -> Requeue | Non
         claim=claim,
         config=storage.config,
         storage_class=storage_class,
-        has_driver=populators.has_driver(context.cache, storage_class),
+        has_driver=has_driver(context.cache, storage_class),
         event_message=event.message if event else "",
         not_grown=not_grown,
         obstacle=obstacle,
