@@ -57,15 +57,15 @@ def _part(reason: Reason, otherwise: Part) -> Part:
         return Part.SOURCE_POD
     if name.startswith(("CloneSource", "CloneWithoutSource", "DataSource")):
         return Part.CLONE_SOURCE
+    if name.endswith("TargetInUse") or name in ("ErrCreatingPVCPrime", "ErrVolumeNotPopulated"):
+        return Part.CLAIM
     if name.startswith(("Clone", "Unsupported", "ErrIncompatiblePVC")):
         return Part.REQUEST
     if name == "PopulatorSourceNotFound":
         return Part.POPULATOR_SOURCE
-    if name in ("ErrCreatingPVCPrime", "ErrVolumeNotPopulated"):
-        return Part.CLAIM
     if name == "CreatingScratchSpace":
         return Part.SCRATCH
-    if name.endswith("TargetInUse") or (name == "Error" and any(each in message for each in _ABOUT_THE_VOLUME)):
+    if name == "Error" and any(each in message for each in _ABOUT_THE_VOLUME):
         return Part.CLAIM
     if name in ("Error", "ChecksumError") and not message.startswith("The worker"):
         return Part.IMPORT_SOURCE
@@ -140,7 +140,7 @@ def _why_unbound(claim: Claim) -> str:
     prime = claim.annotations.get(names.PRIME_NAME)
     if populator_request(claim) and not prime:
         return (
-            "It has no prime claim yet. If its class waits for a first consumer, start the pod or virtual machine that "
+            "It has no prime PVC yet. If its class waits for a first consumer, start the pod or virtual machine that "
             f"uses it, or annotate it with {names.BIND_IMMEDIATELY}=true."
         )
     return f"It is not bound. `kubectl describe pvc {prime or claim.name}` shows what it waits for."

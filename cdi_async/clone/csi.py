@@ -23,6 +23,7 @@ from cdi_async.storage.receipt import replacing
 from cdi_async.storage.requests import count, is_filled
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_updates import expand_claim
+from cdi_async.transfer.claim_users import in_use_message, is_about_to_end
 from cdi_async.transfer.one_shot import delete_once
 from cdi_async.transfer.pod import Container, PodPlan, claim_mount
 
@@ -135,7 +136,8 @@ async def _finish(clone: Clone[Any], claim: Claim) -> tuple[Claim, Reason | None
         if pod and is_temporary(pod) and not pod.finished:
             # If the volume is rebound while the kubelet mounts it, that mount fails for ever and holds up all others.
             await delete_once(clone.context, pod)
-            return claim, None
+            lingers = pod.terminating and not is_about_to_end(pod, clone.context.now())
+            return claim, Reason("CloneTargetInUse", in_use_message(pod, claim)) if lingers else None
         done = verified | {names.POD_PHASE: "Succeeded", names.CLONE_OF: "true", names.CLONE_RECEIPT: None}
         done |= replacing(receipts.of_driver_clone(claim), clone.context.now())
         return await client.patch(claim, metadata_patch(claim, annotations=done)), None

@@ -27,7 +27,7 @@ BLOCKING_REASONS = frozenset(
         *("ErrCreatingPVCPrime", "ErrVolumeNotPopulated", "PopulatorSourceNotFound", "SourceChangedTooLate"),
         # The worker.
         *("ChecksumError", "Error", "ErrStartingPod", "Evicted", "FailedMount", "ImagePullFailed", "OOMKilled"),
-        *("ImportTargetInUse", "UploadTargetInUse", "Unschedulable"),
+        *("CloneTargetInUse", "ImportTargetInUse", "UploadTargetInUse", "Unschedulable"),
         # A migration.
         *("AwaitingVDDK", "CertificateNotTrusted", "ChangeTrackingOff", "CheckpointMismatch", "CheckpointNotFound"),
         *("ErrCheckpointNotValid", "LoginRefused", "SourceDiskNotFound", "VDDKFailed"),

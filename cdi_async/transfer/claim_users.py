@@ -36,8 +36,8 @@ async def users_of(context: Context, claim: Claim) -> list[Pod]:
 
 
 def is_about_to_end(pod: Pod, now: datetime) -> bool:
-    """Whether this is an importer that is stopping, or a recent pod with which KubeVirt only gets a claim bound."""
-    if pod.terminating and pod.labels.get(names.ROLE_LABEL) == names.IMPORTER_ROLE:
+    """Whether this is a pod of ours that is stopping, or a recent one with which KubeVirt only gets a claim bound."""
+    if pod.terminating and pod.labels.get(names.ROLE_LABEL) in (names.IMPORTER_ROLE, names.CLONE_PREPARATION_ROLE):
         return now < datetime.fromisoformat(pod.metadata.deletion_timestamp) + _SLOW_TO_STOP  # Past its grace period.
     return _ONLY_BINDS in pod.annotations and age(pod, now) < _BINDING_SECONDS
 

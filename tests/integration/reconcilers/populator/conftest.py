@@ -25,10 +25,10 @@ class Site:
         self.kube, self.images, self.volumes = clones.kube, clones.images, clones.volumes
 
     @asynccontextmanager
-    async def running(self, *, kubelet=True):
+    async def running(self, *, kubelet=True, **options):
         """Without `kubelet`, the test plays the workers."""
         others = self.stand_in.controllers(collect=True) if kubelet else self.driver.controllers()
-        async with self.kube.running(*others), self.clones.running(populator, imports) as manager:
+        async with self.kube.running(*others), self.clones.running(populator, imports, **options) as manager:
             yield manager
 
     async def prime_of(self, name):
