@@ -87,7 +87,7 @@ async def _check(client: Client, resource: CDI, operator: Resource | None) -> No
 async def _check_nothing_is_under_way(client: Client) -> None:
     pods = [pod for pod in await client.list(Pod, labels=installation.WORKER_SELECTOR) if not pod.finished]
     clones = list(filter(is_being_cloned, await client.list(Claim)))  # A storage driver needs no pod to make one.
-    for where, busy in (("in the pods", pods), ("into the claims", clones)):
+    for where, busy in (("in the pods", pods), ("into the PVCs", clones)):
         if busy:
             raise UserError(
                 f"Transfers are under way {where} {some_of([str(each.key) for each in busy])}. Nothing was changed. "

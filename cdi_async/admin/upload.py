@@ -77,7 +77,7 @@ async def upload(
             open_route(client, session, config, request.route) as route,
         ):
             if exists:
-                say(f"Using the waiting claim {key} as it is.")
+                say(f"Using the waiting PVC {key} as it is.")
             else:
                 made = await create_target(
                     client,
@@ -88,7 +88,7 @@ async def upload(
                     verbatim=request.verbatim,
                     data_volume=request.data_volume,
                 )
-                say(f"Created the {'DataVolume' if request.data_volume else 'claim'} {key} of {sizes.readable(made)}.")
+                say(f"Created the {'DataVolume' if request.data_volume else 'PVC'} {key} of {sizes.readable(made)}.")
             proxy = ProxyClient(client, key, session, route)
             before = await _Transfer(client, key, request, image, proxy, say, on_progress).deliver()
     say("Waiting for the disk to be converted and synced.")
@@ -156,7 +156,7 @@ class _Transfer:
             await anyio.sleep(min(_FIRST_PAUSE_SECONDS * 3 ** min(failures - 1, 10), _LONGEST_PAUSE_SECONDS))
         # The answer to our last request may have been lost, or someone else may have been quicker.
         if not (self._resumable.state and state.digest == await self._image.digest()):
-            raise UserError(f"The claim {self._key} was filled meanwhile, and maybe not by this upload. Check it.")
+            raise UserError(f"The PVC {self._key} was filled meanwhile, and maybe not by this upload. Check it.")
         return state
 
     async def _until_ready(self) -> PodState:

@@ -1,4 +1,4 @@
-"""The claim that `cdi-async upload` fills: makes it, and follows its pod."""
+"""The PVC that `cdi-async upload` fills: makes it, and follows its pod."""
 
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -155,8 +155,8 @@ async def pod_states(client: Client, key: Key) -> AsyncGenerator[PodState, None]
         with suppress(UnreachableError):
             claim = await client.get(Claim, key)
             if uid and (not claim or claim.terminating or claim.metadata.uid != uid):
-                raise UserError(f"The claim {key} was deleted during the upload.")
+                raise UserError(f"The PVC {key} was deleted during the upload.")
             uid = claim.metadata.uid if claim else ""
-            if (state := PodState.of(claim) if claim else PodState(problem="there is no claim yet")) != last:
+            if (state := PodState.of(claim) if claim else PodState(problem="there is no PVC yet")) != last:
                 yield (last := state)
         await anyio.sleep(_POLL_SECONDS)

@@ -34,7 +34,7 @@ async def take_over_populators(client: Client, say: Callable[[str], None]) -> No
         await _clear_clone(client, target, say)
     if stranded := sorted(str(claim.key) for claim in claims if _awaits_another_populator(claim)):
         say(
-            "These claims wait for Forklift's populators, which cdi-async does not have. "
+            "These PVCs wait for Forklift's populators, which cdi-async does not have. "
             f"{'Let them finish first, or migrate' if client.dry_run else 'Migrate'} their disks in another way:"
         )
         for key in stranded:

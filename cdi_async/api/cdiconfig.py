@@ -70,7 +70,7 @@ class CDIConfigSpec(Model, frozen=True, kw_only=True):
     import_proxy: ImportProxy | None = None
     """The proxy and the authorities that imports use."""
     scratch_space_storage_class: str = ""
-    """The StorageClass of scratch claims. Default: that of the target."""
+    """The StorageClass of scratch PVCs. Default: that of the target."""
     pod_resource_requirements: PodResources | None = None
     """CPU and memory of worker pods."""
     feature_gates: tuple[str, ...] = ()
@@ -90,7 +90,7 @@ class CDIConfigSpec(Model, frozen=True, kw_only=True):
     log_verbosity: Int32 | None = None
     """How much the components log."""
     webhook_pvc_rendering: str = ""
-    """`Disabled` stops claims labelled applyStorageProfile from being completed. Default: `Enabled`."""
+    """`Disabled` stops PVCs labelled applyStorageProfile from being completed. Default: `Enabled`."""
 
 
 class CDIConfigStatus(Model, frozen=True, kw_only=True):
@@ -101,7 +101,7 @@ class CDIConfigStatus(Model, frozen=True, kw_only=True):
     import_proxy: ImportProxyStatus | None = None
     """The proxy and the authorities that imports use."""
     scratch_space_storage_class: str = ""
-    """The StorageClass of scratch claims. Unset: that of the target."""
+    """The StorageClass of scratch PVCs. Unset: that of the target."""
     default_pod_resource_requirements: PodResources | None = None
     """CPU and memory of worker pods."""
     filesystem_overhead: FilesystemOverhead | None = None

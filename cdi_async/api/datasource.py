@@ -15,7 +15,7 @@ class DataSourceSource(Model, frozen=True, kw_only=True):
     snapshot: Reference | None = None
     """A VolumeSnapshot. An empty namespace means the DataSource's own."""
     data_source: Reference | None = None
-    """Another DataSource in the same namespace, which itself names a claim or a snapshot."""
+    """Another DataSource in the same namespace, which itself names a PVC or a snapshot."""
 
 
 class DataSourceSpec(Model, frozen=True, kw_only=True):
@@ -26,7 +26,7 @@ class DataSourceSpec(Model, frozen=True, kw_only=True):
 
 class DataSourceStatus(Model, frozen=True, kw_only=True):
     source: DataSourceSource = DataSourceSource()
-    """The claim or snapshot that the source leads to, while it is ready."""
+    """The PVC or snapshot that the source leads to, while it is ready."""
     conditions: tuple[Condition, ...] = ()
     """Ready says whether the source can be cloned, or why not."""
     observed_generation: int = 0

@@ -1,4 +1,4 @@
-"""DataVolume: a claim, and where its content comes from."""
+"""DataVolume: a PVC, and where its content comes from."""
 
 from typing import Annotated
 
@@ -150,9 +150,9 @@ class DataVolumeSpec(Model, frozen=True, kw_only=True):
     source_ref: SourceRef | None = None
     """Clone whatever a DataSource points at, in place of `source`."""
     pvc: FullClaimSpec | None = None
-    """The claim to make, exactly as given. Set this or `storage`."""
+    """The PVC to make, exactly as given. Set this or `storage`."""
     storage: ClaimSpec | None = None
-    """The claim to make. Omitted modes come from the StorageProfile, and the size is that of the disk: filesystem
+    """The PVC to make. Omitted modes come from the StorageProfile, and the size is that of the disk: filesystem
     overhead is added."""
     content_type: Annotated[str, one_of("kubevirt", "archive")] = ""
     """`kubevirt` (the default): a disk image, stored raw. `archive`: a tar file, unpacked into the volume."""
@@ -196,6 +196,6 @@ class DataVolume(Resource, frozen=True, kw_only=True):
     kind = Kind(names.API_VERSION, "DataVolume", "datavolumes")
 
     spec: Required[DataVolumeSpec] = DataVolumeSpec()
-    """The claim and its source. The size can be raised, and an import's source corrected until it has succeeded."""
+    """The PVC and its source. The size can be raised, and an import's source corrected until it has succeeded."""
     status: DataVolumeStatus = DataVolumeStatus()
     """DataVolumeStatus contains the current status of the DataVolume."""

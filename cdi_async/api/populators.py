@@ -1,4 +1,4 @@
-"""The three kinds that a claim's `dataSourceRef` can name to have a volume populator fill it."""
+"""The three kinds that a PVC's `dataSourceRef` can name to have a volume populator fill it."""
 
 from typing import Annotated
 
@@ -20,7 +20,7 @@ class VolumeImportSourceSpec(Model, frozen=True, kw_only=True):
     preallocation: bool | None = None
     """Allocate all of the disk's space at once. Default: as the CDIConfig says."""
     target_claim: str = ""
-    """The only claim that this source may fill. A multi-stage import needs it."""
+    """The only PVC that this source may fill. A multi-stage import needs it."""
     checkpoints: tuple[Checkpoint, ...] = ()
     """The stages of a warm migration from imageio or vddk. Append one for each snapshot."""
     final_checkpoint: bool = False
@@ -28,14 +28,14 @@ class VolumeImportSourceSpec(Model, frozen=True, kw_only=True):
 
 
 class VolumeImportSource(Resource, frozen=True, kw_only=True):
-    """An import into each claim whose `dataSourceRef` names this object."""
+    """An import into each PVC whose `dataSourceRef` names this object."""
 
     kind = Kind(names.API_VERSION, "VolumeImportSource", "volumeimportsources")
 
     spec: Required[VolumeImportSourceSpec] = VolumeImportSourceSpec()
     """What to import. Only the checkpoints can be changed later."""
     status: Empty | None = None
-    """Never written. Each claim has its own state in its annotations."""
+    """Never written. Each PVC has its own state in its annotations."""
 
 
 class VolumeUploadSourceSpec(Model, frozen=True, kw_only=True):
@@ -46,14 +46,14 @@ class VolumeUploadSourceSpec(Model, frozen=True, kw_only=True):
 
 
 class VolumeUploadSource(Resource, frozen=True, kw_only=True):
-    """Makes each claim whose `dataSourceRef` names this object wait for an upload."""
+    """Makes each PVC whose `dataSourceRef` names this object wait for an upload."""
 
     kind = Kind(names.API_VERSION, "VolumeUploadSource", "volumeuploadsources")
 
     spec: Required[VolumeUploadSourceSpec] = VolumeUploadSourceSpec()
     """What kind of upload to expect. It cannot be changed later."""
     status: Empty | None = None
-    """Never written. Each claim has its own state in its annotations."""
+    """Never written. Each PVC has its own state in its annotations."""
 
 
 class VolumeCloneSourceSpec(Model, frozen=True, kw_only=True):
@@ -66,7 +66,7 @@ class VolumeCloneSourceSpec(Model, frozen=True, kw_only=True):
 
 
 class VolumeCloneSource(Resource, frozen=True, kw_only=True):
-    """A clone into each claim whose `dataSourceRef` names this object."""
+    """A clone into each PVC whose `dataSourceRef` names this object."""
 
     kind = Kind(names.API_VERSION, "VolumeCloneSource", "volumeclonesources")
 

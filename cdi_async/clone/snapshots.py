@@ -117,7 +117,7 @@ async def restore_for_copy(clone: Clone[Any], snapshot: VolumeSnapshot, original
     spec = with_size(spec, original.capacity or target.requested_bytes)
     if existing := existing_volume(key, spec, clone.storage):
         raise invalid(
-            f"A claim that restores the source snapshot would be bound to PersistentVolume {existing}, and stay "
+            f"A PVC that restores the source snapshot would be bound to PersistentVolume {existing}, and stay "
             "without the data. Remove that volume, or reserve it with a claimRef."
         )
     metadata = temporary_objects.metadata(key, clone.owner)

@@ -93,7 +93,7 @@ def is_source_pod(pod: Pod) -> bool:
 
 def _requested_source(target: Claim) -> Key:
     if not (key := copied_from(target)):
-        raise invalid(f"The annotation {names.CLONE_REQUEST} must name a claim, as <namespace>/<name>.")
+        raise invalid(f"The annotation {names.CLONE_REQUEST} must name a PVC, as <namespace>/<name>.")
     return key
 
 
@@ -131,7 +131,7 @@ async def _authorize(context: WorkerContext, target: Claim, volume: DataVolume |
     if not (request and source) or key != request.claim_to_copy(source):
         message = (
             f"Only a DataVolume can clone from another namespace, and none of the name {final.name} asks for "
-            f"{key}. Create one in place of this claim."
+            f"{key}. Create one in place of this PVC."
         )
         raise BlockedError(Reason(authorization.NOT_AUTHORIZED, message))
     await authorization.require(context.client, request, source, context.settings.namespace)

@@ -61,12 +61,12 @@ def samples_for(namespace: str) -> list[Sample]:
     reference = {"apiGroup": names.GROUP, "kind": VolumeImportSource.kind.name, "name": "debian"}
     return [
         on_data_source(
-            "A DataSource names a claim that does not exist yet.",
+            "A DataSource names a PVC that does not exist yet.",
             [_data_source("fedora", "pvc", "fedora-disk")],
             "fedora",
             "False",
         ),
-        on_data_source("The claim is created.", [_claim("fedora-disk")], "fedora", "True"),
+        on_data_source("The PVC is created.", [_claim("fedora-disk")], "fedora", "True"),
         on_data_source(
             "A second DataSource refers to the first.",
             [_data_source("default-os", "dataSource", "fedora")],
@@ -83,7 +83,7 @@ def samples_for(namespace: str) -> list[Sample]:
         ),
         Sample(
             ("upload",),
-            "A claim asks for an upload.",
+            "A PVC asks for an upload.",
             [_claim("my-disk", annotations={names.UPLOAD_TARGET: ""})],
             Kind("v1", "Pod", "pods"),
             Key(_HERE, "cdi-upload-my-disk"),
@@ -99,7 +99,7 @@ def samples_for(namespace: str) -> list[Sample]:
         ),
         Sample(
             ("datavolume",),
-            "A claim on CSI storage names a VolumeImportSource.",
+            "A PVC on CSI storage names a VolumeImportSource.",
             [
                 (StorageClass.kind, {"metadata": {"name": "csi"}, "provisioner": "csi.example.com"}),
                 _object(VolumeImportSource.kind, "debian", {"source": volume["source"]}),

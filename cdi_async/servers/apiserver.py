@@ -50,7 +50,7 @@ class _TokenApi:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"The body is not an {kind.name} in JSON: {error}") from error
         if not (claim := asked.spec.pvc_name):
-            raise web.HTTPBadRequest(text="spec.pvcName is empty. Name the claim to upload into.")
+            raise web.HTTPBadRequest(text="spec.pvcName is empty. Name the PVC to upload into.")
         grant = tokens.Grant.upload(namespace, claim)
         token = tokens.sign(grant, self.context.signing_key(), datetime.now(UTC), self.lifetime)
         log.info("Issued an upload token", extra={"user": username, "claim": f"{namespace}/{claim:.253}"})

@@ -44,7 +44,7 @@ def _swagger() -> Json:
 
     kind = {"group": names.UPLOAD_GROUP, "version": VERSION, "kind": TOKEN_REQUESTS.name}
     definition = section(
-        "Asks for a short-lived token with which to upload into one claim. Nothing is stored.",
+        "Asks for a short-lived token with which to upload into one PVC. Nothing is stored.",
         apiVersion=text("The group and version of this object's schema."),
         kind=text("The kind of this object."),
         metadata=section("Standard metadata. No name is needed."),

@@ -55,4 +55,4 @@ async def ensure(context: WorkerContext, claim: Claim, role: str) -> None:
     elif scratch.terminating or scratch.spec.requested_bytes < int(body["spec"]["resources"]["requests"]["storage"]):
         if not scratch.terminating:
             await context.client.delete(scratch)
-        raise blockers.BlockedError(Reason(CREATING.name, f"Waiting for the earlier scratch claim {name} to go."))
+        raise blockers.BlockedError(Reason(CREATING.name, f"Waiting for the earlier scratch PVC {name} to go."))

@@ -33,7 +33,7 @@ def explain(
 ) -> None:
     """Show what a volume waits for, and the remedy.
 
-    It prints the chain from an object through claim, pod and source, and marks the link that blocks. For a
+    It prints the chain from an object through PVC, pod and source, and marks the link that blocks. For a
     finished volume it shows where the content came from.
     """
     from cdi_async.admin import explain as admin

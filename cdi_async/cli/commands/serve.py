@@ -55,7 +55,7 @@ def uploadproxy(
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
-    """Pass uploads on to the pods of their claims."""
+    """Pass uploads on to the pods of their PVCs."""
     footprint.import_aiohttp()
     from cdi_async.servers.upload_proxy import upload_proxy
 

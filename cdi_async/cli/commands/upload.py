@@ -1,4 +1,4 @@
-"""`cdi-async upload`: a local image into a claim."""
+"""`cdi-async upload`: a local image into a PVC."""
 
 import sys
 from enum import StrEnum
@@ -28,7 +28,7 @@ def upload(
         Path, typer.Argument(metavar="FILE", help="A disk image in any format that `import` reads, or - for a pipe.")
     ],
     name: Annotated[
-        str, typer.Argument(metavar="NAME", help="The claim to make, or a claim or DataVolume that awaits an upload.")
+        str, typer.Argument(metavar="NAME", help="The PVC to make, or a PVC or DataVolume that awaits an upload.")
     ],
     size: Annotated[
         int | None, typer.Option(parser=parse_size, metavar="10Gi", help="The disk's size. Default: the image's own.")

@@ -114,7 +114,7 @@ def surplus(cron: DataImportCron, current: Import, imports: Sequence[Import], pl
         disks = [each for each in disks if not each.snapshot_ready]
     else:
         deletions = [
-            Deletion(it.snapshots, "its claim has replaced it") for it in snapshots if it is current and it.filled
+            Deletion(it.snapshots, "its PVC has replaced it") for it in snapshots if it is current and it.filled
         ]
     if cron.spec.garbage_collect == "Never":
         return deletions

@@ -65,7 +65,7 @@ async def conclude(context: WorkerContext, target: Claim, prime: Claim | None) -
     if target.spec.volume_name not in filled:
         message = (
             f"PVC {target.name} was bound to PersistentVolume {target.spec.volume_name}, which was not filled for it. "
-            "Delete the PVC, and remove that volume or reserve it for another claim."
+            "Delete the PVC, and remove that volume or reserve it for another PVC."
         )
         if prime and is_filled(prime) and prime.bound and not prime.terminating:
             message += f" Until then, the data stays in PVC {prime.key}."

@@ -37,9 +37,7 @@ async def record_blocker(context: WorkerContext, target: Claim, blocked: Blocked
     """Say why the target has no prime."""
     reason = blocked.reason
     if blocked.refused and reason.name == blockers.QUOTA:
-        advice = (
-            f'A populator needs room for a second claim; a DataVolume with {names.USE_POPULATOR}: "false" does not.'
-        )
+        advice = f'A populator needs room for a second PVC; a DataVolume with {names.USE_POPULATOR}: "false" does not.'
         reason = reason._replace(message=f"{reason.message} {advice}")
     # What is routine shows in the clone's phase, and is no reason for a Warning.
     shown = Reason() if blocked.routine else reason

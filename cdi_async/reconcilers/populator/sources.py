@@ -46,7 +46,7 @@ def requested_content(cache: Cache, target: Claim) -> Content:
             spec = _named(cache, VolumeUploadSource, target).spec
             return Content({names.UPLOAD_TARGET: ""}, None, spec.content_type, spec.preallocation)
     if (namespace := target.annotations.get(names.DATA_SOURCE_NAMESPACE, target.namespace)) != target.namespace:
-        message = f"Only a DataVolume can clone from namespace {namespace:.63}. Create one in place of this claim."
+        message = f"Only a DataVolume can clone from namespace {namespace:.63}. Create one in place of this PVC."
         raise BlockedError(Reason(NOT_AUTHORIZED, message))
     return _of_clone_source(_named(cache, VolumeCloneSource, target), target)
 

@@ -92,7 +92,7 @@ async def _size_of_source(client: Client, claim: Claim, spec: ClaimSpec, storage
     """The size for a VolumeCloneSource's target that has none. Only the claim's own namespace is read."""
 
     def unknown(cause: str) -> rendering.RenderingError:
-        return rendering.RenderingError(f"cannot detect the required pvc size: {cause}. Give the claim a size.")
+        return rendering.RenderingError(f"cannot detect the required pvc size: {cause}. Give the PVC a size.")
 
     assert spec.data_source_ref
     if claim.annotations.get(names.DATA_SOURCE_NAMESPACE, claim.namespace) != claim.namespace:

@@ -50,7 +50,7 @@ def stand_in_kubectl(directory, script):
 
 async def test_giving_up_names_no_problem_that_has_passed(kube, wish, monkeypatch):
     async def states(*_):
-        yield PodState(problem="there is no claim yet")
+        yield PodState(problem="there is no PVC yet")
         yield PodState()
         await asyncio.Future()
 

@@ -287,5 +287,5 @@ async def test_imports_become_snapshots_and_claims_again(crons):
         await kube.until(Claim, named(2))
         await crons.offers(2, "snapshot")
         await crons.imported(2)
-        await kube.event("cron", "ImportDeleted", f"VolumeSnapshot {named(2)}: its claim has replaced it")
+        await kube.event("cron", "ImportDeleted", f"VolumeSnapshot {named(2)}: its PVC has replaced it")
         await crons.left(kinds=[VolumeSnapshot])

@@ -209,7 +209,7 @@ async def test_a_takeover_and_a_later_uninstall_lose_no_volume(installation, kub
     await refuses(f"under way in the pods {tenant.namespace}/worker")
     await tenant.delete(Pod, "worker")
     await tenant.claim("cloned-by-the-driver", metadata={"finalizers": [CLONING]})
-    await refuses(f"under way into the claims {tenant.namespace}/cloned-by-the-driver")
+    await refuses(f"under way into the PVCs {tenant.namespace}/cloned-by-the-driver")
     await tenant.patch(Claim, "cloned-by-the-driver", {"metadata": {"finalizers": None}})
     await kube.label(kinds.DEPLOYMENT, "cdi-operator", {"olm.owner": "cdioperator.v1.62.0"})
     await refuses("managed by the Operator Lifecycle Manager")
