@@ -24,7 +24,7 @@ from benchmarks.datasources.processes import running
 from cdi_async.cli import process
 from cdi_async.sandbox.control_plane import free_ports, open_sandbox
 
-STRANGERS = {
+UNRELATED = {
     "pods": {"spec": {"containers": [{"name": "app", "image": "app"}]}},
     "secrets": {"stringData": {"password": "x" * 1000}},
     "services": {"spec": {"clusterIP": "None"}},
@@ -55,18 +55,18 @@ def probing(port):
         thread.join()
 
 
-async def measure(count, strangers):
+async def measure(count, unrelated):
     (port,) = free_ports(1)
     command = [sys.executable, "-m", "cdi_async", "run", f"--health-address=127.0.0.1:{port}"]
     async with open_sandbox() as sandbox, open_load(sandbox) as load, asyncio.TaskGroup() as tasks:
         await install(sandbox, load)
 
         async def create(plural, name):
-            body = {"metadata": {"name": name}, **STRANGERS[plural]}
+            body = {"metadata": {"name": name}, **UNRELATED[plural]}
             await load.call("POST", f"/api/v1/namespaces/bench/{plural}", body)
 
-        for plural in STRANGERS:
-            await each(partial(create, plural), (f"theirs-{number}" for number in range(strangers)))
+        for plural in UNRELATED:
+            await each(partial(create, plural), (f"theirs-{number}" for number in range(unrelated)))
         names, seen = [f"disk-{number:06}" for number in range(count)], Observer()
         watch = tasks.create_task(seen.watch(load.http, GROUP))
         figures = await populate(load, names, tasks)
@@ -82,10 +82,10 @@ async def measure(count, strangers):
 
 
 async def main(options):
-    rows = (options.count, 0), (options.count, options.strangers), (10 * options.count, 0)
-    for number, (count, strangers) in enumerate(rows):
+    rows = (options.count, 0), (options.count, options.unrelated), (10 * options.count, 0)
+    for number, (count, unrelated) in enumerate(rows):
         async with asyncio.timeout(options.timeout):
-            figures = {"datasources": count, "strangers": strangers, **await measure(count, strangers)}
+            figures = {"datasources": count, "unrelated": unrelated, **await measure(count, unrelated)}
         if not number:
             print("".join(f"{name:>14}" for name in figures))
         print("".join(f"{round(value, 1):>14g}" for value in figures.values()), flush=True)
@@ -96,6 +96,6 @@ if __name__ == "__main__":
         prog="python -m benchmarks.scale", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("-n", "--count", type=int, default=5000, help="DataSources; the last row has ten times as many")
-    parser.add_argument("--strangers", type=int, default=20000, help="Pods, Secrets and Services: so many of each")
+    parser.add_argument("--unrelated", type=int, default=20000, help="Pods, Secrets and Services: so many of each")
     parser.add_argument("--timeout", type=float, default=1800, help="seconds for one row")
     process.run(partial(main, parser.parse_args()))

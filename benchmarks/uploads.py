@@ -82,7 +82,7 @@ def on_node(options):
         try:
             for run in range(3):
                 seconds = send_small(release, volumes, Path(folder, "disk.img"), f"small-{run}")
-                print(f"24 MiB, from the claim's creation: {seconds:.1f} s", flush=True)
+                print(f"24 MiB, from the PVC's creation: {seconds:.1f} s", flush=True)
             for count, mib in (1, options.mib), (options.count, options.mib // 32), (options.count, options.mib // 8):
                 seconds = send_all(release, volumes, Path(folder, "disk.img"), count, mib)
                 rate, peak = count * mib * MIB / seconds / 1e6, memory_mib(node, proxy, "VmHWM")[1]

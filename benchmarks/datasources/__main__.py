@@ -69,7 +69,7 @@ def report(medians):
         "ready_s": 1.3 * ours["ceiling_s"] + 1,
         "writes": ours["count"] + 1,
         "fresh_wait_s": 1,
-        "cpu_s": 1.6 * medians["floor"]["cpu_s"],
+        "cpu_s": 1.45 * medians["floor"]["cpu_s"],
         "peak_rss_mib": 100,
         "noise_writes": 0,
         "warm_writes": 0,
