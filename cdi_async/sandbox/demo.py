@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import sys
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -30,9 +31,10 @@ class Demo:
             _say(f"{sample.title}\n  {sample.kind.name} {sample.key.name}: {seen or 'unchanged'}")
         kubectl = installed("kubectl")
         command = "kubectl" if shutil.which("kubectl") or not kubectl else shlex.quote(str(kubectl))
+        program = "cdi-async" if shutil.which("cdi-async") else f"{shlex.quote(sys.executable)} -m cdi_async"
         _say(
             f"\nLook around from another terminal:\n\n  export KUBECONFIG={shlex.quote(str(self.kubeconfig))}\n"
-            f"  {command} get datasources,datavolumes,pvc,pods\n\n"
+            f"  {command} get datasources,datavolumes,pvc,pods\n  {program} status\n\n"
             "There is no node, so pods never run. Ctrl-C stops the sandbox and removes it."
         )
 
