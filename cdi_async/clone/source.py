@@ -14,6 +14,7 @@ from cdi_async.runtime import Client, Context, Key, Resource, find_condition
 from cdi_async.storage.requests import has_failed, is_unfinished
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_users import in_use_message, may_write, users_of
+from cdi_async.transfer.context import WorkerContext
 
 NOT_READY = "CloneSourceNotReady"
 
@@ -116,7 +117,7 @@ def check_content_type(clone: Clone[Any], source: Claim | VolumeSnapshot) -> Non
         )
 
 
-async def require_readable(context: Context, source: Claim) -> None:
+async def require_readable(context: WorkerContext, source: Claim) -> None:
     """Raise `BlockedError` unless the source is complete and has no writer. Cache DataVolumes and WORKER_PODS."""
     if (has_failed(source) or source.status.phase == "Lost") and not source.terminating:
         cause = "filling it has failed for good" if has_failed(source) else "its volume is lost"
@@ -143,7 +144,7 @@ def _unready(context: Context, source: Claim) -> str:
     return "" if source.bound else "it is not bound"
 
 
-async def require_unmodified(context: Context, source: Claim) -> None:
+async def require_unmodified(context: WorkerContext, source: Claim) -> None:
     """Raise `BlockedError` if a pod may write to the source, or if it is a restored snapshot without the data."""
     if source.bound and names.TEMPORARY_FOR in source.annotations:
         await require_provisioned(context.client, source)

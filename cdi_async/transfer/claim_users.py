@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 from cdi_async.api import names
 from cdi_async.api.core import Pod
 from cdi_async.api.storage import Claim
-from cdi_async.runtime import Context, Index, Key, Source
+from cdi_async.runtime import Index, Key, Source
+from cdi_async.transfer.context import WorkerContext
 from cdi_async.transfer.event_lookup import age
 
 OURS = f"{names.APP_LABEL}={names.APP}"
 WORKER_PODS = Source(Pod, labels=OURS)
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _ONLY_BINDS = "kubevirt.io/ephemeral-provisioning"
 _BINDING_SECONDS = 120
 _SLOW_TO_STOP = timedelta(seconds=30)
@@ -25,11 +25,9 @@ def claims_of(pod: Pod) -> Iterable[Key]:
 by_mounted_claim = Index(Pod, claims_of)
 
 
-async def users_of(context: Context, claim: Claim) -> list[Pod]:
+async def users_of(context: WorkerContext, claim: Claim) -> list[Pod]:
     """The unfinished pods that use a claim, by name. The controller must cache WORKER_PODS."""
-    others = await context.client.list(
-        Pod, claim.namespace, labels=f"{names.APP_LABEL}!={names.APP}", fields=_UNFINISHED, cached=True
-    )
+    others = await context.pod_lookup.others(context.client, claim.namespace)
     ours = (context.cache.get(Pod, key) for key in context.cache.lookup(by_mounted_claim, claim.key))
     users = (pod for pod in (*others, *ours) if pod and not pod.finished and claim.key in claims_of(pod))
     return sorted(users, key=lambda pod: pod.name)

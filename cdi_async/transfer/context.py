@@ -14,6 +14,7 @@ from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource, Unr
 from cdi_async.storage.config import Config
 from cdi_async.storage.rendering import Storage
 from cdi_async.transfer.event_lookup import EventLookup
+from cdi_async.transfer.pod_lookup import PodLookup
 from cdi_async.transfer.pod_status import PodReport, report
 from cdi_async.transfer.settings import Settings
 
@@ -39,6 +40,7 @@ class WorkerContext(Context):
 
     settings: Settings
     event_lookup: EventLookup
+    pod_lookup: PodLookup
     signing: anyio.Lock  # So that a burst of claims creates each certificate authority once.
 
     @cached_property
@@ -66,7 +68,7 @@ Reconcile = Callable[[WorkerContext, Key], Awaitable[Requeue | None]]
 def with_worker_context(
     reconcile: Reconcile, settings: Settings
 ) -> Callable[[Context, Key], Awaitable[Requeue | None]]:
-    lookup, signing = EventLookup(), anyio.Lock()
+    events, pods, signing = EventLookup(), PodLookup(), anyio.Lock()
     return lambda context, key: reconcile(
-        WorkerContext(**vars(context), settings=settings, event_lookup=lookup, signing=signing), key
+        WorkerContext(**vars(context), settings=settings, event_lookup=events, pod_lookup=pods, signing=signing), key
     )

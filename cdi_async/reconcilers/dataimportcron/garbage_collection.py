@@ -19,6 +19,7 @@ from cdi_async.runtime import Cache, Context, Index, Key, Requeue, Resource, Unr
 from cdi_async.runtime.objects import R
 from cdi_async.transfer.blockers import BlockedError
 from cdi_async.transfer.claim_users import users_of
+from cdi_async.transfer.context import WorkerContext
 
 RETRY_SECONDS = 30.0
 
@@ -96,7 +97,7 @@ async def delete(context: Context, deletion: Deletion, cron: DataImportCron | No
 class Collector:
     """One pass of garbage collection in one namespace."""
 
-    context: Context
+    context: WorkerContext
     install_namespace: str
     _may_pin: dict[tuple[str, CloneSource], bool] = field(default_factory=dict)
 
