@@ -42,6 +42,9 @@ from cdi_async.runtime.objects import Key, Kind, Resource
 log = logging.getLogger(__name__)
 
 _CHANGES_PER_TURN = 500
+# In a burst, changes cost less CPU in batches than one by one. A lone change never waits, nor does a flood.
+_SMALL_BATCH = range(2, 50)
+_GATHER_SECONDS = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +223,8 @@ class Informer:
                         applied += 1
                         if applied % _CHANGES_PER_TURN == 0:  # Buffered data comes with no pause, and others need one.
                             await asyncio.sleep(0)
+                    if len(batch) in _SMALL_BATCH:
+                        await asyncio.sleep(_GATHER_SECONDS)
             finally:
                 if in_vain := time.monotonic() - began < 0.9 and self._version == first_version:
                     self._trouble = trouble

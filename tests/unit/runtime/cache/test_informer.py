@@ -84,6 +84,19 @@ async def test_a_watch_resumes_from_its_bookmark_without_a_list(script, followin
         assert (names(informer), len(script.queries(watch=False))) == ("a", 1)
 
 
+async def test_a_watch_that_ends_while_a_burst_is_gathered_loses_nothing(script, following):
+    async with following() as informer:
+        informer.stores[Widget].listeners.append(lambda _, new: new.name == "b" and end_with_one_more())
+
+        def end_with_one_more():
+            script.chunks.put_nowait(line("ADDED", widget("c", "4")))
+            script.chunks.put_nowait(None)
+
+        script.chunks.put_nowait(line("ADDED", widget("a", "2")) + line("ADDED", widget("b", "3")))
+        assert (await watches(script, 2))[1]["resourceVersion"] == "4"
+        assert names(informer) == "abc"
+
+
 STALE = {
     "410 as a status": lambda: refusal(410),
     "410 inside the stream": lambda: web.Response(body=line("ERROR", {"code": 410, "reason": "Expired"})),
