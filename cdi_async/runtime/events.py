@@ -28,7 +28,8 @@ from cdi_async.tasks import task_group
 log = logging.getLogger(__name__)
 
 _EVENTS = Kind("v1", "Event", "events")
-_WAITING = 4000
+_WAITING = 4000  # Beyond this, Normal Events are dropped.
+_WAITING_WARNINGS = 2 * _WAITING  # So that a burst of routine Events leaves room for those that explain a fault.
 _SENDERS = 4
 _REMEMBERED = 4096
 _LONGEST_MESSAGE = 1024
@@ -91,7 +92,7 @@ class EventSink:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._correlator = Correlator()
-        self._queues = [asyncio.Queue[_Pending](_WAITING // _SENDERS) for _ in range(_SENDERS)]
+        self._queues = [asyncio.Queue[_Pending]() for _ in range(_SENDERS)]
 
     def record(self, component: str, about: Resource, severity: str, reason: str, message: str) -> None:
         now, meta = timestamp(datetime.now(UTC)), about.metadata
@@ -116,7 +117,9 @@ class EventSink:
         }
         if self._client.dry_run:
             log.info("Would record an Event", extra={"object": str(about.key), "reason": reason, "text": message})
-        elif not (queue := self._queues[hash(meta.uid) % _SENDERS]).full():
+            return
+        queue = self._queues[hash(meta.uid) % _SENDERS]
+        if queue.qsize() < (_WAITING_WARNINGS if severity == "Warning" else _WAITING) // _SENDERS:
             queue.put_nowait(_Pending(body, repeat=series is not new))
 
     async def run(self) -> None:

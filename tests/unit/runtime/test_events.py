@@ -1,4 +1,10 @@
-from cdi_async.runtime.events import Correlator, Series
+from collections import Counter
+from types import SimpleNamespace
+
+from cdi_async.runtime import ObjectMeta
+from cdi_async.runtime.events import Correlator, EventSink, Series
+from cdi_async.tasks import background
+from tests.support.scripted import Widget
 
 
 def say(correlator, message, now=0, topic="topic"):
@@ -26,3 +32,19 @@ def test_a_flood_is_held_back_but_counted_and_silences_no_other_topic():
     assert sum(bool(say(correlator, "a")) for _ in range(100)) == 25
     assert say(correlator, "a", topic="other")
     assert say(correlator, "a", now=300) == ("a@0", 101, "a")
+
+
+async def test_a_burst_of_normal_events_leaves_room_for_warnings_and_both_are_bounded():
+    sent = Counter()
+
+    async def request(_method, _path, body):
+        sent[body["type"]] += 1
+
+    sink = EventSink(SimpleNamespace(dry_run=False, request=request))
+    for severity in ("Normal", "Warning"):
+        for number in range(6000):
+            sink.record("test", Widget(metadata=ObjectMeta(name="a", uid=str(number))), severity, "Reason", "Text")
+    async with background() as tasks:
+        tasks.start_soon(sink.run)
+        await sink.flush()
+    assert sent == {"Normal": 4000, "Warning": 4000}
