@@ -165,5 +165,11 @@ def bench(session: nox.Session) -> None:
         session.error(f"There is no benchmark {unknown.pop()}. Choose among {', '.join(BENCHMARKS + NODE_BENCHMARKS)}.")
     if set(chosen) & set(NODE_BENCHMARKS):
         session.run("tests/e2e/install-tools.sh", external=True)
+    failed = []
     for name in chosen:
-        session.run("python", "-m", f"benchmarks.{name}", *options)
+        try:
+            session.run("python", "-m", f"benchmarks.{name}", *options)
+        except nox.command.CommandFailed:
+            failed.append(name)
+    if failed:
+        session.error(f"These failed, or missed a target: {', '.join(failed)}.")
