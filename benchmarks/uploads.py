@@ -1,8 +1,8 @@
 """Uploads through the proxy on a single-node cluster (see tests/e2e/README.md): one large disk, then many at once.
 
 The many are sent in two sizes, to show whether memory follows the bytes.
-The disks are random bytes, so that nothing is skipped. A time runs from curl's start to its answer, which comes after
-the worker has synced the volume. Workers have their default limit of 750m CPU. Memory is the proxy's high-water mark.
+The disks are random bytes, so that nothing is skipped. A time runs from curl's start to its answer, which comes once
+the PVC is marked as filled. Workers have their default limit of 750m CPU. Memory is the proxy's high-water mark.
 Before that come the parts of upload_links.py, which need no node.
 """
 
